@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+export ORT_DISABLE_TELEMETRY := 1
+export OPENVINO_TELEMETRY_OPTOUT := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test test-all lint protos bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp such as .venv/with-test says that the extra of that name is installed.
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[$*]'
+	touch $@
+
+demo: $(VENV)/with-examples
+	$(BIN)/python examples/embed.py
+
+test: $(VENV)/with-test
+	$(BIN)/python -m pytest -n 2 -m 'not slow and not docker'
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python protos/generate.py --check
+
+protos: $(VENV)/with-lint
+	$(BIN)/python protos/generate.py

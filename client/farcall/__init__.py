@@ -1,0 +1,1 @@
+"""Run tensor programs on another machine as if the call were local."""

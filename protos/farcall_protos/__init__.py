@@ -1,0 +1,1 @@
+"""The farcall protocol: its .proto files and the code generated from them."""

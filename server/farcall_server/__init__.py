@@ -1,0 +1,1 @@
+"""The farcall server: gRPC services, sessions, workers and the store."""

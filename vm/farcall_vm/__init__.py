@@ -1,0 +1,7 @@
+"""The tensor virtual machine: values, bytecode, file formats, devices, kernels and engines."""
+
+import os
+
+# Both engines report usage by default, and read these once, when they are first imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"

@@ -1,0 +1,1 @@
+"""Engines prepare and run compiled kernels. Each is imported only when used."""

@@ -1,0 +1,1 @@
+"""Packed functions: the registry and the built-in library."""

@@ -1,0 +1,1 @@
+"""Runtime values and their type registry."""

@@ -1,0 +1,1 @@
+"""Values and requests as protobuf messages."""
