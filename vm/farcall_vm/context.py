@@ -1,0 +1,40 @@
+"""What a running call shares with whoever may stop or observe it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from farcall_vm.errors import Error
+
+
+class Span(NamedTuple):
+    """A timed stretch of a profiled call, on the clock of `time.perf_counter_ns`."""
+
+    kind: str  # "function", "kernel" or "operator"
+    name: str
+    start_ns: int
+    end_ns: int
+
+
+class CallContext:
+    """One call's stop flag and instruments. Only `stop` may be used from another thread."""
+
+    __slots__ = ("contended", "interrupt", "record", "stopped")
+
+    def __init__(self, record: Callable[[Span], None] | None = None) -> None:
+        self.stopped: Error | None = None
+        # An engine sets this while native code runs, and then calls `check`.
+        self.interrupt: Callable[[], None] | None = None
+        self.record = record
+        # Whether other workers are using the cores, so that engine threads should not spin.
+        self.contended = False
+
+    def stop(self, reason: Error) -> None:
+        """Make the call raise `reason` as soon as it can. The first reason wins."""
+        if self.stopped is None:
+            self.stopped = reason
+        if (interrupt := self.interrupt) is not None:
+            interrupt()
+
+    def check(self) -> None:
+        if self.stopped is not None:
+            raise self.stopped

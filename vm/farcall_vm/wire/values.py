@@ -1,0 +1,215 @@
+"""Nested values to and from the flat `Values` table, without recursion."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from farcall_protos.v1.values_pb2 import Handle, Value, Values
+from farcall_vm.dtypes import Array
+from farcall_vm.errors import InvalidArgument, ResourceExhausted
+from farcall_vm.limits import DEFAULT_LIMITS
+from farcall_vm.objects.values import ADT, ShapeTuple
+from farcall_vm.wire.tensors import Payload, decode_tensor, encode_tensor, encode_text
+
+_MAP_KEYS = (str, bytes, int, float)
+
+
+def refuse_value(value: object) -> Array | Handle:
+    raise InvalidArgument(f"a value of type {type(value).__name__} cannot be sent or stored")
+
+
+def _refuse_handle(handle: Handle) -> object:
+    raise InvalidArgument("a handle cannot be used here")
+
+
+def encode_values(
+    values: Sequence[object],
+    message: Values,
+    payload: Payload | None = None,
+    convert: Callable[[object], Array | Handle] = refuse_value,
+    max_nesting: int = DEFAULT_LIMITS.max_nesting,
+) -> None:
+    """Fill `message`. Without a payload every tensor is inline. `convert` gets unknown types."""
+    table = message.table
+    for value in values:
+        if type(value) is not np.ndarray:
+            break
+    else:
+        for array in values:
+            encode_tensor(array, table.add().tensor, payload)  # type: ignore[arg-type]
+        return
+
+    # Each object is written once, or a tuple that holds one member twice could double per level.
+    positions: dict[int, int] = {}
+    depths: list[int] = []
+    open_containers: set[int] = set()
+    roots: list[int] = []
+    stack: list[tuple[object, Iterator[object], list[int]]] = [(None, iter(values), roots)]
+    while stack:
+        container, members, found = stack[-1]
+        for value in members:
+            if id(value) not in positions:
+                if (inner := members_of(value)) is not None:
+                    if id(value) in open_containers:
+                        raise InvalidArgument("a value that contains itself cannot be sent")
+                    open_containers.add(id(value))
+                    stack.append((value, iter(inner), []))
+                    break
+                _encode_leaf(value, table.add(), payload, convert)
+                positions[id(value)] = len(depths)
+                depths.append(0)
+            found.append(positions[id(value)])
+        else:
+            stack.pop()
+            if stack:
+                _encode_container(container, found, table.add())
+                positions[id(container)] = len(depths)
+                stack[-1][2].append(len(depths))
+                depths.append(_depth(found, depths, max_nesting))
+    message.roots.extend(roots)
+
+
+def members_of(value: object) -> Sequence[object] | None:
+    """What a container holds, or None for any other value."""
+    if isinstance(value, tuple | list):
+        return None if isinstance(value, ShapeTuple) else value
+    if isinstance(value, ADT):
+        return value.fields
+    if isinstance(value, dict):
+        _check_keys(list(value))
+        return [*value, *value.values()]
+    return None
+
+
+def _check_keys(keys: Sequence[object]) -> None:
+    for key in keys:
+        if not isinstance(key, _MAP_KEYS):
+            raise InvalidArgument(f"map keys are numbers or strings, not {type(key).__name__}")
+
+
+def _depth(members: Sequence[int], depths: list[int], max_nesting: int) -> int:
+    depth = 1 + max((depths[member] for member in members), default=0)
+    if depth > max_nesting:
+        raise ResourceExhausted(f"a value is nested deeper than the limit of {max_nesting}")
+    return depth
+
+
+def _encode_container(value: object, members: list[int], entry: Value) -> None:
+    if isinstance(value, dict):
+        entry.map.CopyFrom(Value.Map(keys=members[: len(value)], values=members[len(value) :]))
+    elif isinstance(value, list):
+        entry.list.CopyFrom(Value.List(items=members))
+    else:
+        tag = value.tag if isinstance(value, ADT) else 0
+        entry.adt.CopyFrom(Value.ADT(tag=tag, fields=members))
+
+
+def _encode_leaf(
+    value: object,
+    entry: Value,
+    payload: Payload | None,
+    convert: Callable[[object], Array | Handle],
+) -> None:
+    if isinstance(value, str):
+        encode_text(value)
+        entry.text = value
+    elif isinstance(value, bytes):
+        entry.binary = bytes(value)
+    elif isinstance(value, np.ndarray | np.generic):
+        encode_tensor(np.asarray(value), entry.tensor, payload)
+    elif value is None:
+        entry.none.SetInParent()
+    elif isinstance(value, bool):
+        entry.boolean = value
+    elif isinstance(value, int):
+        if -(2**63) <= value < 2**63:
+            entry.integer = value
+        else:
+            entry.big_integer = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+    elif isinstance(value, float):
+        entry.real = value
+    elif isinstance(value, complex):
+        entry.complex.CopyFrom(Value.Complex(real=value.real, imag=value.imag))
+    elif isinstance(value, ShapeTuple):
+        entry.shape.CopyFrom(Value.Shape(dims=value))
+    elif isinstance(converted := convert(value), Handle):
+        entry.handle.CopyFrom(converted)
+    else:
+        encode_tensor(converted, entry.tensor, payload)
+
+
+def decode_values(
+    message: Values,
+    payload: memoryview | None = None,
+    resolve: Callable[[Handle], object] = _refuse_handle,
+    max_nesting: int = DEFAULT_LIMITS.max_nesting,
+    *,
+    copy: bool = False,
+) -> list[Any]:
+    """Tensors are read-only views of the message or payload, or with `copy`, writable copies."""
+    if payload is not None:
+        payload = payload.toreadonly()
+    decoded: list[Any] = []
+    depths: list[int] = []
+    for entry in message.table:
+        kind, depth = entry.WhichOneof("kind"), 0
+        if kind == "tensor":
+            array = decode_tensor(entry.tensor, payload)
+            if copy or not array.flags.aligned:
+                array = array.copy()
+            array.setflags(write=copy)
+            decoded.append(array)
+        elif kind in ("adt", "list", "map"):
+            members = _member_positions(entry, kind)
+            decoded.append(_decode_container(entry, kind, _look_up(members, decoded)))
+            depth = _depth(members, depths, max_nesting)
+        else:
+            decoded.append(_decode_leaf(entry, kind, resolve))
+        depths.append(depth)
+    return _look_up(roots, decoded) if (roots := message.roots) else decoded
+
+
+def _member_positions(entry: Value, kind: str) -> Sequence[int]:
+    if kind == "map":
+        return [*entry.map.keys, *entry.map.values]
+    return entry.adt.fields if kind == "adt" else entry.list.items
+
+
+def _look_up(positions: Sequence[int], decoded: list[Any]) -> list[Any]:
+    try:
+        return [decoded[position] for position in positions]
+    except IndexError:
+        raise InvalidArgument(
+            f"a value refers to entry {max(positions)}, but only {len(decoded)} come before it"
+        ) from None
+
+
+def _decode_container(entry: Value, kind: str, members: list[Any]) -> object:
+    if kind == "adt":
+        return ADT(entry.adt.tag, members) if entry.adt.tag else tuple(members)
+    if kind == "list":
+        return members
+    count = len(entry.map.keys)
+    if len(members) != 2 * count:
+        raise InvalidArgument(f"a map has {count} keys but {len(members) - count} values")
+    _check_keys(members[:count])
+    return dict(zip(members[:count], members[count:], strict=True))
+
+
+def _decode_leaf(entry: Value, kind: str | None, resolve: Callable[[Handle], object]) -> object:
+    match kind:
+        case None:
+            raise InvalidArgument("a value has no kind that this version of farcall knows")
+        case "none":
+            return None
+        case "handle":
+            return resolve(entry.handle)
+        case "shape":
+            return ShapeTuple(entry.shape.dims)
+        case "big_integer":
+            return int.from_bytes(entry.big_integer, "little", signed=True)
+        case "complex":
+            return complex(entry.complex.real, entry.complex.imag)
+        case _:
+            return getattr(entry, kind)
