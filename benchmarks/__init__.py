@@ -1,0 +1,7 @@
+"""Benchmarks. Each module compares farcall with a peer in one run; see docs/performance.md."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
