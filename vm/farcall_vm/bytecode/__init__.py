@@ -1,0 +1,1 @@
+"""Executables as data: instructions, the function table, building and verifying."""

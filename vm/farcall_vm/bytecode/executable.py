@@ -1,0 +1,141 @@
+"""An executable: a function table, bytecode, constants and compiled kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from farcall_vm.bytecode.blobs import Blob
+from farcall_vm.bytecode.constants import Constant as Constant
+from farcall_vm.bytecode.instructions import Instruction
+from farcall_vm.limits import DEFAULT_LIMITS, Limits
+
+if TYPE_CHECKING:
+    from farcall_vm.bytecode.signature import Signature
+    from farcall_vm.target.target import Target
+
+# TVM's `num_args` for a function whose parameters the table does not know.
+ANY_NUMBER = -2
+
+
+class FuncKind(IntEnum):
+    PACKED_FUNC = 0
+    VM_FUNC = 1
+    VM_TIR_FUNC = 2
+
+
+@dataclass(frozen=True, slots=True)
+class VMFuncInfo:
+    """An entry of the function table. Only a VM function has a range of instructions."""
+
+    kind: FuncKind
+    name: str
+    start_instr: int = 0
+    end_instr: int = 0
+    num_args: int = ANY_NUMBER
+    register_file_size: int = 0
+    param_names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """The body of a VM TIR function: an ONNX graph, or the function `symbol` of a TVM library."""
+
+    format: Literal["onnx", "tvm"]
+    code: Blob
+    weights: tuple[Blob, ...] = ()
+    symbol: str = ""
+
+
+@dataclass(frozen=True)
+class VirtualDevice:
+    """A place for tensors. Its type is DLPack's, or 0 for that of the Target it is loaded on."""
+
+    device_type: int = 0
+    device_id: int = 0
+    memory_scope: str = ""
+    target: Target | None = None  # what the device must offer
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    text: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Executable:
+    """A program as immutable data. Nothing is known to be valid until `verify` accepts it."""
+
+    functions: tuple[VMFuncInfo, ...]
+    instructions: tuple[Instruction, ...] = ()
+    constants: tuple[Constant, ...] = ()
+    kernels: Mapping[str, CompiledKernel] = field(default_factory=dict)
+    signatures: Mapping[str, Signature] = field(default_factory=dict)
+    entry: str = "main"
+    virtual_devices: tuple[VirtualDevice, ...] = (VirtualDevice(),)
+    host_device_index: int = 0
+    # By function name: the device of each argument. Left out, they are on device 0.
+    param_device_indexes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # By instruction index.
+    source_lines: Mapping[int, SourceLine] = field(default_factory=dict)
+
+    @cached_property
+    def function_indexes(self) -> Mapping[str, int]:
+        return {info.name: index for index, info in enumerate(self.functions)}
+
+    def __repr__(self) -> str:
+        return (
+            f"<Executable {self.entry!r}: {len(self.functions)} functions, "
+            f"{len(self.instructions)} instructions, {len(self.constants)} constants>"
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the default entry on this process's CPU."""
+        from farcall_vm.machine import run_locally  # type: ignore[import-not-found,unused-ignore]
+
+        return run_locally(self, args, kwargs)
+
+    # The formats are built on this module, so these methods import them when called.
+
+    @cached_property
+    def _stored(self) -> tuple[str, Mapping[str, Blob]]:
+        from farcall_vm.formats.messages import store_executable
+
+        return store_executable(self)
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the serialised executable, which covers every blob that it names."""
+        return self._stored[0]
+
+    def blobs(self) -> Mapping[str, Blob]:
+        """Everything that `from_blobs` needs, by digest."""
+        return self._stored[1]
+
+    @staticmethod
+    def from_blobs(
+        digest: str, fetch: Callable[[str], Blob], limits: Limits = DEFAULT_LIMITS
+    ) -> Executable:
+        """Rebuild an executable without copying or hashing its blobs."""
+        from farcall_vm.formats.messages import restore_executable
+
+        executable, blobs = restore_executable(digest, fetch, limits)
+        vars(executable)["_stored"] = digest, blobs
+        return executable
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write an .fcx file, or text if the name ends in .fasm. The file is replaced at once."""
+        from farcall_vm.formats.loading import save
+
+        save(self, path)
+
+    def text(self, *, data: bool = True) -> str:
+        """The .fasm form. Without `data`, large blobs are left out and it cannot be assembled."""
+        from farcall_vm.formats.fasm.printer import render
+
+        return render(self, data=data)

@@ -1,0 +1,1 @@
+"""Executables as messages, files and text."""
