@@ -1,0 +1,1 @@
+"""Targets: what a device is and how to run on it, as in TVM."""

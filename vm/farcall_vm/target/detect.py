@@ -1,0 +1,76 @@
+"""What this machine's processor is, and how much of it this process may use."""
+
+import functools
+import math
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from farcall_vm.target.processors import LINUX_FEATURES, PROCESSORS, X86_LEVELS, architecture_of
+from farcall_vm.target.target import Target
+
+_SYSTEMS = {"linux": "linux-gnu", "darwin": "apple-darwin", "win32": "pc-windows-msvc"}
+
+
+def complete_target(target: Target) -> Target:
+    """Fill in this machine's triple, CPU model, features and cores where they are not given."""
+    if target.kind != "llvm":
+        return target
+    config = target.export()
+    if config.get("mcpu") == "native":
+        del config["mcpu"]
+    return Target({**this_cpu(), "num-cores": usable_cores(), **config})
+
+
+@functools.cache
+def this_cpu() -> dict[str, Any]:
+    system = _SYSTEMS.get(sys.platform, sys.platform)
+    return describe_cpu(platform.machine(), system, _read(Path("/proc/cpuinfo")))
+
+
+def describe_cpu(machine: str, system: str, cpuinfo: str) -> dict[str, Any]:
+    """An llvm Target's attributes for a processor, given Linux's description of it, if any."""
+    fields = (line.partition(":") for line in cpuinfo.partition("\n\n")[0].splitlines())
+    info = {name.strip(): value.strip() for name, _, value in fields}
+    flags = info.get("flags", info.get("Features", "")).split()
+    features = {LINUX_FEATURES[flag] for flag in flags if flag in LINUX_FEATURES}
+    levels = (level for level in X86_LEVELS if PROCESSORS[level].features <= features)
+    attrs = {
+        "mtriple": f"{architecture_of(machine)}-{system}",
+        "mcpu": next(levels, "generic"),
+        "model": info.get("model name"),
+        "mattr": [f"+{feature}" for feature in sorted(features)],
+    }
+    return {name: value for name, value in attrs.items() if value}
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The smaller of this process's CPU affinity and its control groups' quotas, rounded up."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min([cores, *_quotas(root)])
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        # A parent's quota binds too, and a container sees its own group at the mount's top.
+        group = PurePosixPath(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            match " ".join(_read(folder / name) for name in files).split():
+                case [quota, period] if quota.isdigit():
+                    yield math.ceil(int(quota) / int(period))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
