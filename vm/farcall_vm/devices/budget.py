@@ -1,0 +1,32 @@
+"""The count of bytes that a session's devices have handed out."""
+
+import threading
+
+from farcall_vm.errors import ResourceExhausted
+
+
+class MemoryBudget:
+    def __init__(self, limit: int | None = None) -> None:
+        self.limit = limit
+        self.used = 0
+        self.peak = 0
+        # Re-entrant, since the garbage collector can free a tensor in the middle of an allocation.
+        self.lock = threading.RLock()
+
+    def take(self, size: int) -> None:
+        with self.lock:
+            if self.limit is not None and self.used + size > self.limit:
+                raise ResourceExhausted(
+                    f"cannot allocate {size:,} bytes: {self.used:,} are in use, "
+                    f"and the memory limit is {self.limit:,}"
+                )
+            self.used += size
+            if self.used > self.peak:
+                self.peak = self.used
+
+    def give_back(self, size: int) -> None:
+        with self.lock:
+            self.used -= size
+
+    def reset_peak(self) -> None:
+        self.peak = self.used
