@@ -18,6 +18,7 @@ from farcall_vm.bytecode.function_builder import Label as Label
 from farcall_vm.bytecode.instructions import Instruction
 from farcall_vm.bytecode.operands import Role
 from farcall_vm.bytecode.signature import Signature
+from farcall_vm.bytecode.verifier import verify
 from farcall_vm.errors import InvalidArgument
 
 
@@ -108,6 +109,7 @@ class Builder:
     def link(self, other: Executable) -> int:
         """Add another executable's functions, once, and give the index of its default entry."""
         if other.digest not in self._linked:
+            verify(other)
             self._linked[other.digest] = self._copy_from(other)
         return self._linked[other.digest]
 

@@ -1,16 +1,18 @@
 """Values that are part of an executable."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
-from farcall_protos.v1.values_pb2 import Values
+from farcall_protos.v1.values_pb2 import DataType, Value, Values
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.wire.tensors import Payload, raw_bytes
+from farcall_vm.limits import DEFAULT_LIMITS, Limits
+from farcall_vm.wire.tensors import ALIGNMENT, Payload, raw_bytes
 from farcall_vm.wire.values import decode_values, encode_values
 
-# Tensors above this many bytes lie in a blob of their own. Changing it changes digests.
+# Tensors above this many bytes lie in a blob. Changing it changes digests.
 INLINE_LIMIT = 32 << 10
 
 
@@ -19,31 +21,84 @@ class Constant:
 
     __slots__ = ("device_index", "payload", "table", "value")
 
+    table: Values
+    payload: Blob | None
+    device_index: int
+    value: Any
+
     def __init__(self, value: object, device_index: int = 0) -> None:
-        table, large = Values(), Payload(INLINE_LIMIT)
-        encode_values([value], table, large)
-        self._adopt(table, _snapshot(large), device_index)
+        large = Payload(INLINE_LIMIT, inline_budget=sys.maxsize)
+        self.table = encode_one(value, large)
+        self.payload = _snapshot(large)
+        if not all(map(_can_be_viewed, self.table.table)):
+            self.table, self.payload = encode_one(value), None
+        self.device_index = device_index
+        self.value = decode_one(self.table, self.payload)
 
     @classmethod
-    def from_stored(cls, table: Values, payload: Blob | None, device_index: int) -> "Constant":
+    def from_stored(
+        cls, table: Values, payload: Blob | None, device_index: int, limits: Limits = DEFAULT_LIMITS
+    ) -> "Constant":
         """The constant that `table` describes, with views of `payload` for its large tensors."""
+        # Otherwise a small message could ask for any number of copies of one large blob.
+        if not all(map(_can_be_viewed, table.table)):
+            raise InvalidArgument(f"a tensor in a blob must be numeric and aligned to {ALIGNMENT}")
         constant = cls.__new__(cls)
-        constant._adopt(table, payload, device_index)
+        constant.table, constant.payload, constant.device_index = table, payload, device_index
+        constant.value = decode_one(table, payload, limits)
         return constant
-
-    def _adopt(self, table: Values, payload: Blob | None, device_index: int) -> None:
-        self.table, self.payload, self.device_index = table, payload, device_index
-        self.value: Any = decode_one(table, payload)
 
     def __repr__(self) -> str:
         return f"Constant({self.value!r}, device_index={self.device_index})"
 
 
-def decode_one(table: Values, payload: Blob | None = None) -> Any:
-    values = decode_values(table, None if payload is None else payload.data)
+def encode_one(value: object, payload: Payload | None = None) -> Values:
+    """A value's table. Equal immutable parts are merged, so their identity changes no digest."""
+    plain = Values()
+    encode_values([value], plain, payload)
+    if len(plain.table) == 1:
+        return Values(table=plain.table)
+    merged = Values()
+    known: dict[bytes | int, int] = {}
+    positions: list[int] = []
+    for position, entry in enumerate(plain.table):
+        for members in member_lists(entry):
+            members[:] = [positions[member] for member in members]
+        mutable = entry.WhichOneof("kind") in ("list", "map")
+        key = position if mutable else entry.SerializeToString()
+        positions.append(known.setdefault(key, len(known)))
+        if len(known) > len(merged.table):
+            merged.table.append(entry)
+    merged.roots.append(positions[-1])
+    return merged
+
+
+def member_lists(entry: Value) -> list[Any]:
+    """The lists of table positions in a container's entry; none for other values."""
+    match entry.WhichOneof("kind"):
+        case "adt":
+            return [entry.adt.fields]
+        case "list":
+            return [entry.list.items]
+        case "map":
+            return [entry.map.keys, entry.map.values]
+    return []
+
+
+def decode_one(table: Values, payload: Blob | None = None, limits: Limits = DEFAULT_LIMITS) -> Any:
+    data = None if payload is None else payload.data
+    values = decode_values(table, data, max_nesting=limits.max_nesting)
     if len(values) != 1:
         raise InvalidArgument(f"one value was wanted, but {len(values)} came")
     return values[0]
+
+
+def _can_be_viewed(entry: Value) -> bool:
+    tensor = entry.tensor
+    return not tensor.HasField("payload") or (
+        tensor.dtype.code not in (DataType.STRING, DataType.BYTES)
+        and tensor.payload.offset % ALIGNMENT == 0
+    )
 
 
 def _snapshot(large: Payload) -> Blob | None:

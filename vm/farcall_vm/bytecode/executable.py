@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.constants import Constant as Constant
 from farcall_vm.bytecode.instructions import Instruction
+from farcall_vm.errors import InvalidArgument
 from farcall_vm.limits import DEFAULT_LIMITS, Limits
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 # TVM's `num_args` for a function whose parameters the table does not know.
 ANY_NUMBER = -2
+
+KernelFormat: TypeAlias = Literal["onnx", "tvm"]
 
 
 class FuncKind(IntEnum):
@@ -45,10 +48,14 @@ class VMFuncInfo:
 class CompiledKernel:
     """The body of a VM TIR function: an ONNX graph, or the function `symbol` of a TVM library."""
 
-    format: Literal["onnx", "tvm"]
+    format: KernelFormat
     code: Blob
     weights: tuple[Blob, ...] = ()
     symbol: str = ""
+
+    def __post_init__(self) -> None:
+        if self.format not in (known := get_args(KernelFormat)):
+            raise InvalidArgument(f"a kernel's format is {' or '.join(known)}, not {self.format!r}")
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,13 @@ class Executable:
     @cached_property
     def function_indexes(self) -> Mapping[str, int]:
         return {info.name: index for index, info in enumerate(self.functions)}
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Executable) and self.digest == other.digest)
+
+    def __hash__(self) -> int:
+        # Not the digest, which takes a pass over all the weights.
+        return hash((self.entry, len(self.functions), len(self.instructions), len(self.constants)))
 
     def __repr__(self) -> str:
         return (

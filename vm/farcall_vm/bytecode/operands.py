@@ -1,12 +1,12 @@
 """The kinds of operand. An opcode's fields are annotated with these, and the rest follows."""
 
-from enum import Enum
+from enum import StrEnum
 from typing import Annotated, NamedTuple, TypeAlias
 
 from farcall_vm.dtypes import DType
 
 
-class Role(Enum):
+class Role(StrEnum):
     READ = "register, read"
     READS = "registers, read"
     WRITE = "register, written"
