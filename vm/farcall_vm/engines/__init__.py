@@ -1,1 +1,41 @@
 """Engines prepare and run compiled kernels. Each is imported only when used."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from farcall_vm.engines.base import EngineOptions, PreparedKernel
+from farcall_vm.errors import InvalidExecutable
+from farcall_vm.target.kinds import CPU
+
+if TYPE_CHECKING:
+    from farcall_vm.bytecode.executable import CompiledKernel, VMFuncInfo
+    from farcall_vm.devices.base import Device
+
+
+def prepare(
+    kernel: CompiledKernel, info: VMFuncInfo, device: Device, options: EngineOptions
+) -> PreparedKernel:
+    """Check a kernel from anyone, and make it ready on the engine that suits the device."""
+    if kernel.format != "onnx" or device.target.device_type != CPU:
+        raise InvalidExecutable(
+            f"{info.name}: no engine runs {kernel.format} kernels on {device.target.kind}"
+        )
+
+    from farcall_vm.engines.graphs.checked import check_graph
+
+    graph = check_graph(kernel, info)
+    if "openvino" in device.target.libs:
+        from farcall_vm.engines.openvino_cpu import OpenVinoKernel
+
+        return OpenVinoKernel(graph, device, options)
+
+    from farcall_vm.engines.ort.cpu import CpuKernel
+
+    return CpuKernel(graph, device, options)
+
+
+def preload() -> None:
+    """Import the default engine, starting no thread, so that forked workers share it."""
+    importlib.import_module("farcall_vm.engines.ort.cpu")

@@ -1,9 +1,10 @@
 """What the machine and an engine promise each other."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from farcall_vm.context import CallContext
 from farcall_vm.errors import InvalidArgument
@@ -34,3 +35,23 @@ class PreparedKernel(Protocol):
 
     def fill(self, inputs: Sequence[Any], outputs: Sequence[Any], context: CallContext) -> None:
         """Write the results into tensors allocated beforehand."""
+
+
+@runtime_checkable
+class ProfiledKernel(Protocol):
+    """A prepared kernel whose engine is slow to start and stop reporting its operators."""
+
+    def profiling(self) -> AbstractContextManager[None]: ...
+
+
+@contextmanager
+def profiling(kernels: Iterable[PreparedKernel]) -> Iterator[None]:
+    """Keep the cost of reporting operators out of the calls made in this block.
+
+    Their operators' spans reach each call's `record` when the block ends.
+    """
+    with ExitStack() as stack:
+        for kernel in kernels:
+            if isinstance(kernel, ProfiledKernel):
+                stack.enter_context(kernel.profiling())
+        yield

@@ -1,0 +1,1 @@
+"""ONNX graphs as compiled kernels, whichever engine runs them."""

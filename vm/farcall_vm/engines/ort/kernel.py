@@ -1,0 +1,76 @@
+"""Running, stopping and profiling an ONNX Runtime session, on any execution provider."""
+
+import tempfile
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from onnxruntime import RunOptions
+
+from farcall_vm.context import CallContext
+from farcall_vm.engines.graphs.checked import CheckedGraph
+from farcall_vm.engines.graphs.kernel import GraphKernel, engine_failure
+from farcall_vm.engines.ort.profiler import Run, report_operators
+from farcall_vm.engines.ort.sessions import open_session, plain_message, session_options
+from farcall_vm.errors import Error
+
+
+class OrtKernel(GraphKernel):
+    """A subclass opens `session` on its `providers`, and moves values in `execute`."""
+
+    providers: Sequence[Any]
+    session: Any
+
+    def __init__(self, graph: CheckedGraph, threads: int) -> None:
+        super().__init__(graph)
+        self.threads = threads
+        self.input_names = [spec.name for spec in graph.signature.inputs]
+        self.output_names = [spec.name for spec in graph.signature.outputs]
+        self._profiled_runs: list[Run] | None = None
+
+    @abstractmethod
+    def execute(self, args: Sequence[Any], run_options: Any) -> list[Any]:
+        """Run `session` once, leaving out the arguments that are None."""
+
+    def run(self, args: Sequence[Any], context: CallContext) -> list[Any]:
+        if context.record is not None and self._profiled_runs is None:
+            with self.profiling():
+                return self.run(args, context)
+        # Options of its own, so that a stop which comes late cannot end the next run.
+        run_options = RunOptions()
+        context.interrupt = partial(setattr, run_options, "terminate", True)
+        try:
+            context.check()
+            return self.execute(args, run_options)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise context.stopped or engine_failure(plain_message(error)) from None
+        finally:
+            context.interrupt = None
+            if self._profiled_runs is not None:
+                self._profiled_runs.append(Run(time.perf_counter_ns(), context.record))
+
+    @contextmanager
+    def profiling(self) -> Iterator[None]:
+        """Run on a twin session, since one can be profiled only once, and from its opening."""
+        if self._profiled_runs is not None:
+            yield
+            return
+        with tempfile.TemporaryDirectory(prefix="farcall-profile-") as folder:
+            options = session_options(self.threads)
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(folder) / "trace")
+            twin = open_session(self.graph, options, self.providers)
+            runs: list[Run] = []
+            usual, self.session, self._profiled_runs = self.session, twin, runs
+            try:
+                yield
+            finally:
+                self.session, self._profiled_runs = usual, None
+                trace = Path(twin.end_profiling())
+            report_operators(trace, runs)

@@ -1,0 +1,74 @@
+"""Opening ONNX Runtime sessions, and reading its errors."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from farcall_vm.engines.graphs.checked import CheckedGraph
+from farcall_vm.engines.graphs.kernel import engine_failure
+from farcall_vm.errors import InvalidExecutable
+
+# Long enough to bridge the gaps between operators, and short enough that idle threads soon leave
+# the cores to the server's front, the client and other workers.
+SPIN_MICROSECONDS = 1000
+
+_FATAL_ONLY = 4
+_OPTIMISED_MODEL = "model.onnx"
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|\S+\.(?:cc|cpp|h):\d+ (?:[\w:<>,&* ]+\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )"
+)
+
+
+def session_options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(SPIN_MICROSECONDS))
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    return options
+
+
+def open_session(
+    graph: CheckedGraph, options: Any, providers: Sequence[Any], save_in: Path | None = None
+) -> Any:
+    """Optimise the graph. Its weights are used where they lie, and must outlive the session."""
+    if graph.weights:
+        blobs = graph.weights.values()
+        options.add_external_initializers_from_files_in_memory(
+            list(graph.weights), [blob.data for blob in blobs], [blob.size for blob in blobs]
+        )
+        options.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
+    if save_in is not None:
+        options.optimized_model_filepath = str(save_in / _OPTIMISED_MODEL)
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", "weights"
+        )
+    return _open(graph.name, graph.model, options, providers)
+
+
+def restore_session(name: str, options: Any, providers: Sequence[Any], saved_in: Path) -> Any:
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return _open(name, saved_in / _OPTIMISED_MODEL, options, providers)
+
+
+def plain_message(error: Exception) -> str:
+    """The engine's words, without the status codes and C++ signatures around them."""
+    return _NOISE.sub("", str(error)[:4000]).strip()
+
+
+def _open(name: str, model: bytes | Path, options: Any, providers: Sequence[Any]) -> Any:
+    try:
+        return onnxruntime.InferenceSession(
+            model, options, providers, enable_fallback=0, read_config_from_model=0
+        )
+    except Exception as error:
+        message = f"{name}: ONNX Runtime cannot load the graph: {plain_message(error)}"
+        raise engine_failure(message, InvalidExecutable) from None
