@@ -101,7 +101,9 @@ class OpenVinoKernel(GraphKernel):
 
 def _settings(core: Any, threads: int, precision: str) -> dict[str, object]:
     # Asked for bfloat16 on such a CPU, OpenVINO would run in float32 without a word.
-    if precision == "bfloat16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+    if precision == "bfloat16" and "BF16" not in core.get_property(
+        "CPU", "OPTIMIZATION_CAPABILITIES"
+    ):
         raise InvalidArgument(
             f"this CPU ({core.get_property('CPU', 'FULL_DEVICE_NAME').strip()}) cannot compute in "
             "bfloat16, which needs AVX-512 BF16 or AMX; leave precision at 'float32'"

@@ -33,7 +33,12 @@ def from_torch(module: Any, example_args: Any, dynamic_shapes: Any = None) -> Ex
     with _quietly(), _in_eval_mode(module):
         try:
             program = torch.onnx.export(
-                module, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes, dynamo=True, verbose=False
+                module,
+                args,
+                kwargs=kwargs,
+                dynamic_shapes=dynamic_shapes,
+                dynamo=True,
+                verbose=False,
             )
         except Exception as error:
             cause = str(error.__cause__ or error).strip().partition("\n\n")[0]
