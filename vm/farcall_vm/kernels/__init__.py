@@ -1,1 +1,1 @@
-"""Packed functions: the registry and the built-in library."""
+"""Packed functions: the registry, and the library that every process has."""

@@ -1,0 +1,83 @@
+"""Any kernel may be called with any values."""
+
+import contextlib
+import random
+import warnings
+
+import numpy as np
+import pytest
+
+from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted
+from farcall_vm.kernels.library import LIBRARY
+from farcall_vm.kernels.registry import find_packed
+from farcall_vm.objects.values import ADT
+
+
+def call(name, *args):
+    return find_packed(name, np).call(*args)
+
+
+def test_no_kernel_changes_a_read_only_tensor():
+    choose = random.Random(0)
+    originals = [np.array([2, 0, 1]), np.array([[3.0, 1], [0, 2]]), np.array(1), np.array([True])]
+    tensors = [array.copy() for array in originals]
+    for tensor in tensors:
+        tensor.setflags(write=False)
+    pool = [*tensors, *tensors, 0, 1, -1, 2.5, None, "int8", (0,), tuple(tensors[:1]), ADT(1)]
+    succeeded = set()
+    for name, kernel in LIBRARY.items():
+        function = find_packed(name, np)
+        for _ in range(60):
+            args = choose.choices(pool, k=choose.randint(0, len(kernel.signature.parameters) + 1))
+            for form in (function.call, function.fill):
+                with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                    result = form(*args)
+                    succeeded.add(name)
+                    result[...] = 7
+        assert all(map(np.array_equal, tensors, originals)), name
+    assert len(succeeded) > 0.8 * len(LIBRARY)
+
+
+@pytest.mark.parametrize("dtype", ["O", "V8", "i4,O", "U5", "(2,)f4", "M8[s]", [("a", "O")], 3])
+def test_only_numeric_dtypes_can_be_asked_for(dtype):
+    for name, first in [("zeros", 2), ("astype", np.zeros(2)), ("array", [1]), ("cast", 1)]:
+        with pytest.raises(InvalidArgument):
+            call(name, first, dtype)
+
+
+def test_objects_stay_out_of_tensors_and_text():
+    with pytest.raises(InvalidArgument, match="holds numbers"):
+        call("array", [ADT(1)])
+    with pytest.raises(InvalidArgument, match="string tensor"):
+        call("op.setitem", call("array", ["a"]), 0, ADT(1))
+    with pytest.raises(InvalidArgument, match="cannot be formatted"):
+        call("op.format", (call("random.default_rng", 0),))
+    with pytest.raises(InvalidArgument, match="f-string"):
+        call("op.mod", "%r", ADT(1))
+    with pytest.raises(TypeError):
+        call("op.cell_set", ADT(1), 1)
+
+
+def test_unwritten_memory_cannot_be_asked_for():
+    assert not {"empty", "empty_like", "ndarray", "view"} & LIBRARY.keys()
+    with pytest.raises(InvalidArgument, match="mode"):
+        call("pad", np.zeros(1), 1000, "empty")
+
+
+@pytest.mark.parametrize("name", ["op.pow", "op.ipow", "op.lshift", "op.ilshift"])
+def test_a_huge_integer_is_refused_at_once(name):
+    with pytest.raises(ResourceExhausted, match="bits"):
+        call(name, 3, 10**12)
+
+
+def test_deep_and_cyclic_values_do_not_crash():
+    deep = np.zeros(1)
+    for _ in range(50_000):
+        deep = (deep,)
+    assert call("op.snapshot", deep) is not deep
+    with pytest.raises(Error):
+        call("op.getitem", {1: 2}, deep)
+    cycle = []
+    cycle.append(cycle)
+    with pytest.raises(InvalidArgument, match="contains itself"):
+        call("op.snapshot", cycle)

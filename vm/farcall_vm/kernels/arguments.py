@@ -1,0 +1,54 @@
+"""Turns whatever bytecode passes for an axis, a shape or a dtype into what numpy expects."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from farcall_vm.dtypes import STRING, DType, parse_dtype
+from farcall_vm.errors import InvalidArgument
+
+
+def is_array(value: object) -> bool:
+    """Whether this is a numpy or a CuPy array."""
+    return isinstance(value, np.ndarray) or hasattr(value, "__cuda_array_interface__")
+
+
+def on_host(value: Any) -> Any:
+    return value.get() if hasattr(value, "__cuda_array_interface__") else value
+
+
+def as_numbers(value: Any) -> Any:
+    """A tensor as a number or a tuple of them. Any other value is left alone."""
+    if not is_array(value):
+        return value
+    if value.ndim > 1:
+        raise InvalidArgument(f"wanted a number or a vector, got a tensor of shape {value.shape}")
+    return tuple(value.tolist()) if value.ndim else value.item()
+
+
+def as_number(value: Any) -> Any:
+    """Like `as_numbers`, but a vector of one, which is what LoadConsti gives, is a number."""
+    return value.item() if is_array(value) and value.size == 1 else as_numbers(value)
+
+
+def as_dtype(value: object) -> DType | None:
+    """Numeric dtypes only: object and structured ones would expose pointers."""
+    if value is None:
+        return None
+    if not isinstance(value, str | np.dtype | type):
+        raise InvalidArgument(f"a dtype is given by name, not as {type(value).__name__}")
+    dtype = parse_dtype(value)
+    if dtype == STRING:
+        raise InvalidArgument("kernels make numeric tensors, not strings or objects")
+    return dtype
+
+
+_NUMBERS = "axis axis1 axis2 ddof decimals k keepdims largest n num offset N M"
+
+# A parameter's name says how its argument is read, in every kernel.
+CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    "dtype": as_dtype,
+    **dict.fromkeys(_NUMBERS.split(), as_number),
+    **dict.fromkeys(["axes", "reps", "shape", "size", "source", "destination"], as_numbers),
+}

@@ -1,0 +1,128 @@
+"""How a library kernel is declared once, and built for numpy or for CuPy.
+
+Bytecode has no keyword arguments, so a kernel takes all of its parameters by position, in the
+declared order, and trailing ones that have defaults may be left out.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.kernels.arguments import CONVERTERS, is_array
+
+Function: TypeAlias = Callable[..., Any]
+# What a result may share with the arguments. "new": nothing. "view": the first one's memory.
+# "holder": it is a new container of their members. "any": it may be any of them, or a member.
+Sharing: TypeAlias = Literal["new", "view", "holder", "any"]
+F = TypeVar("F", bound=Function)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    signature: inspect.Signature
+    # Takes the array module, and gives the functions for Invoke and for InvokePacked.
+    build: Callable[[Any], tuple[Function, Function]]
+    shares: Sharing = "new"
+    writes: int | None = None  # the position of the argument that it changes
+
+
+LIBRARY: dict[str, Kernel] = {}
+
+
+def declare(kernel: Kernel) -> None:
+    assert kernel.name not in LIBRARY, kernel.name
+    LIBRARY[kernel.name] = kernel
+
+
+def tensor_kernel(
+    name: str, *, outputs: int = 1, shares: Sharing = "new", writes: int | None = None
+) -> Callable[[F], F]:
+    """Declare a function whose first parameter is the array module."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+
+        def build(xp: Any) -> tuple[Function, Function]:
+            call = _by_position(name, functools.partial(function, xp), signature)
+            return call, _filling(name, call, outputs, xp)
+
+        declare(Kernel(name, signature, build, shares, writes))
+        return function
+
+    return decorate
+
+
+def numpy_kernels(names: str, stub: Function, *, outputs: int = 1, shares: Sharing = "new") -> None:
+    """Offer numpy's functions of these names, with only the parameters that `stub` has."""
+    signature = inspect.signature(stub)
+
+    def build(name: str, xp: Any) -> tuple[Function, Function]:
+        call = _by_position(name, operator.attrgetter(name)(xp), signature)
+        return call, _filling(name, call, outputs, xp)
+
+    for name in names.split():
+        declare(Kernel(name, signature, functools.partial(build, name), shares))
+
+
+def value_kernel(
+    name: str, stub: Function | None = None, *, shares: Sharing = "new", writes: int | None = None
+) -> Callable[[F], F]:
+    """Declare a function of Python values, which is called bare on every device."""
+
+    def decorate(function: F) -> F:
+        forms = function, _filling(name, function, 0, None)
+        declare(Kernel(name, inspect.signature(stub or function), lambda _: forms, shares, writes))
+        return function
+
+    return decorate
+
+
+def _by_position(name: str, function: Function, signature: inspect.Signature) -> Function:
+    parameters = list(signature.parameters.values())
+    required = sum(parameter.default is parameter.empty for parameter in parameters)
+    conversions = [
+        (position, CONVERTERS[parameter.name])
+        for position, parameter in enumerate(parameters[:required])
+        if parameter.name in CONVERTERS
+    ]
+    options = [(p.name, p.default, CONVERTERS.get(p.name)) for p in parameters[required:]]
+
+    def call(*args: Any) -> Any:
+        if not required <= len(args) <= len(parameters):
+            names = ", ".join(signature.parameters)
+            raise InvalidArgument(f"{name}({names}) cannot take {len(args)} arguments")
+        leading = list(args[:required])
+        for position, convert in conversions:
+            leading[position] = convert(leading[position])
+        # An option at its default is not passed on, since CuPy lacks some of numpy's.
+        keywords = {
+            keyword: value if read is None else read(value)
+            for (keyword, default, read), value in zip(options, args[required:], strict=False)
+            if value is not default
+        }
+        return function(*leading, **keywords)
+
+    return call
+
+
+def _filling(name: str, call: Function, outputs: int, xp: Any) -> Function:
+    def fill(*operands: Any) -> None:
+        if not outputs:
+            raise InvalidArgument(f"{name} has no fixed tensor result; call it with Invoke")
+        results = call(*operands[:-outputs])
+        for result, out in zip(
+            results if outputs > 1 else [results], operands[-outputs:], strict=True
+        ):
+            result = xp.asarray(result)
+            if not is_array(out) or out.shape != result.shape:
+                found = f"has shape {out.shape}" if is_array(out) else "is no tensor"
+                raise InvalidArgument(f"{name} gives shape {result.shape}, but its output {found}")
+            xp.copyto(out, result, casting="same_kind")
+
+    return fill

@@ -1,0 +1,109 @@
+"""Tuples, lists and indexing, as Python has them."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from farcall_vm.errors import ExecutionError, InvalidArgument
+from farcall_vm.kernels.arguments import is_array
+from farcall_vm.kernels.declaring import value_kernel
+from farcall_vm.kernels.library.layout import numeric_target
+
+value_kernel("op.len", lambda obj: ...)(len)
+value_kernel("op.tuple", lambda iterable=(): ..., shares="holder")(tuple)
+value_kernel("op.list", lambda iterable=(): ..., shares="holder")(list)
+value_kernel("op.slice", lambda start, stop, step=None: ...)(slice)
+value_kernel("op.ellipsis")(lambda: ...)
+value_kernel("op.min", lambda iterable: ..., shares="any")(min)
+value_kernel("op.max", lambda iterable: ..., shares="any")(max)
+value_kernel("op.sum", lambda iterable, start=0: ..., shares="any")(sum)
+value_kernel("op.any", lambda iterable: ...)(any)
+value_kernel("op.all", lambda iterable: ...)(all)
+
+
+@value_kernel("op.sorted", shares="holder")
+def sorted_list(iterable: Any, reverse: bool = False) -> list[Any]:
+    return sorted(iterable, reverse=reverse)
+
+
+@value_kernel("op.range")
+def make_range(start: Any, stop: Any = None, step: Any = 1) -> range:
+    return range(start) if stop is None else range(start, stop, step)
+
+
+def _check_key(container: Any, key: Any) -> None:
+    # Hashing a deeply nested tuple overflows the C stack.
+    if type(container) is dict and isinstance(key, tuple | slice):
+        raise InvalidArgument("map keys are numbers or strings")
+
+
+@value_kernel("op.getitem", shares="any")
+def get_item(container: Any, key: Any) -> Any:
+    _check_key(container, key)
+    return container[key]
+
+
+@value_kernel("op.setitem", writes=0)
+def set_item(container: Any, key: Any, value: Any) -> None:
+    (container if type(container) is list else numeric_target(container))[key] = value
+
+
+@value_kernel("op.contains")
+def contains(container: Any, item: Any) -> bool:
+    _check_key(container, item)
+    return item in container
+
+
+@value_kernel("op.unpack", shares="holder")
+def unpack(values: Any, count: int, star: int | None = None) -> tuple[Any, ...]:
+    """Exactly `count` values, of which the one at `star` is a list of whatever is left over."""
+    if star is None:
+        items = tuple(itertools.islice(values, count + 1))
+        if len(items) != count:
+            found = len(items) if len(items) < count else "more"
+            raise ExecutionError(f"ValueError: wanted {count} values to unpack, got {found}")
+        return items
+    rest = list(values)
+    end = len(rest) - (count - star - 1)
+    if end < star:
+        raise ExecutionError(
+            f"ValueError: wanted at least {count - 1} values to unpack, got {len(rest)}"
+        )
+    return (*rest[:star], rest[star:end], *rest[end:])
+
+
+value_kernel("op.append", lambda items, item: ..., writes=0)(list.append)
+value_kernel("op.extend", lambda items, iterable: ..., writes=0)(list.extend)
+value_kernel("op.insert", lambda items, index, item: ..., writes=0)(list.insert)
+value_kernel("op.reverse", lambda items: ..., writes=0)(list.reverse)
+value_kernel("op.pop", lambda items, index=-1: ..., shares="any", writes=0)(list.pop)
+
+
+def _receiver(value: Any, method: str, *others: type) -> Any:
+    if not (is_array(value) or isinstance(value, (np.generic, *others))):
+        raise InvalidArgument(f"a value of type {type(value).__name__} has no method {method}")
+    return value
+
+
+@value_kernel("op.copy", shares="holder")
+def copy(value: Any) -> Any:
+    return _receiver(value, "copy", list).copy()
+
+
+@value_kernel("op.sort", writes=0)
+def sort(value: Any, axis: Any = -1) -> None:
+    if type(value) is list:
+        value.sort()
+    else:
+        numeric_target(value).sort(axis)
+
+
+@value_kernel("op.item")
+def item(tensor: Any) -> Any:
+    return _receiver(tensor, "item").item()
+
+
+@value_kernel("op.tolist", shares="holder")
+def to_list(tensor: Any) -> Any:
+    return _receiver(tensor, "tolist").tolist()

@@ -1,0 +1,164 @@
+"""What compiled scripts need for loops, variables, calls and errors."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from farcall_vm.errors import ExecutionError, InvalidArgument
+from farcall_vm.kernels.arguments import is_array
+from farcall_vm.kernels.declaring import value_kernel
+from farcall_vm.objects.values import ADT, ShapeTuple
+
+# Stands for no value: an unbound variable, an argument left out, the end of a loop.
+ABSENT = ADT(-(2**31))
+
+
+@value_kernel("op.is_absent")
+def is_absent(value: object) -> bool:
+    return type(value) is ADT and value.tag == ABSENT.tag
+
+
+@value_kernel("op.check_bound")
+def check_bound(value: object, name: str) -> None:
+    if is_absent(value):
+        raise ExecutionError(f"UnboundLocalError: the variable '{to_text(name)}' has no value yet")
+
+
+value_kernel("op.iter", lambda iterable: ..., shares="holder")(iter)
+value_kernel("op.reversed", lambda sequence: ..., shares="holder")(reversed)
+
+
+@value_kernel("op.next", shares="any")
+def next_item(iterator: Iterator[Any]) -> Any:
+    return next(iterator, ABSENT)
+
+
+class Cell:
+    """A variable that a function shares with those nested in it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+value_kernel("op.cell", shares="holder")(Cell)
+# The slot's descriptor refuses anything but a Cell.
+_SLOT = vars(Cell)["value"]
+
+
+@value_kernel("op.cell_get", shares="any")
+def cell_get(cell: Cell, name: str) -> object:
+    value = _SLOT.__get__(cell)
+    check_bound(value, name)
+    return value
+
+
+value_kernel("op.cell_set", lambda cell, value: ..., writes=0)(_SLOT.__set__)
+
+
+@value_kernel("op.spread", shares="holder")
+def spread(values: tuple[Any, ...], count: int, defaults: tuple[Any, ...], callee: str) -> Any:
+    """Exactly `count` arguments, the missing ones taken from the end of `defaults`."""
+    missing = count - len(values)
+    if not 0 <= missing <= len(defaults):
+        wanted = f"{count - len(defaults)} to {count}" if defaults else count
+        raise InvalidArgument(
+            f"{to_text(callee)} takes {wanted} positional arguments here, got {len(values)}"
+        )
+    return (*values, *defaults[len(defaults) - missing :])
+
+
+@value_kernel("op.raise")
+def fail(kind: str, message: Any = "") -> NoReturn:
+    text = to_text(message)
+    raise ExecutionError(f"{to_text(kind)}: {text}" if text else to_text(kind))
+
+
+_PRINTABLE = (str, bytes, int, float, complex, type(None), np.generic, np.dtype)
+
+
+@value_kernel("op.format")
+def to_text(value: Any, spec: str = "", conversion: str = "") -> str:
+    """One field of an f-string. Other objects would print their addresses."""
+    for item in value if isinstance(value, tuple | list) else [value]:
+        if not (isinstance(item, _PRINTABLE) or is_array(item)):
+            raise InvalidArgument(f"a value of type {type(item).__name__} cannot be formatted")
+    return format(
+        {"r": repr, "a": ascii, "s": str}[conversion](value) if conversion else value, spec
+    )
+
+
+def _members(value: object) -> Any:
+    if isinstance(value, ADT):
+        return value.fields
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, tuple | list) and type(value) is not ShapeTuple else None
+
+
+def map_arrays(root: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild nested containers around changed arrays, each once and without recursion."""
+    done: dict[int, Any] = {}
+    opened: set[int] = set()
+    stack = [root]
+    while stack:
+        value = stack[-1]
+        if id(value) in done:
+            stack.pop()
+        elif (members := _members(value)) is None:
+            done[id(value)] = change(value) if is_array(value) else value
+        elif id(value) not in opened:
+            opened.add(id(value))
+            stack.extend(members)
+        elif any(id(member) not in done for member in members):
+            raise InvalidArgument("a value that contains itself cannot be copied")
+        else:
+            done[id(value)] = _rebuilt(value, [done[id(member)] for member in members])
+    return done[id(root)]
+
+
+def _rebuilt(container: Any, members: list[Any]) -> Any:
+    if isinstance(container, ADT):
+        return ADT(container.tag, members)
+    if isinstance(container, dict):
+        return dict(zip(container, members, strict=True))
+    return members if isinstance(container, list) else tuple(members)
+
+
+def _copy(array: Any) -> Any:
+    return array.copy(order="K")
+
+
+def _is_writable(array: Any) -> bool:
+    return bool(getattr(array.flags, "writeable", True))  # CuPy has no such flag
+
+
+@value_kernel("op.snapshot")
+def snapshot(value: Any) -> Any:
+    """A deep copy."""
+    return map_arrays(value, _copy)
+
+
+@value_kernel("op.own", shares="any")
+def own(value: Any, itself: bool, members: bool) -> Any:
+    """A value whose own memory, or whose members' memory, the program may write to."""
+    if is_array(value):
+        return _copy(value) if itself else value
+    if members:
+        return snapshot(value)
+    return value.copy() if itself and type(value) is list else value
+
+
+def _owner(array: Any) -> int:
+    return id(array if array.base is None else array.base)
+
+
+@value_kernel("op.detach", shares="any")
+def detach(result: Any, arguments: Any) -> Any:
+    """`result`, with copies of whatever could still be changed through `arguments`."""
+    passed: list[Any] = []
+    map_arrays(arguments, passed.append)
+    changeable = {_owner(array) for array in passed if _is_writable(array)}
+    return map_arrays(result, lambda array: _copy(array) if _owner(array) in changeable else array)

@@ -1,0 +1,74 @@
+"""New tensors, and casts."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from farcall_vm.dtypes import STRING
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.kernels.arguments import as_number, is_array, on_host
+from farcall_vm.kernels.declaring import numpy_kernels, tensor_kernel
+
+numpy_kernels("zeros ones", lambda shape, dtype=None: ...)
+numpy_kernels("full", lambda shape, fill_value, dtype=None: ...)
+numpy_kernels("zeros_like ones_like", lambda a, dtype=None, *, shape=None: ...)
+numpy_kernels("full_like", lambda a, fill_value, dtype=None, *, shape=None: ...)
+numpy_kernels("eye tri", lambda N, M=None, k=0, dtype=None: ...)
+numpy_kernels("identity", lambda n, dtype=None: ...)
+numpy_kernels("linspace", lambda start, stop, num=50, endpoint=True, *, dtype=None: ...)
+numpy_kernels("copy", lambda a, order="K": ...)
+numpy_kernels("ascontiguousarray", lambda a, dtype=None: ..., shares="view")
+
+
+def _supported(array: Any) -> Any:
+    """Text becomes a string tensor. Other objects do not go in tensors."""
+    if array.dtype.kind in "US":
+        return array.astype(STRING)
+    if array.dtype == STRING and not all(isinstance(item, str | bytes) for item in array.flat):
+        raise InvalidArgument("a tensor holds numbers of at most 64 bits, or strings")
+    return array
+
+
+@tensor_kernel("array")
+def array(xp: Any, object: Any, dtype: Any = None, *, ndmin: int = 0) -> Any:
+    return _supported(xp.array(object, dtype, ndmin=ndmin))
+
+
+@tensor_kernel("asarray", shares="view")
+def asarray(xp: Any, a: Any, dtype: Any = None) -> Any:
+    return _supported(xp.asarray(a, dtype))
+
+
+@tensor_kernel("arange")
+def arange(xp: Any, start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Any:
+    # A 0-d tensor stays one, since its dtype counts towards the result's.
+    bounds = [as_number(b) if np.ndim(b) else on_host(b) for b in (start, stop, step)]
+    return xp.arange(*bounds[: 2 if step is None else 3], dtype=dtype)
+
+
+@tensor_kernel("astype")
+def astype(xp: Any, x: Any, dtype: Any, *, casting: str = "unsafe") -> Any:
+    x = x if isinstance(x, np.generic) else xp.asarray(x)
+    return x.astype(dtype) if casting == "unsafe" else x.astype(dtype, casting=casting)
+
+
+@tensor_kernel("cast", shares="view")
+def cast(xp: Any, value: Any, dtype: Any) -> Any:
+    """What calling a numpy type does, as in `np.float32(value)`."""
+    if dtype is None:
+        raise InvalidArgument("cast needs a dtype")
+    return value.astype(dtype, copy=False)[()] if is_array(value) else dtype.type(value)
+
+
+@tensor_kernel("finfo", outputs=0)
+def finfo(xp: Any, dtype: Any) -> tuple[Any, ...]:
+    """The least and greatest values, the step at 1, and the smallest normal number."""
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return limits.min, limits.max, limits.eps, limits.tiny
+
+
+@tensor_kernel("iinfo", outputs=0)
+def iinfo(xp: Any, dtype: Any) -> tuple[int, int]:
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    return limits.min, limits.max

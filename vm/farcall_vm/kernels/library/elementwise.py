@@ -1,0 +1,71 @@
+"""Arithmetic, comparison, logic and products."""
+
+import functools
+import inspect
+from typing import Any
+
+from farcall_vm.kernels.declaring import Function, Kernel, declare, numpy_kernels, tensor_kernel
+
+UNARY = """
+    absolute arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil conjugate cos cosh deg2rad exp
+    exp2 expm1 floor invert isfinite isinf isnan log log10 log1p log2 logical_not negative positive
+    rad2deg reciprocal rint sign signbit sin sinh sqrt square tan tanh trunc
+"""
+BINARY = """
+    add arctan2 bitwise_and bitwise_or bitwise_xor copysign divide equal floor_divide fmax fmin fmod
+    gcd greater greater_equal hypot lcm left_shift less less_equal logaddexp logical_and logical_or
+    logical_xor matmul multiply not_equal power remainder right_shift subtract
+"""
+
+
+def _ufuncs(names: str, stub: Function) -> None:
+    """A ufunc takes its output last, so it serves both instructions with no wrapper."""
+    signature = inspect.signature(stub)
+    out = len(signature.parameters) - 1
+
+    def build(name: str, xp: Any) -> tuple[Function, Function]:
+        return getattr(xp, name), getattr(xp, name)
+
+    for name in names.split():
+        declare(Kernel(name, signature, functools.partial(build, name), writes=out))
+
+
+def _extreme(name: str, xp: Any) -> tuple[Function, Function]:
+    """These two ufuncs want their output by keyword."""
+    ufunc = getattr(xp, name)
+
+    def call(x1: Any, x2: Any, out: Any = None) -> Any:
+        return ufunc(x1, x2, out=out)
+
+    return call, call
+
+
+for _name in ("maximum", "minimum"):
+    _signature = inspect.signature(lambda x1, x2, out=None: ...)
+    declare(Kernel(_name, _signature, functools.partial(_extreme, _name), writes=2))
+
+_ufuncs(UNARY, lambda x, out=None: ...)
+_ufuncs(BINARY, lambda x1, x2, out=None: ...)
+
+numpy_kernels("real imag", lambda val: ..., shares="view")
+numpy_kernels("round", lambda a, decimals=0: ..., shares="view")
+numpy_kernels("nan_to_num", lambda x, *, nan=0.0, posinf=None, neginf=None: ...)
+numpy_kernels("isclose allclose", lambda a, b, rtol=1e-05, atol=1e-08, equal_nan=False: ...)
+numpy_kernels("array_equal", lambda a1, a2, equal_nan=False: ...)
+numpy_kernels("isin", lambda element, test_elements, *, invert=False: ...)
+numpy_kernels("where", lambda condition, x, y: ...)
+numpy_kernels("dot inner outer vdot kron linalg.solve", lambda a, b: ...)
+numpy_kernels("tensordot", lambda a, b, axes=2: ...)
+numpy_kernels("linalg.inv linalg.det linalg.cholesky", lambda a: ...)
+numpy_kernels("convolve", lambda a, v, mode="full": ...)
+numpy_kernels("interp", lambda x, xp, fp, left=None, right=None: ...)
+
+
+@tensor_kernel("clip")
+def clip(xp: Any, a: Any, min: Any = None, max: Any = None) -> Any:
+    return xp.clip(a, min, max)
+
+
+@tensor_kernel("einsum", shares="any")
+def einsum(xp: Any, subscripts: str, operands: Any, *, optimize: Any = False) -> Any:
+    return xp.einsum(subscripts, *operands, optimize=optimize)
