@@ -1,0 +1,166 @@
+"""Packed functions and compiled kernels, behind the one interface that translated code calls."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from farcall_vm.bytecode.executable import VMFuncInfo
+from farcall_vm.bytecode.signature import Signature, bind
+from farcall_vm.context import CallContext, Span
+from farcall_vm.devices import Device
+from farcall_vm.dtypes import Array
+from farcall_vm.engines.base import PreparedKernel
+from farcall_vm.errors import ExecutionError
+from farcall_vm.kernels.registry import PackedFunction
+from farcall_vm.machine.boundary import frozen, is_array, is_writable
+from farcall_vm.machine.operations import describe, expect
+from farcall_vm.objects import ADT, NDArray, is_instance
+
+YIELD = "vm.yield"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    call: Callable[..., Any]  # (context, *args)
+    fill: Callable[[CallContext, list[Any], list[Array]], None]
+    # The same without the context or any checks, where translated code may call them directly.
+    bare_call: Callable[..., Any] | None = None
+    bare_fill: Callable[..., Any] | None = None
+    # A plugin is other people's Python: it may keep what it is given, or call the machine again.
+    is_plugin: bool = False
+    optional_inputs: bool = False
+
+    def fills_directly(self, inputs: int, outputs: int) -> bool:
+        return self.bare_fill is not None and _writes_only_outputs(self.bare_fill, inputs, outputs)
+
+
+def _writes_only_outputs(fill: Callable[..., Any], inputs: int, outputs: int) -> bool:
+    """A trusted function writes its last operands, whatever the instruction calls them."""
+    if isinstance(fill, np.ufunc):
+        return (fill.nin, fill.nout) == (inputs, outputs)
+    return outputs > 0
+
+
+def packed_kernel(name: str, packed: PackedFunction, device: Device) -> Kernel:
+    trusted = isinstance(packed.fill, np.ufunc)
+    bare_call, bare_fill = packed.call, packed.fill
+
+    def call(context: CallContext, *args: Any) -> Any:
+        return bare_call(*args)
+
+    def fill(context: CallContext, inputs: list[Any], outputs: list[Array]) -> None:
+        if not (trusted and _writes_only_outputs(bare_fill, len(inputs), len(outputs))):
+            if isinstance(bare_fill, np.ufunc):
+                raise ExecutionError(
+                    f"{name} takes {bare_fill.nin} inputs and {bare_fill.nout} outputs, "
+                    f"but got {len(inputs)} and {len(outputs)}"
+                )
+            inputs = [_guarded(tensor, device) for tensor in inputs]
+        bare_fill(*inputs, *outputs)
+
+    return Kernel(name, call, fill, bare_call, bare_fill if trusted else None, not trusted)
+
+
+def _guarded(tensor: Any, device: Device) -> Array:
+    if isinstance(tensor, np.ndarray | np.generic):
+        return frozen(np.asarray(tensor))
+    return device.read_only(tensor)
+
+
+def compiled_kernel(
+    info: VMFuncInfo, signature: Signature | None, prepared: PreparedKernel
+) -> Kernel:
+    specs = signature.inputs if signature else ()
+    defaults = [
+        (position, spec.default)
+        for position, spec in enumerate(specs)
+        if spec.has_default and spec.default is not None
+    ]
+
+    def checked(args: Sequence[Any]) -> list[Any]:
+        if defaults:
+            args = list(args)
+            for position, default in defaults:
+                if position < len(args) and args[position] is None:
+                    args[position] = default
+        return bind(info, signature, args)
+
+    def call(context: CallContext, *args: Any) -> Any:
+        return prepared.call(checked(args), context)
+
+    def fill(context: CallContext, inputs: list[Any], outputs: list[Array]) -> None:
+        # A library's kernel may count its outputs among its parameters.
+        if len(inputs) + len(outputs) == info.num_args and not (signature and signature.outputs):
+            inputs = checked(inputs + outputs)[: len(inputs)]
+        else:
+            inputs = checked(inputs)
+        prepared.fill(inputs, outputs, context)
+
+    return Kernel(info.name, call, fill, optional_inputs=True)
+
+
+@contextmanager
+def span(context: CallContext, kind: str, name: str) -> Iterator[None]:
+    start = time.perf_counter_ns()
+    yield
+    if context.record is not None:
+        context.record(Span(kind, name, start, time.perf_counter_ns()))
+
+
+def timed_kernel(kernel: Kernel, device: Device) -> Kernel:
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(context: CallContext, *args: Any) -> Any:
+            with span(context, "kernel", kernel.name):
+                result = function(context, *args)
+                device.synchronize()
+            return result
+
+        return run
+
+    return replace(
+        kernel, call=timed(kernel.call), fill=timed(kernel.fill), bare_call=None, bare_fill=None
+    )
+
+
+def invoke_packed(
+    writable: dict[int, Array],
+    context: CallContext,
+    kernel: Kernel,
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+) -> None:
+    """`writable` maps the ids of read-only arguments to tensors that they may be written by."""
+    sources = _flatten(inputs, "an input", kernel.optional_inputs)
+    targets = _flatten(outputs, "an output", False)
+    if len(outputs) == 1 and targets and targets[0] is outputs[0] and targets[0].size == 0:
+        return
+    for position, tensor in enumerate(targets):
+        if not (is_array(tensor) and is_writable(tensor)):
+            if id(tensor) not in writable:
+                raise ExecutionError(
+                    f"output {position} of {kernel.name}, {describe(tensor)}, is read-only: "
+                    "constants and arguments cannot be written, except tensors from session.empty"
+                )
+            targets[position] = writable[id(tensor)]
+    kernel.fill(context, sources, targets)
+
+
+def _flatten(operands: Sequence[Any], role: str, allow_none: bool) -> list[Any]:
+    tensors = []
+    for operand in operands:
+        if type(operand) is np.ndarray:
+            tensors.append(operand)
+            continue
+        members = (operand,)
+        if is_instance(operand, ADT):
+            members = operand.fields if isinstance(operand, ADT) else operand
+        for member in members:
+            if member is not None or not allow_none:
+                expect(member, NDArray, role)
+        tensors += members
+    return tensors

@@ -1,0 +1,52 @@
+"""The call stack, kept on the heap so that recursion is bounded by a limit and not by Python.
+
+A function that may recurse or yield is a generator, called as `run(context, results, *args)`. It
+yields a callee's generator to call it, or a 1-tuple to stream a value, and appends what it returns
+to `results`. Every other function is a plain `run(context, *args)`.
+"""
+
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, TypeAlias
+
+from farcall_vm.context import CallContext
+from farcall_vm.errors import ResourceExhausted
+
+Frame: TypeAlias = Generator[Any, None, None]
+
+
+class Entry(NamedTuple):
+    """A callable entry of the function table."""
+
+    name: str
+    num_args: int
+    suspends: bool
+    run: Callable[..., Any]
+
+
+class DepthLimit(NamedTuple):
+    frames: int
+    reason: str
+
+
+def advance(stack: list[Frame], context: CallContext, limit: DepthLimit) -> tuple[Any] | None:
+    """Run until a value is streamed, or until the stack is empty, which gives None."""
+    max_frames = limit.frames
+    while stack:
+        if context.stopped is not None:
+            raise context.stopped
+        request = next(stack[-1], None)
+        if request is None:
+            stack.pop()
+        elif type(request) is tuple:
+            return request
+        elif len(stack) < max_frames:
+            stack.append(request)
+        else:
+            raise ResourceExhausted(f"the call depth passed {max_frames:,} frames, {limit.reason}")
+    return None
+
+
+def yield_value(context: CallContext, results: list[Any], value: object) -> Frame:
+    """`vm.yield` for a closure to call. A direct call is translated in place."""
+    yield (value,)
+    results.append(None)

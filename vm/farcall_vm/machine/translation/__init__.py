@@ -1,0 +1,1 @@
+"""Turns verified bytecode into Python functions, in time linear in the program."""

@@ -1,0 +1,256 @@
+"""Python statements for the instructions that do not jump.
+
+In them `x` is the call's context, `b` the list that carries a suspending function's result, `v`
+the scratch views, `fN` function N and `gN` a value from `Scope.name`.
+"""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from farcall_vm.bytecode import instructions as op
+from farcall_vm.machine import operations
+from farcall_vm.machine.boundary import frozen, rebuild
+from farcall_vm.machine.translation.planning import Plan
+from farcall_vm.machine.translation.scope import Scope
+from farcall_vm.objects import ADT, Closure, Storage
+
+POLL = "if x.stopped is not None: raise x.stopped"
+
+_OPERATORS: dict[Any, str] = {
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.truediv: "{} / {}",
+    operator.floordiv: "{} // {}",
+    operator.mod: "{} % {}",
+    operator.matmul: "{} @ {}",
+    operator.and_: "{} & {}",
+    operator.or_: "{} | {}",
+    operator.xor: "{} ^ {}",
+    operator.rshift: "{} >> {}",
+    operator.lt: "{} < {}",
+    operator.le: "{} <= {}",
+    operator.gt: "{} > {}",
+    operator.ge: "{} >= {}",
+    operator.eq: "{} == {}",
+    operator.ne: "{} != {}",
+    operator.is_: "{} is {}",
+    operator.is_not: "{} is not {}",
+    operator.getitem: "{}[{}]",
+    operator.neg: "-{}",
+    operator.invert: "~{}",
+    operator.not_: "not {}",
+    operator.truth: "True if {} else False",
+}
+# By id, since a plugin need not be hashable.
+_INLINE = {id(function): template for function, template in _OPERATORS.items()}
+
+
+def _tuple(names: Iterable[str]) -> str:
+    return f"({''.join(f'{name}, ' for name in names)})"
+
+
+def _call(function: str, *args: str) -> str:
+    return f"{function}({', '.join(args)})"
+
+
+class Statements:
+    """Registers are local variables, or items of the list `R` in a function with several pieces."""
+
+    def __init__(self, scope: Scope, plan: Plan, num_args: int, in_pieces: bool) -> None:
+        self._scope = scope
+        self._code = scope.executable.instructions
+        self._plan = plan
+        self._in_pieces = in_pieces
+        self.has_views = False  # whether `v` is this thread's scratch at the present instruction
+        # For the writes that need no statement, what their readers say instead.
+        self._aliases = {pc: alias for pc in plan.flow.writes if (alias := self._alias(pc))}
+        stored = [register for pc, register in plan.flow.writes.items() if pc not in self._aliases]
+        self.slots = {r: slot for slot, r in enumerate(dict.fromkeys([*range(num_args), *stored]))}
+
+    def register(self, register: int) -> str:
+        slot = self.slots[register]
+        return f"R[{slot}]" if self._in_pieces else f"r{slot}"
+
+    def read(self, pc: int, register: int) -> str:
+        source = self._plan.flow.sources.get((pc, register), -1)
+        return self._aliases.get(source) or self.register(register)
+
+    def condition(self, pc: int, branch: op.If) -> str:
+        test, target = branch.test, branch.target
+        if self._plan.number(pc, test) is not None:
+            test, target = target, test
+        wanted = self._plan.number(pc, target)
+        equal = f"{self._scalar(pc, test)} == {self._scalar(pc, target)}"
+        if wanted not in (0, 1):
+            return equal
+        value = self.read(pc, test)
+        return f"{value} is {wanted == 1} or {value} is not {wanted != 1} and {equal}"
+
+    def translate(self, pc: int) -> list[str]:
+        instruction = self._code[pc]
+        if self._plan.runs_other_code(instruction):
+            self.has_views = False
+        match instruction:
+            case op.KillRegister():
+                return self._clear(instruction.dst)
+            case op.InvokePacked():
+                return [POLL, *self._invoke_packed(pc, instruction)]
+            case op.Invoke():
+                return [POLL, *self._invoke(pc, instruction)]
+            case op.InvokeClosure():
+                return [POLL, *self._invoke_closure(pc, instruction)]
+        dst = self._plan.flow.writes[pc]
+        if pc in self._aliases:
+            return self._clear(dst) + self._enter_scratch(pc)
+        assignment = f"{self.register(dst)} = {self._value(pc, instruction)}"
+        may_be_slow = isinstance(instruction, op.AllocStorage | op.DeviceCopy | op.ReshapeTensor)
+        return [POLL, assignment] if may_be_slow else [assignment]
+
+    def _alias(self, pc: int) -> str | None:
+        plan, instruction = self._plan, self._code[pc]
+        if pc in plan.scratch:
+            return f"v[{plan.scratch[pc]}]"
+        if pc in plan.flow.open:
+            return None
+        if isinstance(instruction, op.LoadConsti) and pc in plan.numbers:
+            return self._scope.name(instruction.val)
+        if isinstance(instruction, op.LoadConst):
+            value, needs_copy = self._scope.constants[instruction.const_index]
+            return None if needs_copy else self._scope.name(value)
+        return None
+
+    def _clear(self, register: int) -> list[str]:
+        return [f"{self.register(register)} = None"] if register in self.slots else []
+
+    def _enter_scratch(self, pc: int) -> list[str]:
+        if not isinstance(self._code[pc], op.AllocStorage):
+            return []
+        lines = [] if self.has_views else ["v = scratch.views"]
+        self.has_views = True
+        return lines if pc in self._plan.overwritten else [*lines, f"{self._aliases[pc]}.fill(0)"]
+
+    def _reads(self, pc: int, registers: Sequence[int]) -> list[str]:
+        return [self.read(pc, register) for register in registers]
+
+    def _scalar(self, pc: int, register: int) -> str:
+        if (number := self._plan.number(pc, register)) is not None:
+            return self._scope.name(number)
+        if self._holds_bare_tag(self._plan.flow.sources.get((pc, register), -1)):
+            return self.read(pc, register)
+        return self._apply(operations.scalar, self.read(pc, register))
+
+    def _holds_bare_tag(self, pc: int) -> bool:
+        return pc in self._plan.numbers and pc not in self._plan.flow.open
+
+    def _apply(self, function: object, *args: str) -> str:
+        return _call(self._scope.name(function), *args)
+
+    def _value(self, pc: int, instruction: op.Instruction) -> str:
+        name, apply, devices = self._scope.name, self._apply, self._scope.devices
+        reads = self._reads(pc, instruction.reads())
+        match instruction:
+            case op.Move():
+                return reads[0]
+            case op.LoadConst(const_index=index):
+                value, needs_copy = self._scope.constants[index]
+                return apply(rebuild, name(value), name(frozen)) if needs_copy else name(value)
+            case op.LoadConsti(val=value):
+                return f"{name(np.array([value], np.int64))}.copy()"
+            case op.AllocADT(constructor_tag=0):
+                return _tuple(reads)
+            case op.AllocADT(constructor_tag=tag):
+                return apply(ADT, f"{tag:d}", _tuple(reads))
+            case op.AllocClosure(clo_index=index):
+                return apply(Closure, "machine", f"{index:d}", _tuple(reads))
+            case op.GetField(field_index=index):
+                (adt,), at = reads, f"{index:d}"
+                checked = apply(operations.field, adt, at)
+                return f"{adt}[{at}] if type({adt}) is tuple and len({adt}) > {at} else {checked}"
+            case op.GetTag():
+                bare = self._holds_bare_tag(pc)
+                return apply(operations.tag_of if bare else operations.tag_tensor, *reads)
+            case op.AllocStorage():
+                return self._alloc_storage(pc, instruction, reads)
+            case op.AllocTensor(shape=shape, dtype=dtype) if pc in self._plan.offsets:
+                view, offset = f"{reads[0]}.device.view", str(self._plan.offsets[pc])
+                return _call(view, f"{reads[0]}.data", offset, name(shape), name(dtype))
+            case op.AllocTensor(shape=shape, dtype=dtype):
+                return apply(operations.tensor_view, *reads, name(shape), name(dtype))
+            case op.AllocTensorReg(dtype=dtype):
+                dimensions = apply(operations.read_shape, reads[2])
+                return apply(operations.tensor_view, *reads[:2], dimensions, name(dtype))
+            case op.ShapeOf():
+                return apply(operations.shape_of, *reads)
+            case op.ReshapeTensor():
+                return apply(operations.reshape, *reads)
+            case op.DeviceCopy(src_device_index=src, dst_device_index=dst):
+                return apply(operations.device_copy, *reads, name(devices[src]), name(devices[dst]))
+        raise AssertionError(f"{instruction} gives no value")
+
+    def _alloc_storage(self, pc: int, storage: op.AllocStorage, reads: list[str]) -> str:
+        name = self._scope.name
+        device = name(self._scope.devices[storage.device_index])
+        alignment = "1" if storage.shape else f"{storage.alignment:d}"
+        if pc in self._plan.sizes:
+            size, zeroed = str(self._plan.sizes[pc]), str(pc not in self._plan.overwritten)
+            return self._apply(
+                Storage, device, _call(f"{device}.allocate", size, alignment, zeroed)
+            )
+        if reads:
+            return self._apply(operations.storage_of_size, device, *reads, alignment)
+        shape, dtype = name(storage.shape), name(storage.dtype_hint)
+        return self._apply(operations.storage_of_shape, device, shape, dtype)
+
+    def _invoke(self, pc: int, call: op.Invoke) -> list[str]:
+        index, dst = call.func_index, self.register(call.dst)
+        args = self._reads(pc, call.invoke_args_registers)
+        if index == self._scope.yield_index:
+            return [f"yield {_tuple(args)}", f"{dst} = None"]
+        if index in self._scope.suspending:
+            return [f"yield {_call(f'f{index:d}', 'x', 'b', *args)}", f"{dst} = b.pop()"]
+        kernel = self._scope.kernels.get(index)
+        if kernel is None:
+            return [f"{dst} = {_call(f'f{index:d}', 'x', *args)}"]
+        if kernel.bare_call is None:
+            return [f"{dst} = {self._apply(kernel.call, 'x', *args)}"]
+        template = _INLINE.get(id(kernel.bare_call))
+        if template and template.count("{}") == len(args):
+            return [f"{dst} = {template.format(*args)}"]
+        return [f"{dst} = {self._apply(kernel.bare_call, *args)}"]
+
+    def _invoke_closure(self, pc: int, call: op.InvokeClosure) -> list[str]:
+        closure, dst = self.read(pc, call.closure), self.register(call.dst)
+        args = [f"*{closure}.captured", *self._reads(pc, call.closure_args)]
+        return [
+            f"e = entry_of({closure}, {call.num_closure_args})",
+            f"if e.suspends: yield {_call('e.run', 'x', 'b', *args)}; {dst} = b.pop()",
+            f"else: {dst} = {_call('e.run', 'x', *args)}",
+        ]
+
+    def _invoke_packed(self, pc: int, call: op.InvokePacked) -> list[str]:
+        operands, inputs = self._reads(pc, call.packed_args), call.arity - call.output_size
+        kernel = self._scope.name(self._scope.kernels[call.packed_index])
+        groups = _tuple(operands[:inputs]), _tuple(operands[inputs:])
+        checked = _call("invoke_packed", "x", kernel, *groups)
+        fill = self._plan.direct_fill(call)
+        # A long chain of conditions would be slow to compile, and no faster to run.
+        if fill is None or call.arity > 16:
+            return [checked]
+        guards = []
+        for position, (register, operand) in enumerate(
+            zip(call.packed_args, operands, strict=True)
+        ):
+            if not self._plan.is_array(pc, register):
+                guards.append(f"type({operand}) is ndarray")
+            source = self._plan.source(pc, register)
+            if position >= inputs and not (
+                isinstance(source, op.AllocTensor) and all(source.shape)
+            ):
+                guards.append(f"type({operand}) is ndarray and {operand}.flags.writeable")
+                guards.append(f"{operand}.size")
+        direct = self._apply(fill, *operands)
+        return [f"if {' and '.join(guards)}: {direct}", f"else: {checked}"] if guards else [direct]
