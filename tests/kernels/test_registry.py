@@ -25,7 +25,7 @@ def test_names_and_parameter_orders_are_frozen():
 
 
 def test_the_manual_lists_every_kernel():
-    words = set(re.findall(r"[\w.]+", (HERE.parents[1] / "docs/kernels.md").read_text()))
+    words = set(re.findall(r"\w+(?:\.\w+)*", (HERE.parents[1] / "docs/kernels.md").read_text()))
     assert [
         name for name in LIBRARY if name.removeprefix("op.").removeprefix("math.") not in words
     ] == []
