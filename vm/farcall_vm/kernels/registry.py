@@ -23,6 +23,8 @@ class PackedFunction:
     call: Function
     # For `InvokePacked`: takes the inputs and then the outputs, which it fills.
     fill: Function
+    # Built in: it keeps no operand of `fill`, and never calls back into a machine.
+    trusted: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)
@@ -92,7 +94,7 @@ def packed_signature(name: str) -> inspect.Signature | None:
 @functools.cache
 def _built_in(name: str, xp: Any) -> PackedFunction:
     try:
-        return PackedFunction(name, *LIBRARY[name].build(xp))
+        return PackedFunction(name, *LIBRARY[name].build(xp), trusted=True)
     except AttributeError:
         raise NotFound(f"the packed function {name!r} is not available in {xp.__name__}") from None
 

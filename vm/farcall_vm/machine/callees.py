@@ -47,7 +47,7 @@ def _writes_only_outputs(fill: Callable[..., Any], inputs: int, outputs: int) ->
 
 
 def packed_kernel(name: str, packed: PackedFunction, device: Device) -> Kernel:
-    trusted = isinstance(packed.fill, np.ufunc)
+    trusted = packed.trusted or isinstance(packed.fill, np.ufunc)
     bare_call, bare_fill = packed.call, packed.fill
 
     def call(context: CallContext, *args: Any) -> Any:
