@@ -110,7 +110,7 @@ class Executable:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the default entry on this process's CPU."""
-        from farcall_vm.machine import run_locally  # type: ignore[import-not-found,unused-ignore]
+        from farcall_vm.machine import run_locally
 
         return run_locally(self, args, kwargs)
 

@@ -97,7 +97,7 @@ class ValueSpec:
             value = value.astype(parse_dtype(value.dtype), copy=False)
         elif isinstance(value, _PYTHON_DATA):
             try:
-                value = _convert(value, self.dtype)
+                value = convert_data(value, self.dtype)
             except (TypeError, ValueError, OverflowError) as error:
                 came = f"{part}{_describe(value)}"
                 raise self._refusal(function, came, f" ({error})") from None
@@ -169,7 +169,7 @@ def _arrange(
     return values
 
 
-def _convert(data: Any, dtype: DType | None) -> Array:
+def convert_data(data: Any, dtype: DType | None) -> Array:
     """Python data as a tensor. Floats may be rounded, but no other value may change."""
     found = np.array(data)
     if found.dtype.kind in "US" and (dtype is None or dtype == STRING):
@@ -183,6 +183,8 @@ def _convert(data: Any, dtype: DType | None) -> Array:
         return np.array(data, dtype)
     if dtype == STRING or (found.dtype.kind == "c" and dtype.kind != "c"):
         raise TypeError(f"it holds {found.dtype} numbers")
+    if found.dtype.kind == "f" and dtype.kind in "iu":
+        found = np.array(data, object)  # numpy rounds [2**63, 1] and [2**60 + 1, 2.0] to floats
     with np.errstate(all="ignore"):
         converted = found.astype(dtype)
     if dtype.name.startswith(("int", "uint", "bool")):

@@ -33,10 +33,9 @@ def verify(
     open: their kinds, sizes and offsets, the arity of closure calls, and termination.
     """
     check_size(len(exe.instructions), len(exe.functions), limits)
-    _check_tables(exe)
+    check_layout(exe)
     for info in exe.functions:
         _check_function(exe, info, limits)
-    _check_ranges(exe)
     if (count := sum(max(info.num_args, 0) for info in exe.functions)) > limits.max_registers:
         raise ResourceExhausted(
             f"the functions have {count} parameters in all, but the limit is {limits.max_registers}"
@@ -58,6 +57,12 @@ def check_size(instructions: int, functions: int, limits: Limits) -> None:
             raise ResourceExhausted(
                 f"the executable has {count} {noun}, but the limit is {limits.max_instructions}"
             )
+
+
+def check_layout(exe: Executable) -> None:
+    """Check that the tables and ranges fit together, without looking at any instruction."""
+    _check_tables(exe)
+    _check_ranges(exe)
 
 
 def _check_tables(exe: Executable) -> None:
