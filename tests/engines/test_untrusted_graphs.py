@@ -12,7 +12,7 @@ from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import CompiledKernel, FuncKind, VMFuncInfo
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Error, InvalidExecutable
-from tests.support.onnx_models import ORT, counting_loop, in_process, parse, prepare_kernel
+from tests.support.onnx_models import ORT, counting_loop, parse, prepare_kernel
 
 SECRET = np.arange(4, dtype="f")
 OWN = "farcall-weights-0"
@@ -48,7 +48,10 @@ def with_initializer(tensor):
 
 def test_the_engine_alone_would_read_the_file():
     model = with_initializer(external("secret")).SerializeToString()
-    np.testing.assert_array_equal(in_process(model).run(None, {})[0], -SECRET)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    np.testing.assert_array_equal(session.run(None, {})[0], -SECRET)
 
 
 @pytest.mark.parametrize(

@@ -106,12 +106,14 @@ def lookup_in_file(folder, location, offset, count):
     return folder / "model.onnx"
 
 
-@pytest.mark.parametrize("count", [2**20, 2**29 + 1], ids=["unaligned", "past 2 GiB"])
-def test_large_weights_are_mapped_where_they_lie(tmp_path, count):
+@pytest.mark.parametrize(
+    ("offset", "count"), [(3, 2**20), (4, 2**29 + 1)], ids=["unaligned", "past 2 GiB"]
+)
+def test_large_weights_are_mapped_where_they_lie(tmp_path, offset, count):
     with (tmp_path / "data").open("wb") as file:
-        file.seek(3 + 4 * (count - 1))
+        file.seek(offset + 4 * (count - 1))
         file.write(np.float32(7).tobytes())
-    exe = import_onnx(lookup_in_file(tmp_path, "data", 3, count))
+    exe = import_onnx(lookup_in_file(tmp_path, "data", offset, count))
     assert run(exe, np.array([0, count - 1])).tolist() == [0, 7]
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import onnx
 
-from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.signature import ValueSpec
 from farcall_vm.context import CallContext, Span
 from farcall_vm.devices.base import Device
@@ -93,7 +92,8 @@ class OpenVinoKernel(GraphKernel):
             return compiled
 
     def _restore(self, saved_in: Path) -> Any:
-        self._saved = np.frombuffer(Blob.map_file(saved_in / _COMPILED_MODEL).data, np.uint8)
+        # Mapped copy-on-write, since OpenVINO shares only memory that it could write to.
+        self._saved = np.memmap(saved_in / _COMPILED_MODEL, np.uint8, "c")
         with _reporting(InvalidExecutable, "OpenVINO"):
             saved = openvino.Tensor(self._saved, shared_memory=True)
             return self._core.import_model(saved, "CPU", self._settings)
