@@ -27,30 +27,35 @@ MIN_GRAPH_BYTES = 256 * 1024
 _CHECKSUM = "checksum"
 
 
-def cached(
-    graph: CheckedGraph,
-    options: EngineOptions,
-    engine: Sequence[object],
-    build: Callable[[Path | None], T],
-    restore: Callable[[Path], T],
-) -> T:
-    """Restore a prepared kernel from its folder, or else build it and keep what `build` writes.
+class CacheEntry:
+    """The place of one graph, as one engine prepares it on this processor.
 
     `engine` is the engine's name and version, and any setting that changes what it writes.
     """
-    if options.cache_dir is None or graph.size < MIN_GRAPH_BYTES:
-        return build(None)
-    key = json.dumps([FORMAT_VERSION, engine, options.precision, this_cpu(), graph.digests])
-    entry = options.cache_dir / hashlib.sha256(key.encode()).hexdigest()
-    with suppress(OSError, Error):
-        if (entry / _CHECKSUM).read_bytes() == _checksum(entry):
-            os.utime(entry)  # The store evicts the entries least recently used.
-            return restore(entry)
-    shutil.rmtree(entry, ignore_errors=True)
-    try:
-        return _build_entry(entry, build)
-    except (OSError, Error):
-        # A full disk must not fail the load, and a fault of the model's own shows again here.
+
+    def __init__(self, graph: CheckedGraph, options: EngineOptions, engine: Sequence[object]):
+        self._folder = None
+        if options.cache_dir is not None and graph.size >= MIN_GRAPH_BYTES:
+            key = json.dumps([FORMAT_VERSION, engine, options.precision, this_cpu(), graph.digests])
+            self._folder = options.cache_dir / hashlib.sha256(key.encode()).hexdigest()
+
+    def read(self, restore: Callable[[Path], T]) -> T | None:
+        if folder := self._folder:
+            with suppress(OSError, Error):
+                if (folder / _CHECKSUM).read_bytes() == _checksum(folder):
+                    os.utime(folder)  # The store evicts the entries least recently used.
+                    return restore(folder)
+        return None
+
+    def read_or_build(self, restore: Callable[[Path], T], build: Callable[[Path | None], T]) -> T:
+        """Restore the prepared kernel, or else build it and keep what `build` writes."""
+        if (restored := self.read(restore)) is not None:
+            return restored
+        if folder := self._folder:
+            shutil.rmtree(folder, ignore_errors=True)
+            # A full disk must not fail the load, and a fault of the model's own shows again below.
+            with suppress(OSError, Error):
+                return _build_entry(folder, build)
         return build(None)
 
 

@@ -17,7 +17,7 @@ from farcall_vm.context import CallContext, Span
 from farcall_vm.devices.base import Device
 from farcall_vm.dtypes import Array
 from farcall_vm.engines.base import EngineOptions
-from farcall_vm.engines.cache import cached
+from farcall_vm.engines.cache import CacheEntry
 from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.engines.graphs.kernel import GraphKernel, engine_failure, is_plain
 from farcall_vm.engines.graphs.structure import external_range, set_external_range
@@ -50,8 +50,8 @@ class OpenVinoKernel(GraphKernel):
                 )
         self._core = openvino.Core()
         self._settings = _settings(self._core, device.threads, options.precision)
-        engine = ("openvino", openvino.__version__)
-        compiled = cached(graph, options, engine, self._compile, self._restore)
+        entry = CacheEntry(graph, options, ("openvino", openvino.__version__))
+        compiled = entry.read_or_build(self._restore, self._compile)
         self._request = compiled.create_infer_request()
         self._counting_request: Any = None
 

@@ -39,6 +39,7 @@ class CheckedGraph:
     signature: Signature
     weights: dict[str, Blob]  # by location
     source: CompiledKernel
+    operators: frozenset[str]
 
     @property
     def size(self) -> int:
@@ -54,7 +55,7 @@ def check_graph(kernel: CompiledKernel, info: VMFuncInfo) -> CheckedGraph:
     try:
         model = parse_model(kernel.code)
         _drop_unchecked_parts(model)
-        _check_parts(model, weights)
+        operators = _check_parts(model, weights)
         signature = signature_of(model)
         if info.num_args != len(signature.inputs):
             raise InvalidExecutable(
@@ -64,7 +65,7 @@ def check_graph(kernel: CompiledKernel, info: VMFuncInfo) -> CheckedGraph:
     except InvalidExecutable as error:
         raise InvalidExecutable(f"{info.name}: {error}") from None
     # Engines get these bytes and never the upload's, which they might read in another way.
-    return CheckedGraph(info.name, model.SerializeToString(), signature, weights, kernel)
+    return CheckedGraph(info.name, model.SerializeToString(), signature, weights, kernel, operators)
 
 
 def _drop_unchecked_parts(model: onnx.ModelProto) -> None:
@@ -74,8 +75,9 @@ def _drop_unchecked_parts(model: onnx.ModelProto) -> None:
         model.ClearField(field)
 
 
-def _check_parts(model: onnx.ModelProto, weights: dict[str, Blob]) -> None:
-    graph = model.graph
+def _check_parts(model: onnx.ModelProto, weights: dict[str, Blob]) -> frozenset[str]:
+    """Returns the operators found on the way."""
+    graph, operators = model.graph, set()
     definitions = Counter(tensor.name for tensor in graph.initializer)
     definitions.update(tensor.values.name for tensor in graph.sparse_initializer)
     definitions.update(name for node in graph.node for name in node.output)
@@ -84,6 +86,7 @@ def _check_parts(model: onnx.ModelProto, weights: dict[str, Blob]) -> None:
     for part in walk(model):
         if isinstance(part, onnx.NodeProto):
             _check_operator(part)
+            operators.add(part.op_type)
         elif isinstance(part, onnx.TensorProto) and (part.data_location or part.external_data):
             if id(part) not in initializers or definitions[part.name] > 1:
                 raise InvalidExecutable(
@@ -91,6 +94,7 @@ def _check_parts(model: onnx.ModelProto, weights: dict[str, Blob]) -> None:
                     "main graph with a name of its own may have"
                 )
             _check_weight(part, weights)
+    return frozenset(operators)
 
 
 def _check_weight(tensor: onnx.TensorProto, weights: dict[str, Blob]) -> None:

@@ -1,24 +1,34 @@
 """ONNX Runtime on the CPU."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
+from farcall_vm.context import CallContext
 from farcall_vm.devices.base import Device
 from farcall_vm.engines.base import EngineOptions
-from farcall_vm.engines.cache import cached
+from farcall_vm.engines.cache import MIN_GRAPH_BYTES, CacheEntry
 from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.engines.graphs.kernel import is_plain
 from farcall_vm.engines.ort import values
+from farcall_vm.engines.ort.calm import CalmTwin
 from farcall_vm.engines.ort.kernel import OrtKernel
 from farcall_vm.engines.ort.sessions import open_session, restore_session, session_options
 from farcall_vm.errors import InvalidArgument
 
+_CPU = ("CPUExecutionProvider",)
+# A second session would draw the first one's numbers again.
+_RANDOM_OPERATORS = {
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Bernoulli", "Dropout", "Multinomial", "Sampling"),
+}
+
 
 class CpuKernel(OrtKernel):
-    providers = ("CPUExecutionProvider",)
+    providers = _CPU
 
     def __init__(self, graph: CheckedGraph, device: Device, options: EngineOptions) -> None:
         if options.precision != "float32":
@@ -29,21 +39,22 @@ class CpuKernel(OrtKernel):
         super().__init__(graph, device.threads)
         self._all_plain = all(map(is_plain, graph.signature.inputs))
         self._needs_ort_values = values.needs_ort_values(graph.name, graph.signature)
-        self.session = cached(
-            graph,
-            options,
-            ("onnxruntime", onnxruntime.__version__),
-            lambda folder: open_session(
-                graph, session_options(self.threads), self.providers, folder
-            ),
-            lambda folder: restore_session(
-                graph.name, session_options(self.threads), self.providers, folder
-            ),
+        entry = CacheEntry(graph, options, ("onnxruntime", onnxruntime.__version__))
+        threads = self.threads
+        self.session = entry.read_or_build(
+            lambda folder: restore_session(graph.name, session_options(threads), _CPU, folder),
+            lambda folder: open_session(graph, session_options(threads), _CPU, folder),
         )
+        self._calm = None
+        if threads > 1 and graph.operators.isdisjoint(_RANDOM_OPERATORS):
+            self._calm = CalmTwin(partial(_open_without_spinning, graph, entry, threads))
 
-    def execute(self, args: Sequence[Any], run_options: Any) -> list[Any]:
+    def session_for(self, context: CallContext) -> Any:
+        return (self._calm and self._calm.choose(context.contended)) or self.session
+
+    def execute(self, session: Any, args: Sequence[Any], run_options: Any) -> list[Any]:
         # The Python wrapper repeats checks that `bind` has made, at twice the cost of a small run.
-        native = self.session._sess
+        native = session._sess
         named = zip(self.input_names, args, strict=True)
         if self._needs_ort_values:
             feed = {name: values.to_ort_value(arg) for name, arg in named if arg is not None}
@@ -53,3 +64,11 @@ class CpuKernel(OrtKernel):
         feed = {name: convert(arg) for name, arg in named if arg is not None}
         results: list[Any] = native.run(self.output_names, feed, run_options)
         return results
+
+
+def _open_without_spinning(graph: CheckedGraph, entry: CacheEntry, threads: int) -> Any:
+    """None where that would take a second copy of large weights."""
+    options = session_options(threads, spin=False)
+    if graph.size < MIN_GRAPH_BYTES:
+        return open_session(graph, options, _CPU)
+    return entry.read(partial(restore_session, graph.name, options, _CPU))

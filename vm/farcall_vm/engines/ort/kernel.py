@@ -30,11 +30,15 @@ class OrtKernel(GraphKernel):
         self.threads = threads
         self.input_names = [spec.name for spec in graph.signature.inputs]
         self.output_names = [spec.name for spec in graph.signature.outputs]
+        self._profiled_session: Any = None
         self._profiled_runs: list[Run] | None = None
 
     @abstractmethod
-    def execute(self, args: Sequence[Any], run_options: Any) -> list[Any]:
-        """Run `session` once, leaving out the arguments that are None."""
+    def execute(self, session: Any, args: Sequence[Any], run_options: Any) -> list[Any]:
+        """Run once, leaving out the arguments that are None."""
+
+    def session_for(self, context: CallContext) -> Any:
+        return self.session
 
     def run(self, args: Sequence[Any], context: CallContext) -> list[Any]:
         if context.record is not None and self._profiled_runs is None:
@@ -45,7 +49,8 @@ class OrtKernel(GraphKernel):
         context.interrupt = partial(setattr, run_options, "terminate", True)
         try:
             context.check()
-            return self.execute(args, run_options)
+            session = self._profiled_session or self.session_for(context)
+            return self.execute(session, args, run_options)
         except (Error, MemoryError):
             raise
         except Exception as error:
@@ -67,10 +72,10 @@ class OrtKernel(GraphKernel):
             options.profile_file_prefix = str(Path(folder) / "trace")
             twin = open_session(self.graph, options, self.providers)
             runs: list[Run] = []
-            usual, self.session, self._profiled_runs = self.session, twin, runs
+            self._profiled_session, self._profiled_runs = twin, runs
             try:
                 yield
             finally:
-                self.session, self._profiled_runs = usual, None
+                self._profiled_session = self._profiled_runs = None
                 trace = Path(twin.end_profiling())
             report_operators(trace, runs)

@@ -23,13 +23,17 @@ _NOISE = re.compile(
 )
 
 
-def session_options(threads: int) -> Any:
+def session_options(threads: int, spin: bool = True) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
-    options.add_session_config_entry("session.intra_op.spin_duration_us", str(SPIN_MICROSECONDS))
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
+    if spin:
+        options.add_session_config_entry(
+            "session.intra_op.spin_duration_us", str(SPIN_MICROSECONDS)
+        )
     options.add_session_config_entry("session.load_model_format", "ONNX")
     return options
 
@@ -50,6 +54,10 @@ def open_session(
         options.optimized_model_filepath = str(save_in / _OPTIMISED_MODEL)
         options.add_session_config_entry(
             "session.optimized_model_external_initializers_file_name", "weights"
+        )
+        # Restored sessions then map the weights in their final layout, and so all share one copy.
+        options.add_session_config_entry(
+            "session.save_external_prepacked_constant_initializers", "1"
         )
     return _open(graph.name, graph.model, options, providers)
 
