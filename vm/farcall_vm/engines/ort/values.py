@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import OrtValue
 
 from farcall_vm.bytecode.signature import Signature
@@ -38,7 +39,8 @@ def to_engine(value: Any) -> Any:
     array = np.asarray(value)
     if array.dtype == STRING:
         return as_text(array)
-    return to_ort_value(array) if is_extended(array.dtype) else array
+    # An ordinary run knows an OrtValue only by its Python wrapper.
+    return onnxruntime.OrtValue(to_ort_value(array)) if is_extended(array.dtype) else array
 
 
 def to_ort_value(value: Any) -> Any:
