@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ def from_torch(module: Any, example_args: Any, dynamic_shapes: Any = None) -> Ex
                 f"PyTorch cannot export {type(module).__name__}: {cause:.1000}"
             ) from error
     _drop_debug_notes(program.model)
+    _name_outputs(program)
     # A file lets the weights pass 2 GiB. They stay mapped after it is removed.
     with tempfile.TemporaryDirectory(prefix="farcall-", ignore_cleanup_errors=True) as folder:
         program.save(Path(folder) / "model.onnx", external_data=True)
@@ -56,6 +57,22 @@ def _drop_debug_notes(model: Any) -> None:
     """Stack traces would put this machine's paths in the executable, and so in its digest."""
     for node in model.graph.all_nodes():
         node.metadata_props.clear()
+
+
+def _name_outputs(program: Any) -> None:
+    """Where the module returns a dict of tensors, its keys replace the exporter's own names."""
+    graph, layout = program.model.graph, program.exported_program.call_spec.out_spec
+    keys = layout.context
+    if not (issubclass(layout.type or object, Mapping) and isinstance(keys, list)):
+        return
+    taken = {
+        value.name for node in graph.all_nodes() for value in (*node.inputs, *node.outputs) if value
+    }
+    taken |= {value.name for value in graph.inputs}
+    if len(keys) == layout.num_leaves == len(graph.outputs):
+        for key, output in zip(keys, graph.outputs, strict=True):
+            if isinstance(key, str) and key and key not in taken and output.producer():
+                output.name = key
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from farcall_vm.bytecode.executable import Executable, FuncKind
 from farcall_vm.devices import open_device
 from farcall_vm.dtypes import Array
 from farcall_vm.engines.base import EngineOptions
+from farcall_vm.importers.dlpack import from_dlpack
 from farcall_vm.kernels.registry import find_packed
 from farcall_vm.machine.boundary import frozen, rebuild
 from farcall_vm.machine.callees import YIELD
@@ -30,7 +31,7 @@ def run_locally(executable: Executable, args: Sequence[Any], kwargs: Mapping[str
 
 def _admit(value: Any) -> Any:
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        value = np.from_dlpack(value)
+        value = from_dlpack(value)
     return rebuild(value, frozen)
 
 
