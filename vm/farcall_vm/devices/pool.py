@@ -1,5 +1,6 @@
 """A counting allocator that keeps freed blocks for the next request of their size."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,7 @@ def lender_of(array: Array) -> "Pool | None":
     return entry[1] if entry else None
 
 
+@functools.lru_cache(1024)
 def _capacity(size: int) -> int:
     """Round up to one of eight steps per doubling, so that similar sizes share blocks."""
     step = max(_SMALLEST_BLOCK, 1 << size.bit_length() >> 4)

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from farcall_vm.devices.pool import lender_of
 from farcall_vm.dtypes import Array
 from farcall_vm.objects import ADT, Closure, NDArray, ShapeTuple, Storage, is_instance
 
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, ShapeTuple})
+_PLAIN = frozenset({type(None), ShapeTuple, *np.ScalarType})  # Python's scalars and numpy's
+FLAT = _PLAIN | {np.ndarray}  # the common values that have no members
 
 
 def is_array(value: object) -> bool:
@@ -30,8 +32,38 @@ def frozen(array: Array) -> Array:
     return array
 
 
-def snapshot(array: Array) -> Array:
-    return array.copy() if is_writable(array) else array
+def _copy(array: Array) -> Array:
+    """Counted if the original is."""
+    if (pool := lender_of(array)) is None:
+        return array.copy()
+    copy = pool.allocate(array.nbytes, zeroed=False).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class Lease:
+    """The writable tensors, such as a session's handles, that one call sees as read-only."""
+
+    __slots__ = ("_owners", "originals")
+
+    def __init__(self) -> None:
+        # By the id of the read-only view, which is kept so that nothing else can take its id.
+        self.originals: dict[int, tuple[Array, Array]] = {}
+        self._owners: set[int] = set()
+
+    def admit(self, array: Array) -> Array:
+        view = frozen(array)
+        if view is not array:
+            self.originals[id(view)] = array, view
+            self._owners.add(id(view.base))
+        return view
+
+    def detach(self, array: Array) -> Array:
+        """A result that stays as it is when a later call writes to one of these tensors."""
+        return _copy(array) if id(array.base) in self._owners else array
+
+    def snapshot(self, array: Array) -> Array:
+        return _copy(array) if is_writable(array) else self.detach(array)
 
 
 def rebuild(value: Any, convert: Callable[[Array], Array]) -> Any:
@@ -39,10 +71,14 @@ def rebuild(value: Any, convert: Callable[[Array], Array]) -> Any:
     kind = type(value)
     if kind is np.ndarray:
         return convert(value)
+    if kind is tuple and FLAT.issuperset(map(type, value)):
+        return tuple([convert(item) if type(item) is np.ndarray else item for item in value])
     return value if kind in _PLAIN else _Rebuilder(convert).run(value)
 
 
 def holds_mutable_container(value: object) -> bool:
+    if type(value) in FLAT:
+        return False
     rebuilder = _Rebuilder(lambda array: array)
     rebuilder.run(value)
     return bool(rebuilder.mutable)

@@ -128,25 +128,25 @@ def timed_kernel(kernel: Kernel, device: Device) -> Kernel:
 
 
 def invoke_packed(
-    writable: dict[int, Array],
+    leased: dict[int, tuple[Array, Array]],
     context: CallContext,
     kernel: Kernel,
     inputs: Sequence[Any],
     outputs: Sequence[Any],
 ) -> None:
-    """`writable` maps the ids of read-only arguments to tensors that they may be written by."""
+    """`leased` has the `Lease.originals` of the calls in progress."""
     sources = _flatten(inputs, "an input", kernel.optional_inputs)
     targets = _flatten(outputs, "an output", False)
     if len(outputs) == 1 and targets and targets[0] is outputs[0] and targets[0].size == 0:
         return
     for position, tensor in enumerate(targets):
         if not (is_array(tensor) and is_writable(tensor)):
-            if id(tensor) not in writable:
+            if id(tensor) not in leased:
                 raise ExecutionError(
                     f"output {position} of {kernel.name}, {describe(tensor)}, is read-only: "
-                    "constants and arguments cannot be written, except tensors from session.empty"
+                    "constants and arguments cannot be written, except remote tensors"
                 )
-            targets[position] = writable[id(tensor)]
+            targets[position] = leased[id(tensor)][0]
     kernel.fill(context, sources, targets)
 
 

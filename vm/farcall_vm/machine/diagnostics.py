@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from farcall_vm import errors
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.instructions import Invoke, InvokePacked
+from farcall_vm.context import CallContext
 from farcall_vm.machine.frames import Frame
 
 _INNERMOST, _OUTERMOST = 12, 4  # frames shown
@@ -33,14 +34,20 @@ class Diagnostics:
         self._executable = executable
         self._namespace = namespace
 
-    def explain(self, error: BaseException, name: str, stack: Sequence[Frame]) -> errors.Error:
+    def explain(
+        self, error: BaseException, name: str, stack: Sequence[Frame], context: CallContext
+    ) -> errors.Error:
         """The farcall error for a failure in the call of `name`, with these frames suspended."""
+        if isinstance(error, RuntimeError) and isinstance(error.__cause__, StopIteration):
+            error = error.__cause__  # as it was before it left a suspending function
         hidden = max(0, len(stack) - _INNERMOST - _OUTERMOST)
         outer, inner = (stack[:_OUTERMOST], stack[-_INNERMOST:]) if hidden else ((), stack)
         running = [self._locate(*entry) for entry in traceback.walk_tb(error.__traceback__)]
         inner_calls = [*self._suspended(inner), *filter(None, running)][::-1]
         # The traceback would keep every register of those frames alive.
         traceback.clear_frames(error.__traceback__)
+        if error is context.stopped:
+            error.__traceback__ = None  # a cycle, through the context
 
         kind, cause = _classify(error)
         if not inner_calls:
@@ -99,6 +106,8 @@ def _classify(error: BaseException) -> tuple[type[errors.Error], str]:
         return kind, text
     if isinstance(error, MemoryError):
         return errors.ResourceExhausted, f"out of memory: {text}" if text else "out of memory"
+    if isinstance(error, ValueError) and "read-only" in text:
+        text += " (constants and arguments cannot be written; copy them first)"
     name = type(error).__name__
     return errors.ExecutionError, f"{name}: {text}" if text else name
 

@@ -5,6 +5,7 @@ yields a callee's generator to call it, or a 1-tuple to stream a value, and appe
 to `results`. Every other function is a plain `run(context, *args)`.
 """
 
+import threading
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ from farcall_vm.context import CallContext
 from farcall_vm.errors import ResourceExhausted
 
 Frame: TypeAlias = Generator[Any, None, None]
+_QUICK_TO_FREE = 50_000  # frames, in about 20 ms
 
 
 class Entry(NamedTuple):
@@ -44,6 +46,19 @@ def advance(stack: list[Frame], context: CallContext, limit: DepthLimit) -> tupl
         else:
             raise ResourceExhausted(f"the call depth passed {max_frames:,} frames, {limit.reason}")
     return None
+
+
+def release(stack: list[Frame], context: CallContext) -> None:
+    """Free the frames of a call that has ended. One that was stopped does not wait for many."""
+    if context.stopped is None or len(stack) <= _QUICK_TO_FREE:
+        stack.clear()
+    else:
+        threading.Thread(target=_drain, args=[stack], name="farcall-release", daemon=True).start()
+
+
+def _drain(stack: list[Frame]) -> None:
+    while stack:  # one by one, so that other threads get their turns
+        stack.pop()
 
 
 def yield_value(context: CallContext, results: list[Any], value: object) -> Frame:

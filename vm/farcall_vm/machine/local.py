@@ -1,6 +1,8 @@
 """Calling an executable like a Python function, on this process's CPU."""
 
+import copy
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,14 +13,15 @@ from farcall_vm.devices import open_device
 from farcall_vm.dtypes import Array
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.importers.dlpack import from_dlpack
-from farcall_vm.kernels.registry import find_packed
+from farcall_vm.kernels.registry import PackedFunction, find_packed
 from farcall_vm.machine.boundary import frozen, rebuild
 from farcall_vm.machine.callees import YIELD
 from farcall_vm.machine.virtual_machine import VirtualMachine
 from farcall_vm.target.detect import complete_target
 from farcall_vm.target.target import Target
 
-_CACHE = "_local_machine"
+# By the id of a living executable: its machine, and the packed functions that it was linked to.
+_machines: dict[int, tuple[VirtualMachine, dict[str, PackedFunction]]] = {}
 _loading = threading.RLock()
 
 
@@ -40,16 +43,19 @@ def _owned(array: Array) -> Array:
 
 
 def _machine_for(executable: Executable) -> VirtualMachine:
-    """Kept on the executable, so that they die together, until a packed function is replaced."""
+    """Kept until the executable dies, or one of its packed functions is replaced."""
+    key = id(executable)
     with _loading:
-        if _CACHE in vars(executable):
-            machine: VirtualMachine
-            machine, packed = vars(executable)[_CACHE]
-            if all(find_packed(name, np) == function for name, function in packed.items()):
+        if key in _machines:
+            machine, packed = _machines[key]
+            if all(find_packed(name, np) is function for name, function in packed.items()):
                 return machine
         device = open_device(complete_target(Target("llvm")))
         # The caller's own process may run whatever native code the caller loads.
-        machine = VirtualMachine(executable, [device], options=EngineOptions(allow_native=True))
+        options = EngineOptions(allow_native=True)
+        machine = VirtualMachine(copy.copy(executable), [device], options=options)
+        if key not in _machines:
+            weakref.finalize(executable, _machines.pop, key)
         names = {f.name for f in executable.functions if f.kind == FuncKind.PACKED_FUNC} - {YIELD}
-        vars(executable)[_CACHE] = machine, {name: find_packed(name, np) for name in names}
+        _machines[key] = machine, {name: find_packed(name, np) for name in names}
         return machine

@@ -1,7 +1,6 @@
 """Binds an executable's virtual devices to real ones, and puts values where they belong."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from farcall_vm.bytecode.executable import Executable, VirtualDevice
@@ -48,10 +47,6 @@ def main_device(devices: Sequence[Device]) -> Device:
     return next((device for device in devices if device.device_type != CPU), devices[0])
 
 
-def place(value: Any, device: Device) -> Any:
+def place(value: Any, device: Device, protect: Callable[[Array], Array] = frozen) -> Any:
     """The value with its tensors on the device, and read-only."""
-    return rebuild(value, partial(_place_array, device))
-
-
-def _place_array(device: Device, array: Array) -> Array:
-    return frozen(device.to_device(array))
+    return rebuild(value, lambda array: protect(device.to_device(array)))

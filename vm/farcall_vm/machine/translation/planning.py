@@ -1,6 +1,7 @@
 """What can be settled about a function before it runs: constant operands, and static storage."""
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,6 +20,7 @@ from farcall_vm.machine.translation.dataflow import Block, Dataflow
 from farcall_vm.machine.translation.scratch import Layout, Slot, View
 
 _BYTE = np.dtype(np.uint8)
+_BRIEF_ELEMENTS = 256
 
 
 class Plan:
@@ -78,6 +80,16 @@ class Plan:
             if kernel.fills_directly(instruction.arity - outputs, outputs):
                 return kernel.bare_fill
         return None
+
+    def is_brief(self, pc: int, call: op.InvokePacked) -> bool:
+        """Whether the kernel takes microseconds, so that a whole piece of such is over in time."""
+        fill = self.direct_fill(call)
+        return (
+            isinstance(fill, np.ufunc)
+            and fill.signature is None
+            and isinstance(out := self.source(pc, call.packed_args[-1]), op.AllocTensor)
+            and math.prod(out.shape) <= _BRIEF_ELEMENTS
+        )
 
     def runs_other_code(self, instruction: op.Instruction) -> bool:
         """Whether bytecode may run during the instruction, and so use the scratch memory."""

@@ -1,5 +1,6 @@
 """Compiles the translated functions of one executable, and links them to their kernels."""
 
+import weakref
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from farcall_vm.devices import Device
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.limits import Limits
+from farcall_vm.machine.boundary import Lease
 from farcall_vm.machine.callees import YIELD, Kernel, invoke_packed, span
 from farcall_vm.machine.diagnostics import Diagnostics, LineTable
 from farcall_vm.machine.frames import DepthLimit, Entry, Frame, yield_value
@@ -53,20 +55,21 @@ class Program:
         else:
             self.entries[yield_index] = Entry(YIELD, 1, True, yield_value)
 
-        # The tensors that kernels may write in place of read-only arguments, by the latter's id.
-        self.writable: dict[int, Array] = {}
-        self._machine = machine
+        self._leased: dict[int, tuple[Array, Array]] = {}
+        self._machine = weakref.ref(machine)
         memory_limits = {limits.max_memory, devices[0].budget.limit}
         memory_limit = min((limit for limit in memory_limits if limit is not None), default=None)
         layout = Layout(memory_limit)
         self._namespace: dict[str, Any] = {
             "__builtins__": {"len": len, "tuple": tuple, "type": type},
             "entry_of": self.entry_of,
-            "invoke_packed": partial(invoke_packed, self.writable),
-            "machine": machine,
+            "invoke_packed": partial(invoke_packed, self._leased),
+            "machine": self._machine,
             "ndarray": np.ndarray,
             "scratch": Scratch(layout, devices),
         }
+        # The functions and their globals are a cycle, which would hold the weights for long.
+        weakref.finalize(machine, self._namespace.clear).atexit = False
         self.diagnostics = Diagnostics(executable, self._namespace)
 
         calls = analyse_calls(verified, yield_index, limits.max_call_depth)
@@ -91,7 +94,7 @@ class Program:
 
     def entry_of(self, closure: Any, num_args: int) -> Entry:
         """What to run for a closure that is called with this many arguments."""
-        if type(closure) is not Closure or closure.machine is not self._machine:
+        if type(closure) is not Closure or closure.machine is not self._machine():
             expect(closure, Closure, "the callee")
             raise InvalidArgument("the closure was made by another loaded executable")
         entry = self.entries[closure.func_index]
@@ -102,10 +105,13 @@ class Program:
             )
         return entry
 
-    def close(self) -> None:
-        """Break the cycles between the functions and their globals, so that memory returns now."""
-        self._namespace.clear()
-        self.entries.clear()
+    def lend(self, lease: Lease) -> None:
+        """Let kernels write the lease's tensors when they are given as outputs."""
+        self._leased.update(lease.originals)
+
+    def take_back(self, lease: Lease) -> None:
+        for key in lease.originals:
+            del self._leased[key]
 
     def _define(self, scope: Scope, index: int, writer: FunctionWriter, timed: bool) -> None:
         info, suspends = scope.executable.functions[index], index in scope.suspending

@@ -46,6 +46,7 @@ _OPERATORS: dict[Any, str] = {
     operator.truth: "True if {} else False",
 }
 # By id, since a plugin need not be hashable.
+_IN_PLACE = {id(operator.iadd): "+=", id(operator.isub): "-=", id(operator.imul): "*="}
 _INLINE = {id(function): template for function, template in _OPERATORS.items()}
 
 
@@ -98,7 +99,8 @@ class Statements:
             case op.KillRegister():
                 return self._clear(instruction.dst)
             case op.InvokePacked():
-                return [POLL, *self._invoke_packed(pc, instruction)]
+                lines = self._invoke_packed(pc, instruction)
+                return lines if self._plan.is_brief(pc, instruction) else [POLL, *lines]
             case op.Invoke():
                 return [POLL, *self._invoke(pc, instruction)]
             case op.InvokeClosure():
@@ -165,7 +167,7 @@ class Statements:
             case op.AllocADT(constructor_tag=tag):
                 return apply(ADT, f"{tag:d}", _tuple(reads))
             case op.AllocClosure(clo_index=index):
-                return apply(Closure, "machine", f"{index:d}", _tuple(reads))
+                return apply(Closure, "machine()", f"{index:d}", _tuple(reads))
             case op.GetField(field_index=index):
                 (adt,), at = reads, f"{index:d}"
                 checked = apply(operations.field, adt, at)
@@ -217,6 +219,8 @@ class Statements:
             return [f"{dst} = {_call(f'f{index:d}', 'x', *args)}"]
         if kernel.bare_call is None:
             return [f"{dst} = {self._apply(kernel.call, 'x', *args)}"]
+        if (symbol := _IN_PLACE.get(id(kernel.bare_call))) and len(args) == 2 and args[0] == dst:
+            return [f"{dst} {symbol} {args[1]}"]
         template = _INLINE.get(id(kernel.bare_call))
         if template and template.count("{}") == len(args):
             return [f"{dst} = {template.format(*args)}"]
