@@ -21,6 +21,14 @@ def explain_mismatch(wanted: Target, offered: Target) -> str | None:
     return None
 
 
+def parse_request(request: TargetLike) -> tuple[Target, int | None]:
+    """The Target that is asked for, and the index in a request such as "cuda:1"."""
+    indexed = isinstance(request, str) and re.fullmatch(r"\s*(\w+):(\d{1,9})(\s.*)?", request, re.S)
+    if not indexed:
+        return Target(request), None
+    return Target(indexed[1] + (indexed[3] or "")), int(indexed[2])
+
+
 def select_target(request: TargetLike | None, offered: Sequence[Target]) -> tuple[int, Target]:
     """The position of the first device that suits `request`, and the Target to run with there.
 
@@ -28,12 +36,11 @@ def select_target(request: TargetLike | None, offered: Sequence[Target]) -> tupl
     """
     if request is None:
         return 0, offered[0]
-    indexed = isinstance(request, str) and re.fullmatch(r"\s*(\w+):(\d{1,9})(\s.*)?", request, re.S)
-    wanted = Target(indexed[1] + (indexed[3] or "") if indexed else request)
+    wanted, index = parse_request(request)
     names = device_names(offered)
     positions = [i for i, target in enumerate(offered) if target.kind == wanted.kind]
-    if indexed:
-        positions = positions[int(indexed[2]) :][:1]
+    if index is not None:
+        positions = positions[index:][:1]
     reasons = []
     # Devices may differ only in cores or libraries, so one that is named exactly comes first.
     for position in sorted(positions, key=lambda i: offered[i] != wanted):
