@@ -1,5 +1,8 @@
 """Proves that no reachable instruction reads an empty register.
 
+Most registers are settled by the shape of the code alone: one write comes before every read, and
+no path leads from a kill to a read except through that write. The rest need liveness.
+
 A register is live where some path goes on to read it before writing it. So a read can find a
 register empty exactly when it is live just after a KillRegister, or on entry though no argument.
 Liveness spreads backward as bit masks, for one group of registers at a time and only through
@@ -13,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from farcall_vm.bytecode.control_flow import BasicBlock, ControlFlow, Flaw
+from farcall_vm.bytecode.dominators import Dominators
 from farcall_vm.bytecode.instructions import Instruction, KillRegister
 from farcall_vm.errors import ResourceExhausted
 
@@ -41,19 +45,62 @@ class _Uses:
     """The blocks that touch one register."""
 
     needing: list[int] = field(default_factory=list)  # read it before changing it
-    changing: list[int] = field(default_factory=list)  # write or kill it
+    filling: list[int] = field(default_factory=list)  # leave a new value in it
     killing: list[int] = field(default_factory=list)  # leave it empty
+
+
+class _Shape:
+    """Ranks are in postorder, so they fall along every edge except one that closes a loop."""
+
+    def __init__(
+        self,
+        flow: ControlFlow,
+        order: Sequence[int],
+        ranks: dict[int, int],
+        predecessors: Sequence[Sequence[int]],
+    ) -> None:
+        self._ranks = ranks
+        self._dominators = Dominators(flow, predecessors)
+        # By rank: the nearest rank at or above it that an edge from at or below it leads to.
+        self._loop_heads = [len(order)] * len(order)
+        loops: list[tuple[int, int]] = []
+        for rank in reversed(range(len(order))):
+            foot = min((ranks[block] for block in predecessors[order[rank]]), default=len(order))
+            loops.append((rank, foot))
+            while loops and loops[-1][1] > rank:
+                loops.pop()
+            if loops:
+                self._loop_heads[rank] = loops[-1][0]
+
+    def is_safe(self, use: _Uses, is_argument: bool) -> bool:
+        """True proves that every read finds a value. False proves nothing."""
+        ranks = self._ranks
+        written = len(ranks)
+        if not is_argument:
+            writer = max(use.filling, key=ranks.__getitem__, default=None)
+            if writer is None or not all(self._dominators.precedes(writer, b) for b in use.needing):
+                return False
+            written = ranks[writer]
+        if not use.killing:
+            return True
+        # To get from a kill back up to a read, a path must enter a loop's head. If that is not
+        # below the writer, the path passes the writer too.
+        killed = max(ranks[block] for block in use.killing)
+        return self._loop_heads[killed] >= written and all(ranks[b] >= killed for b in use.needing)
 
 
 def check_register_use(
     code: Sequence[Instruction], flow: ControlFlow, num_args: int, work: WorkLimit
 ) -> None:
     uses = _collect_uses(code, flow)
-    # Registers come in the order of their first need, so that a group is live in few blocks.
-    registers = [register for register, use in uses.items() if use.killing or register >= num_args]
+    if all(register < num_args and not use.killing for register, use in uses.items()):
+        return
     order = flow.postorder()
     ranks = {block: rank for rank, block in enumerate(order)}
     predecessors = flow.predecessors()
+    shape = _Shape(flow, order, ranks, predecessors)
+    # Registers come in the order of their first need, so that a group is live in few blocks.
+    registers = [r for r, use in uses.items() if not shape.is_safe(use, r < num_args)]
     for first in range(0, len(registers), GROUP_SIZE):
         group = registers[first : first + GROUP_SIZE]
         live = _find_live([uses[r] for r in group], order, ranks, predecessors, work)
@@ -86,9 +133,8 @@ def _collect_uses(code: Sequence[Instruction], flow: ControlFlow) -> dict[int, _
         changes.append(filled)
     for index, filled in enumerate(changes):
         for register in filled.keys() & uses.keys():
-            uses[register].changing.append(index)
-            if not filled[register]:
-                uses[register].killing.append(index)
+            use = uses[register]
+            (use.filling if filled[register] else use.killing).append(index)
     return uses
 
 
@@ -103,7 +149,7 @@ def _find_live(
     live: defaultdict[int, int] = defaultdict(int)
     changed: defaultdict[int, int] = defaultdict(int)
     for bit, use in enumerate(group):
-        for masks, blocks in ((live, use.needing), (changed, use.changing)):
+        for masks, blocks in ((live, use.needing), (changed, use.filling + use.killing)):
             for block in blocks:
                 masks[block] |= 1 << bit
 
