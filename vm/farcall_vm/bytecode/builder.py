@@ -62,7 +62,11 @@ class Builder:
         return len(self._entries) - 1
 
     def resolve(self, function: int | str) -> int:
-        return self.declare(function) if isinstance(function, str) else function
+        if isinstance(function, str):
+            return self.declare(function)
+        if not (isinstance(function, int) and 0 <= function < len(self._entries)):
+            raise InvalidArgument(f"{function!r} is no name, nor an index that this builder gave")
+        return function
 
     def packed(self, name: str) -> int:
         """The index of a packed function, which is looked up when the executable is loaded."""
@@ -84,6 +88,8 @@ class Builder:
         param_device_indexes: Sequence[int] = (),
     ) -> FunctionBuilder:
         """Start the body of a VM function, given its name or the index from `declare`."""
+        if isinstance(param_names, str):
+            raise InvalidArgument(f"param_names is a list of names, such as [{param_names!r}]")
         index, names = self.resolve(name), tuple(param_names)
         info = VMFuncInfo(FuncKind.VM_FUNC, "", num_args=len(names), param_names=names)
         entry = self._define(index, info)
@@ -179,7 +185,7 @@ class Builder:
 
     def _entry_index(self, entry: int | str | None) -> int:
         if isinstance(entry, int):
-            return entry
+            return self.resolve(entry)
         if entry is not None:
             if entry not in self._named:
                 raise InvalidArgument(f"no function is named {entry!r}, so it cannot be the entry")

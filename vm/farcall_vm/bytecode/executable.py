@@ -142,6 +142,12 @@ class Executable:
         vars(executable)["_stored"] = digest, blobs
         return executable
 
+    def __reduce__(self) -> tuple[Callable[[bytes], Executable], tuple[bytes]]:
+        """Copies and other processes get the .fcx bytes."""
+        from farcall_vm.formats.fcx import read_fcx, write_fcx
+
+        return read_fcx, (b"".join(write_fcx(self)),)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write an .fcx file, or text if the name ends in .fasm. The file is replaced at once."""
         from farcall_vm.formats.loading import save

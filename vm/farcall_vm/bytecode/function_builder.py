@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
@@ -91,7 +92,7 @@ class FunctionBuilder:
 
     def integer(self, value: int, *, dst: int | None = None) -> int:
         """Emit a LoadConsti, which gives an int64 tensor of shape (1,)."""
-        return self._produce(op.LoadConsti, dst, value)
+        return self._produce(op.LoadConsti, dst, operator.index(value))
 
     def invoke(self, function: int | str, args: Sequence[int], *, dst: int | None = None) -> int:
         """Call a function of this executable by name, or any by its index in the table."""

@@ -6,8 +6,7 @@ these fields. Opcode numbers are stored in files, and never change.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import NoneType
-from typing import ClassVar, TypeVar, dataclass_transform, get_args, get_type_hints
+from typing import ClassVar, TypeVar, dataclass_transform
 
 from numpy.typing import DTypeLike
 
@@ -17,48 +16,30 @@ from farcall_vm.bytecode.operands import (
     DeviceIndex,
     ElementType,
     FunctionIndex,
+    HasOperands,
     Integer,
     Jump,
     Kill,
-    Operand,
     OptionalRead,
     Read,
     Reads,
-    Role,
     Shape,
     Tag,
     Write,
+    as_shape,
+    declared_operands,
 )
 from farcall_vm.dtypes import parse_dtype
 from farcall_vm.errors import InvalidArgument
 
 
-class Instruction:
+class Instruction(HasOperands):
     """The base of every opcode's class. Its static methods are TVM's constructors."""
 
     __slots__ = ()
 
     op: ClassVar[int]
-    operands: ClassVar[tuple[Operand, ...]]
     falls_through: ClassVar[bool] = True
-
-    def reads(self) -> list[int]:
-        """The registers whose values this instruction uses."""
-        registers: list[int] = []
-        for attribute, role, _ in self.operands:
-            if role is Role.READS:
-                registers += getattr(self, attribute)
-            elif role is Role.READ and (register := getattr(self, attribute)) is not None:
-                registers.append(register)
-        return registers
-
-    def writes(self) -> int | None:
-        """The register that gets this instruction's result."""
-        return getattr(self, "dst", None)
-
-    def jumps(self) -> tuple[int, ...]:
-        """The distances by which this instruction may jump."""
-        return tuple(getattr(self, name) for name, role, _ in self.operands if role is Role.JUMP)
 
     @staticmethod
     def Move(src: int, dst: int) -> "Instruction":
@@ -86,7 +67,7 @@ class Instruction:
     def AllocTensor(
         storage: int, offset: int, shape: Sequence[int], dtype: DTypeLike, dst: int
     ) -> "Instruction":
-        return AllocTensor(storage, offset, tuple(shape), parse_dtype(dtype), dst)
+        return AllocTensor(storage, offset, as_shape(shape), parse_dtype(dtype), dst)
 
     @staticmethod
     def AllocTensorReg(
@@ -142,7 +123,7 @@ class Instruction:
         dst: int,
     ) -> "Instruction":
         return AllocStorage(
-            size, alignment, parse_dtype(dtype_hint), device_index, tuple(shape), dst
+            size, alignment, parse_dtype(dtype_hint), device_index, as_shape(shape), dst
         )
 
     @staticmethod
@@ -179,11 +160,7 @@ def opcode(number: int) -> Callable[[_Class], _Class]:
     def declare(plain: _Class) -> _Class:
         declared: _Class = dataclass(frozen=True, slots=True)(plain)  # type: ignore[assignment]
         declared.op = number
-        declared.operands = tuple(
-            Operand(attribute, hint.__metadata__[0], NoneType in get_args(hint.__origin__))
-            for attribute, hint in get_type_hints(declared, include_extras=True).items()
-            if hasattr(hint, "__metadata__")
-        )
+        declared.operands = declared_operands(declared)
         OPCODES[number] = declared
         return declared
 

@@ -1,7 +1,18 @@
 """The kinds of operand. An opcode's fields are annotated with these, and the rest follows."""
 
+import operator
+from collections.abc import Iterable
 from enum import StrEnum
-from typing import Annotated, NamedTuple, TypeAlias
+from types import NoneType
+from typing import (
+    Annotated,
+    ClassVar,
+    NamedTuple,
+    SupportsIndex,
+    TypeAlias,
+    get_args,
+    get_type_hints,
+)
 
 from farcall_vm.dtypes import DType
 
@@ -50,3 +61,41 @@ Integer: TypeAlias = Annotated[int, Role.INTEGER]
 Tag: TypeAlias = Annotated[int, Role.TAG]
 Shape: TypeAlias = Annotated[tuple[int, ...], Role.SHAPE]
 ElementType: TypeAlias = Annotated[DType, Role.DTYPE]
+
+
+def as_shape(sizes: Iterable[SupportsIndex]) -> tuple[int, ...]:
+    return tuple(map(operator.index, sizes))
+
+
+def declared_operands(opcode: type) -> tuple[Operand, ...]:
+    return tuple(
+        Operand(attribute, hint.__metadata__[0], NoneType in get_args(hint.__origin__))
+        for attribute, hint in get_type_hints(opcode, include_extras=True).items()
+        if hasattr(hint, "__metadata__")
+    )
+
+
+class HasOperands:
+    """What follows from the roles of an instruction's operands."""
+
+    __slots__ = ()
+
+    operands: ClassVar[tuple[Operand, ...]]
+
+    def reads(self) -> list[int]:
+        """The registers whose values this instruction uses."""
+        registers: list[int] = []
+        for attribute, role, _ in self.operands:
+            if role is Role.READS:
+                registers += getattr(self, attribute)
+            elif role is Role.READ and (register := getattr(self, attribute)) is not None:
+                registers.append(register)
+        return registers
+
+    def writes(self) -> int | None:
+        """The register that gets this instruction's result."""
+        return getattr(self, "dst", None)
+
+    def jumps(self) -> tuple[int, ...]:
+        """The distances by which this instruction may jump."""
+        return tuple(getattr(self, name) for name, role, _ in self.operands if role is Role.JUMP)

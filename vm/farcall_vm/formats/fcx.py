@@ -30,8 +30,9 @@ def write_fcx(exe: Executable) -> Iterator[bytes | memoryview]:
         position += padding + blob.size
 
 
-def read_fcx(data: memoryview) -> Executable:
+def read_fcx(data: bytes | memoryview) -> Executable:
     """The executable, whose blobs are views of `data`. Every byte is checked."""
+    data = memoryview(data)
     _need(data, _HEADER.size)
     magic, version, count = _HEADER.unpack_from(data)
     if magic != MAGIC:

@@ -60,6 +60,8 @@ def _as_path(path: object) -> Path:
 
 def _kernel_names(kernels: Mapping[str, object]) -> dict[str, str]:
     """What `register_func` returns may stand for its name."""
+    if not isinstance(kernels, Mapping):
+        raise InvalidArgument(f"kernels must map names to names, not be a {type(kernels).__name__}")
     names = {}
     for primitive, function in kernels.items():
         name = getattr(function, "name", function)

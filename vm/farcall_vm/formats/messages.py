@@ -85,6 +85,8 @@ def _spec_to_proto(spec: ValueSpec) -> pb.ValueSpec:
 
 
 def _dimension_to_proto(size: Dimension) -> pb.ValueSpec.Dimension:
+    if size is None:
+        return pb.ValueSpec.Dimension()
     if isinstance(size, str):
         return pb.ValueSpec.Dimension(name=size)
     return pb.ValueSpec.Dimension(size=size)

@@ -19,6 +19,8 @@ from farcall_vm.wire.tensors import count_bytes
 MAGIC = struct.pack("<Q", 0xD225DE2F4214151D)
 _TENSOR_MAGIC = 0xDD5E40F096B4A13F
 _RELEASE = "0.19"
+# DLPack's types. TVM keeps the tensors of its simulated device, VPI, in host memory.
+_CPU, _SIMULATED = 1, 9
 
 # Opcodes with a list are saved in this order, where `#` is the length of the list, which is last.
 # The others are saved in the order of their declared operands.
@@ -125,7 +127,9 @@ def _read_executable(reader: _Reader) -> tuple[Executable, list[str]]:
 
 def _read_device(reader: _Reader) -> VirtualDevice:
     device_type, device_id = reader.unpack("<ii")
-    return VirtualDevice(device_type, device_id, reader.text())
+    return VirtualDevice(
+        _CPU if device_type == _SIMULATED else device_type, device_id, reader.text()
+    )
 
 
 def _read_constant(reader: _Reader) -> Array:

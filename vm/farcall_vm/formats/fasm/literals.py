@@ -99,7 +99,7 @@ class ValueReader:
         try:
             if token.text == "nan" and tokens.next.kind == "string":
                 return float(_DOUBLE.unpack(bytes.fromhex(tokens.string()))[0])
-            if "x" in token.text.lower() or token.text.lstrip("+-").isdigit():
+            if "x" in token.text.lower() or not token.text.strip("+-_0123456789"):
                 return parse_integer(token.text)
             value = float(token.text)
         except (ValueError, struct.error):

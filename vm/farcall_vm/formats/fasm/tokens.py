@@ -44,7 +44,8 @@ class Token(NamedTuple):
 
 def quote(text: str) -> str:
     """A string literal. Control characters are escaped, so that a listing is safe to print."""
-    return json.dumps(text, ensure_ascii=not text.isprintable())
+    literal = json.dumps(text, ensure_ascii=False)
+    return literal if literal.isprintable() else json.dumps(text)
 
 
 def quote_name(name: str) -> str:
