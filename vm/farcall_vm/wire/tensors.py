@@ -17,6 +17,7 @@ from farcall_vm.dtypes import (
     dtype_to_proto,
 )
 from farcall_vm.errors import InvalidArgument
+from farcall_vm.wire.frames import CHUNK_SIZE, chunk_header
 
 ALIGNMENT = 64
 MAX_RANK = 64
@@ -34,6 +35,12 @@ class Payload:
         self.parts: list[tuple[int, Array]] = []
         self.size = 0
 
+    @classmethod
+    def of(cls, data: memoryview) -> "Payload":
+        payload = cls()
+        payload.append(np.frombuffer(data, np.uint8))
+        return payload
+
     def append(self, array: Array) -> int:
         offset = -(-self.size // ALIGNMENT) * ALIGNMENT
         self.parts.append((offset, array))
@@ -50,20 +57,24 @@ class Payload:
         self.write_into(buffer)
         return buffer
 
-    def chunks(self, size: int) -> Iterator[bytes]:
-        """The payload's bytes in order, padding included, in pieces of at most `size`."""
+    def snapshot(self) -> None:
+        """Copy the tensors, so that their owner may change them before they are sent."""
+        self.parts = [(offset, array.copy()) for offset, array in self.parts]
+
+    def chunk_frames(self) -> Iterator[bytes]:
+        """The payload's bytes in order, padding included, as frames that hold only a chunk."""
         pending: list[bytes | memoryview] = []
-        room, position = size, 0
+        room, position = CHUNK_SIZE, 0
         for offset, array in self.parts:
             for piece in (bytes(offset - position), raw_bytes(array)):
                 while len(piece) >= room:
-                    yield b"".join([*pending, piece[:room]])
-                    piece, pending, room = piece[room:], [], size
+                    yield b"".join([chunk_header(CHUNK_SIZE), *pending, piece[:room]])
+                    piece, pending, room = piece[room:], [], CHUNK_SIZE
                 pending.append(piece)
                 room -= len(piece)
             position = offset + array.nbytes
-        if room < size:
-            yield b"".join(pending)
+        if room < CHUNK_SIZE:
+            yield b"".join([chunk_header(CHUNK_SIZE - room), *pending])
 
 
 def raw_bytes(array: Array) -> memoryview:

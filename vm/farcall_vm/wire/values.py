@@ -145,10 +145,10 @@ def decode_values(
     resolve: Callable[[Handle], object] = _refuse_handle,
     max_nesting: int = DEFAULT_LIMITS.max_nesting,
     *,
-    copy: bool = False,
+    writable: bool = False,
 ) -> list[Any]:
-    """Tensors are read-only views of the message or payload, or with `copy`, writable copies."""
-    if payload is not None:
+    """Tensors are read-only views. `writable` copies those not in a writable payload."""
+    if payload is not None and not writable:
         payload = payload.toreadonly()
     decoded: list[Any] = []
     depths: list[int] = []
@@ -156,9 +156,10 @@ def decode_values(
         kind, depth = entry.WhichOneof("kind"), 0
         if kind == "tensor":
             array = decode_tensor(entry.tensor, payload)
-            if copy or not array.flags.aligned:
+            flags = array.flags
+            if (writable and not flags.writeable) or not flags.aligned:
                 array = array.copy()
-            array.setflags(write=copy)
+                array.setflags(write=writable)
             decoded.append(array)
         elif kind in ("adt", "list", "map"):
             members = _member_positions(entry, kind)

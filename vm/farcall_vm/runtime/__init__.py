@@ -1,0 +1,1 @@
+"""Runs the requests of one session: in a worker, or in this process for a local session."""

@@ -1,0 +1,82 @@
+"""One request on its way through a session, and the reply being written for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from farcall_protos.v1.session_pb2 import Reply, Request, ServerFrame
+from farcall_protos.v1.values_pb2 import Handle, Values
+from farcall_vm.context import CallContext
+from farcall_vm.dtypes import Array
+from farcall_vm.objects.values import Closure
+from farcall_vm.runtime.nested import map_host_tensors
+from farcall_vm.runtime.workspace import Workspace
+from farcall_vm.wire.failures import failure_from
+from farcall_vm.wire.tensors import Payload
+from farcall_vm.wire.values import decode_values, encode_values, refuse_value
+
+
+class Kept:
+    """Marks a value that is to be sent as a handle."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+class Exchange:
+    __slots__ = ("_exported", "context", "frame", "incoming", "outgoing", "request", "workspace")
+
+    frame: ServerFrame
+    outgoing: Payload | None
+    _exported: list[Handle]
+
+    def __init__(self, workspace: Workspace, request: Request, incoming: memoryview | None) -> None:
+        self.workspace = workspace
+        self.request = request
+        self.incoming = incoming
+        self.context = CallContext()
+
+    def begin_reply(self) -> Reply:
+        self.frame, self.outgoing, self._exported = ServerFrame(), None, []
+        return self.frame.replies.add(id=self.request.id)
+
+    def read(self, message: Values) -> list[Any]:
+        workspace = self.workspace
+        return decode_values(
+            message, self.incoming, workspace.handles.resolve, workspace.limits.max_nesting
+        )
+
+    def write(self, values: Sequence[object], reply: Reply) -> None:
+        self.outgoing = Payload()
+        reply.values.SetInParent()
+        max_nesting = self.workspace.limits.max_nesting
+        encode_values(values, reply.values, self.outgoing, self._convert, max_nesting)
+
+    def fail(self, error: BaseException) -> Reply:
+        """Replace the reply, and take back the handles that the client will now never see."""
+        for handle in self._exported:
+            self.workspace.handles.release(handle)
+        reply = self.begin_reply()
+        reply.failure.CopyFrom(failure_from(error))
+        return reply
+
+    def _convert(self, value: object) -> Array | Handle:
+        if isinstance(value, Kept | Closure):
+            value = value.value if isinstance(value, Kept) else value
+            if self.incoming is not None:
+                value = map_host_tensors(value, self._out_of_payload)
+            self._exported.append(self.workspace.handles.export(value))
+            return self._exported[-1]
+        for device in self.workspace.devices.values():
+            if device.holds(value):
+                return device.to_host(value)  # type: ignore[arg-type]
+        return refuse_value(value)
+
+    def _out_of_payload(self, array: Array) -> Array:
+        """The payload's memory serves the next request, so nothing that is kept may lie in it."""
+        assert self.incoming is not None
+        shared = np.may_share_memory(array, np.frombuffer(self.incoming, np.uint8))
+        return array.copy() if shared else array

@@ -1,0 +1,188 @@
+"""What each kind of request does."""
+
+from collections.abc import Callable, Generator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from farcall_protos.v1.session_pb2 import Call, Reply
+from farcall_vm.devices import Device
+from farcall_vm.dtypes import STRING, Array, dtype_from_proto
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.machine import VirtualMachine
+from farcall_vm.objects.registry import type_key
+from farcall_vm.objects.values import ADT, Closure
+from farcall_vm.runtime.exchange import Exchange, Kept
+from farcall_vm.runtime.measuring import Invocation, measure, profile
+from farcall_vm.runtime.nested import map_host_tensors
+from farcall_vm.runtime.workspace import describe_machine
+
+# A streamed call: each `send` of a fresh reply runs it until that reply is filled.
+Steps: TypeAlias = Generator[None, Reply, None]
+
+
+def perform(exchange: Exchange, reply: Reply) -> Steps | None:
+    """Fill the reply, or for a stream, its first reply and return the steps that are left."""
+    operation = exchange.request.WhichOneof("operation")
+    if operation is None:
+        raise InvalidArgument("the request has no operation that this server knows")
+    return _OPERATIONS[operation](exchange, reply)
+
+
+def _call(exchange: Exchange, reply: Reply) -> Steps | None:
+    call, workspace, context = exchange.request.call, exchange.workspace, exchange.context
+    function: str | Closure
+    if call.HasField("closure"):
+        closure = workspace.handles.resolve(call.closure)
+        if not isinstance(closure, Closure):
+            raise InvalidArgument(f"only a closure can be called, not a {type_key(closure)}")
+        assert isinstance(closure.machine, VirtualMachine)
+        machine, function = closure.machine, closure
+    else:
+        machine, function = workspace.machine(call.machine), call.function
+    args = exchange.read(call.arguments)
+    kwargs = take_keywords(call, args) if call.keywords else {}
+    mode = call.WhichOneof("mode")
+    if mode == "measure":
+        invocation = Invocation(machine, function, args, kwargs, context)
+        measure(invocation, workspace, call.measure, reply.timings)
+        return None
+    workspace.surroundings.take_turn(machine.devices[0], context)
+    if mode is None:
+        _write_result(exchange, machine.invoke(function, args, kwargs, context), reply)
+    elif mode == "profile":
+        profile(Invocation(machine, function, args, kwargs, context), workspace, reply.profile)
+    else:
+        values = machine.start(function, args, kwargs, context)
+        steps = _stream(exchange, machine.devices[0], values, reply)
+        next(steps)
+        return steps
+    return None
+
+
+def take_keywords(call: Call, args: list[Any]) -> dict[str, Any]:
+    """Move the arguments that are passed by keyword out of `args`."""
+    positional = len(args) - len(call.keywords)
+    if positional < 0 or len(set(call.keywords)) < len(call.keywords):
+        raise InvalidArgument(f"{len(args)} arguments cannot have the keywords {call.keywords}")
+    kwargs = dict(zip(call.keywords, args[positional:], strict=True))
+    del args[positional:]
+    return kwargs
+
+
+def _stream(
+    exchange: Exchange, device: Device, values: Generator[Any, None, Any], reply: Reply
+) -> Steps:
+    try:
+        while True:
+            exchange.write([next(values)], reply)
+            reply.more = True
+            reply = yield
+            exchange.workspace.surroundings.take_turn(device, exchange.context)
+    except StopIteration as end:
+        _write_result(exchange, end.value, reply)
+        yield
+    finally:
+        values.close()
+
+
+def _write_result(exchange: Exchange, result: Any, reply: Reply) -> None:
+    call = exchange.request.call
+    if call.HasField("keep"):
+        result = _mark_kept(result, list(call.keep.fields))
+    exchange.write([result], reply)
+
+
+def _mark_kept(result: Any, flags: list[bool]) -> object:
+    if not flags:
+        return Kept(result)
+    results = result if type(result) is tuple else (result,)
+    if len(flags) != len(results):
+        raise InvalidArgument(f"keep has {len(flags)} flags, but there are {len(results)} results")
+    marked = tuple(Kept(v) if keep else v for v, keep in zip(results, flags, strict=True))
+    return marked if type(result) is tuple else marked[0]
+
+
+def _load(exchange: Exchange, reply: Reply) -> None:
+    reply.loaded.CopyFrom(describe_machine(exchange.workspace.load(exchange.request.load)))
+
+
+def _put(exchange: Exchange, reply: Reply) -> None:
+    put = exchange.request.put
+    device = exchange.workspace.device(put.target)
+    values = exchange.read(put.value)
+    exchange.write([Kept(value) for value in map_host_tensors(values, device.copy_in)], reply)
+
+
+def _allocate(exchange: Exchange, reply: Reply) -> None:
+    allocate = exchange.request.allocate
+    device = exchange.workspace.device(allocate.target)
+    tensor = device.empty(tuple(allocate.tensor.shape), dtype_from_proto(allocate.tensor.dtype))
+    exchange.write([Kept(tensor)], reply)
+
+
+def _write(exchange: Exchange, reply: Reply) -> None:
+    write = exchange.request.write
+    data = np.frombuffer(exchange.incoming or b"", np.uint8)
+    tensor = exchange.workspace.handles.resolve(write.handle)
+    device = _device_of(tensor, exchange)
+    if not (tensor.flags.c_contiguous and getattr(tensor.flags, "writeable", True)):
+        raise InvalidArgument("only a tensor made by Allocate or Put can be written")
+    _byte_range(tensor, write.offset, len(data))[...] = device.xp.asarray(data)
+    exchange.write([], reply)
+
+
+def _fetch(exchange: Exchange, reply: Reply) -> None:
+    fetch = exchange.request.fetch
+    value = exchange.workspace.handles.resolve(fetch.handle)
+    if fetch.HasField("range"):
+        _device_of(value, exchange)
+        value = _byte_range(value, fetch.range.offset, fetch.range.size)
+    exchange.write([value], reply)
+
+
+def _device_of(tensor: Any, exchange: Exchange) -> Device:
+    for device in exchange.workspace.devices.values():
+        if device.holds(tensor) and tensor.dtype != STRING:
+            return device
+    raise InvalidArgument(f"only a numeric tensor has bytes, and this is a {type_key(tensor)}")
+
+
+def _byte_range(tensor: Array, offset: int, size: int) -> Array:
+    """A view of a dense tensor's bytes, or a copy of just those of any other tensor."""
+    item = tensor.dtype.itemsize
+    if offset + size > tensor.nbytes or offset % item or size % item:
+        raise InvalidArgument(
+            f"bytes {offset} to {offset + size} are not whole elements "
+            f"of a {tensor.dtype} tensor of {tensor.nbytes} bytes"
+        )
+    elements = tensor.reshape(-1) if tensor.flags.c_contiguous else tensor.flat
+    return elements[offset // item : (offset + size) // item].view(np.uint8)
+
+
+def _unpack(exchange: Exchange, reply: Reply) -> None:
+    unpack = exchange.request.unpack
+    value = exchange.workspace.handles.resolve(unpack.handle)
+    fields = value.fields if isinstance(value, ADT) else value
+    if not isinstance(fields, tuple | list):
+        raise InvalidArgument(f"a {type_key(value)} has no fields")
+    if (highest := max(unpack.indices, default=-1)) >= len(fields):
+        raise InvalidArgument(f"there is no field {highest}: the value has {len(fields)}")
+    exchange.write([Kept(fields[index]) for index in unpack.indices], reply)
+
+
+def _release(exchange: Exchange, reply: Reply) -> None:
+    exchange.workspace.release(exchange.request.release)
+    exchange.write([], reply)
+
+
+_OPERATIONS: dict[str, Callable[[Exchange, Reply], Steps | None]] = {
+    "call": _call,
+    "load": _load,
+    "put": _put,
+    "allocate": _allocate,
+    "write": _write,
+    "fetch": _fetch,
+    "unpack": _unpack,
+    "release": _release,
+}

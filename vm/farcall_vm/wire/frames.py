@@ -1,0 +1,70 @@
+"""What both ends of a session's stream agree on: sizes, chunks and length prefixes."""
+
+import struct
+
+from farcall_vm.errors import InvalidArgument
+
+PROTOCOL_VERSION = 1
+CHUNK_SIZE = 1 << 20
+# A frame holds small tensors and the table of values. Large tensors go in chunks.
+MAX_FRAME_SIZE = 256 << 20
+# Queued messages are joined into frames of about this size.
+COALESCE_SIZE = 256 << 10
+# A client acknowledges with each request, and by itself once this many bytes of replies have come.
+ACKNOWLEDGE_SIZE = 1 << 20
+# Counted for each reply, besides its bytes.
+REPLY_OVERHEAD = 128
+
+_LENGTH = struct.Struct("<I")
+_CHUNK_TAG = 15 << 3 | 2
+
+
+def chunk_header(size: int) -> bytes:
+    """Put before `size` bytes, this makes a frame's `chunk` field without protobuf's copies."""
+    header = bytearray([_CHUNK_TAG])
+    while size >= 0x80:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    header.append(size)
+    return bytes(header)
+
+
+def bare_chunk(frame: bytes) -> memoryview | None:
+    """The chunk of a frame that holds nothing else, without a copy."""
+    if frame and frame[0] == _CHUNK_TAG:
+        for start in range(2, min(len(frame), 6)):
+            if frame[:start] == chunk_header(len(frame) - start):
+                return memoryview(frame)[start:]
+    return None
+
+
+def with_length(frame: bytes) -> bytes:
+    return _LENGTH.pack(len(frame)) + frame
+
+
+class FrameSplitter:
+    """Cuts a byte stream into the frames that `with_length` wrote."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+        self._needed = 0
+
+    def feed(self, data: bytes) -> list[bytes]:
+        if self._rest:
+            self._rest += data
+            if len(self._rest) < self._needed:
+                return []
+            data = bytes(self._rest)
+        frames = []
+        position, self._needed = 0, _LENGTH.size
+        while (start := position + _LENGTH.size) <= len(data):
+            (size,) = _LENGTH.unpack_from(data, position)
+            if size > 2 * MAX_FRAME_SIZE:
+                raise InvalidArgument(f"a frame of {size} bytes passes the limit")
+            if start + size > len(data):
+                self._needed += size
+                break
+            position = start + size
+            frames.append(data[start:position])
+        self._rest[:] = data[position:]
+        return frames
