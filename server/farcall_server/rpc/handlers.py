@@ -1,0 +1,60 @@
+"""Turns a class of coroutines into a gRPC service, and farcall's errors into statuses."""
+
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, TypeAlias
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+
+from farcall_vm.errors import Error, InvalidArgument
+from farcall_vm.wire.failures import failure_from
+
+log = logging.getLogger(__name__)
+
+Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
+Method: TypeAlias = Callable[[Any, Context], Awaitable[Any]]
+
+_STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode} | {0: grpc.StatusCode.INTERNAL}
+HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, False): grpc.stream_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+
+
+def service_handler(
+    service: ServiceDescriptor, implementation: object, unparsed: Collection[str] = ()
+) -> grpc.GenericRpcHandler:
+    """Methods have their names from the .proto. The `unparsed` ones read and write bytes."""
+    handlers = {}
+    for method in service.methods:
+        codecs = (
+            GetMessageClass(method.input_type).FromString,
+            GetMessageClass(method.output_type).SerializeToString,
+        )
+        handlers[method.name] = HANDLER_KINDS[method.client_streaming, method.server_streaming](
+            _with_status(getattr(implementation, method.name)),
+            *(() if method.name in unparsed else codecs),
+        )
+    return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+
+def _with_status(method: Method) -> Method:
+    async def handle(request: Any, context: Context) -> Any:
+        try:
+            return await method(request, context)
+        except grpc.aio.BaseError:  # The stream has broken, so there is nobody to tell.
+            return None
+        except DecodeError:
+            failure = failure_from(InvalidArgument("a message is not of the method's type"))
+        except Exception as error:
+            if not isinstance(error, Error):
+                log.exception("a method failed")
+            failure = failure_from(error)
+        await context.abort(_STATUS_CODES[failure.kind], failure.message)
+
+    return handle

@@ -1,0 +1,115 @@
+"""The methods of the Farcall service. service.proto says what each promises."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import closing
+
+from farcall_protos.v1 import service_pb2 as pb
+from farcall_protos.v1.session_pb2 import (
+    Call,
+    ClientFrame,
+    Opened,
+    Request,
+    ServerDescription,
+    ServerFrame,
+)
+from farcall_server.rpc.handlers import Context
+from farcall_server.sessions.grpc_link import GrpcLink
+from farcall_server.sessions.local_link import LocalListener
+from farcall_server.sessions.table import SessionTable
+from farcall_server.workers.caller import Caller
+from farcall_server.workers.crew import Crew
+from farcall_vm.errors import InvalidArgument, Timeout
+
+_FIRST_MESSAGE_WAIT = 30.0
+# An upload holds room in the store, so one that stalls must end.
+_CHUNK_WAIT = 120.0
+
+
+class FarcallService:
+    UNPARSED = ("Session", "UploadBlob")
+
+    def __init__(
+        self, crew: Crew, sessions: SessionTable, local: LocalListener | None, port: int
+    ) -> None:
+        self._port = port
+        self._crew = crew
+        self._sessions = sessions
+        self._local = local
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> ServerDescription:
+        return self._crew.description
+
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.ServerStatus:
+        return pb.ServerStatus(
+            farcall_version=self._crew.description.farcall_version,
+            targets=self._crew.description.targets,
+            sessions=[session.status() for session in self._sessions],
+            store_size=self._crew.store.size,
+        )
+
+    async def FindMissingBlobs(
+        self, request: pb.FindMissingBlobsRequest, context: Context
+    ) -> pb.FindMissingBlobsResponse:
+        sizes = {blob.digest: blob.size for blob in request.blobs}
+        return pb.FindMissingBlobsResponse(digests=await self._crew.store.find_missing(sizes))
+
+    async def UploadBlob(self, requests: object, context: Context) -> bytes:
+        first = await _next_message(context, _FIRST_MESSAGE_WAIT)
+        if first is None:
+            raise InvalidArgument("an upload begins with the blob's digest and size")
+        head = pb.UploadBlobRequest.FromString(first)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            yield head.chunk
+            while (message := await _next_message(context, _CHUNK_WAIT)) is not None:
+                yield pb.UploadBlobRequest.FromString(message).chunk
+
+        await self._crew.store.add(head.blob.digest, head.blob.size, chunks())
+        return pb.UploadBlobResponse().SerializeToString()
+
+    async def Session(self, frames: object, context: Context) -> None:
+        first = ClientFrame.FromString(await _next_message(context, _FIRST_MESSAGE_WAIT) or b"")
+        if not first.HasField("open") or first.requests:
+            raise InvalidArgument("a session's first frame holds Open, and no requests")
+        await self._crew.store.verify(d for m in first.open.restore for d in (m.digest, *m.blobs))
+        session = self._sessions.open(first.open, context.peer())
+        link = GrpcLink(session, context)
+        session.attach(link, first.acknowledged if first.open.session_id else 0)
+        opened = Opened(
+            session_id=session.id, server=self._crew.description, last_request=session.last_id
+        )
+        # Another port means a tunnel or proxy, which the user wants the traffic to go through.
+        if self._local is not None and first.open.dialled_port == self._port:
+            opened.local.CopyFrom(self._local.offer(session))
+        await link.run(ServerFrame(opened=opened).SerializeToString())
+
+    async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
+        session = self._sessions.find(request.session_id)
+        for cancellation in request.cancellations:
+            session.cancel(cancellation)
+        return pb.CancelResponse()
+
+    async def Invoke(self, request: pb.InvokeRequest, context: Context) -> pb.InvokeResponse:
+        if not request.HasField("callee"):
+            raise InvalidArgument("the request names nothing to call")
+        load = request.executable
+        call = Call(
+            machine=load.machine,
+            function=request.function,
+            arguments=request.arguments,
+            keywords=request.keywords,
+        )
+        await self._crew.store.verify([load.digest, *load.blobs])
+        with self._sessions.slot(), closing(Caller(self._crew)) as caller:
+            await caller.ask(Request(load=load))
+            return pb.InvokeResponse(result=(await caller.ask(Request(call=call))).values)
+
+
+async def _next_message(context: Context, seconds: float) -> bytes | None:
+    try:
+        async with asyncio.timeout(seconds):
+            message = await context.read()
+    except TimeoutError:
+        raise Timeout(f"the client sent nothing for {seconds:g} s") from None
+    return message if isinstance(message, bytes) else None

@@ -1,0 +1,154 @@
+"""Puts a server together, runs it, and drains it when it is told to stop."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+
+import grpc
+import platformdirs
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from farcall_protos.v1 import service_pb2
+from farcall_protos.v1.session_pb2 import ServerDescription
+from farcall_server.rpc.handlers import service_handler
+from farcall_server.rpc.security import TokenGuard, check_exposure, tls_credentials
+from farcall_server.rpc.service import FarcallService
+from farcall_server.sessions.local_link import LocalListener
+from farcall_server.sessions.table import SessionTable
+from farcall_server.settings import Settings
+from farcall_server.store import Store
+from farcall_server.workers.crew import Crew
+from farcall_server.workers.spawner import Spawner
+from farcall_vm import __version__
+from farcall_vm.errors import Unavailable
+from farcall_vm.target.detect import complete_target, usable_cores
+from farcall_vm.target.messages import target_to_proto
+from farcall_vm.target.target import Target
+from farcall_vm.wire.frames import MAX_FRAME_SIZE, PROTOCOL_VERSION
+
+log = logging.getLogger(__name__)
+
+_FARCALL = service_pb2.DESCRIPTOR.services_by_name["Farcall"]
+
+
+def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
+    """Run until SIGTERM or SIGINT. `on_ready` is given the address."""
+    # Each session and each mapped blob takes descriptors, and the usual soft limit is 1024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    uvloop.run(_serve(settings, on_ready))
+
+
+async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
+    check_exposure(settings)
+    credentials = tls_credentials(settings)
+    targets = [complete_target(Target(text)) for text in settings.targets]
+    stop_requests = asyncio.Semaphore(0)
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signal_number, stop_requests.release)
+
+    async with AsyncExitStack() as stack:
+        guards = [TokenGuard(settings.token)] if settings.token else []
+        server = grpc.aio.server(interceptors=guards, options=_grpc_options(settings))
+        port = _bind(server, settings, credentials)
+        crew = await _assemble_crew(settings, targets, stack)
+        sessions = SessionTable(crew)
+        local = LocalListener(sessions) if settings.shared_memory else None
+        if local is not None:
+            stack.callback(local.close)
+
+        service = FarcallService(crew, sessions, local, port)
+        server.add_generic_rpc_handlers([service_handler(_FARCALL, service, service.UNPARSED)])
+        health_service = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        await health_service.set(_FARCALL.full_name, health_pb2.HealthCheckResponse.SERVING)
+        names = [_FARCALL.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+
+        await server.start()
+        stack.push_async_callback(server.stop, 0.5)
+        on_ready(_address(settings.host, port))
+        await stop_requests.acquire()
+
+        log.info("draining")
+        crew.draining = True
+        await health_service.enter_graceful_shutdown()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_drain(crew, sessions, stop_requests), settings.drain_time)
+        for session in sessions:
+            session.close(Unavailable("the server has shut down"))
+
+
+async def _assemble_crew(settings: Settings, targets: list[Target], stack: AsyncExitStack) -> Crew:
+    root = settings.store or platformdirs.user_cache_path("farcall") / "store"
+    try:
+        store = Store(root.absolute(), settings.max_store_size, settings.max_upload_size)
+    except OSError as error:
+        raise Unavailable(f"cannot use the store {root}: {error.strerror}") from None
+    stack.callback(store.close)
+    cores = max(target.get_attr("num-cores") or usable_cores() for target in targets)
+    spawner = Spawner(settings.plugins, cores)
+    stack.callback(spawner.close)
+    await spawner.open()
+    description = ServerDescription(
+        protocol_version=PROTOCOL_VERSION,
+        farcall_version=__version__,
+        targets=map(target_to_proto, targets),
+        limits=settings.limits(),
+        kernels=spawner.ready.kernels,
+    )
+    crew = Crew(settings, description, store, spawner)
+    stack.callback(crew.close)
+    return crew
+
+
+async def _drain(crew: Crew, sessions: SessionTable, stop_requests: asyncio.Semaphore) -> None:
+    """Wait until every call is answered, or for a second request to stop."""
+
+    def is_busy() -> bool:
+        running = any(supervisor.backlog.jobs for supervisor in crew.supervisors)
+        return running or any(s.link is not None and s.outbox.is_sending() for s in sessions)
+
+    while is_busy() and stop_requests.locked():
+        await asyncio.sleep(0.02)
+
+
+def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
+    keepalive_ms = round(settings.keepalive * 1000)
+    return [
+        ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
+        ("grpc.max_receive_message_length", MAX_FRAME_SIZE),
+        ("grpc.keepalive_time_ms", keepalive_ms),
+        ("grpc.keepalive_timeout_ms", 2 * keepalive_ms),
+        ("grpc.http2.ping_timeout_ms", 2 * keepalive_ms),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", 100),
+    ]
+
+
+def _bind(
+    server: grpc.aio.Server, settings: Settings, credentials: grpc.ServerCredentials | None
+) -> int:
+    address = _address(settings.host, settings.port)
+    try:
+        # gRPC does not say why it could not bind, and a plain socket does.
+        family = socket.getaddrinfo(settings.host, None)[0][0]
+        socket.create_server((settings.host, settings.port), family=family).close()
+        if credentials is None:
+            return server.add_insecure_port(address)
+        return server.add_secure_port(address, credentials)
+    except (OSError, RuntimeError) as error:
+        reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+        raise Unavailable(f"cannot listen on {address}: {reason}") from None
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

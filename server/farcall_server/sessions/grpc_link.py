@@ -1,0 +1,73 @@
+"""A session's frames over a gRPC stream."""
+
+import asyncio
+
+import grpc
+
+from farcall_protos.v1.session_pb2 import ServerFrame
+from farcall_server.sessions.session import Session
+from farcall_vm.errors import Error
+from farcall_vm.wire.failures import failure_from
+from farcall_vm.wire.frames import CHUNK_SIZE, chunk_header
+
+
+class GrpcLink:
+    shares_memory = False
+
+    def __init__(self, session: Session, stream: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        self._session = session
+        self._stream = stream
+        self._loop = asyncio.get_running_loop()
+        self._more = self._loop.create_future()
+        self._ended = False
+        self._error: Error | None = None
+
+    def flush(self) -> None:
+        if not self._more.done():
+            self._more.set_result(None)
+
+    def end(self, error: Error | None) -> None:
+        if not self._ended:
+            self._ended, self._error = True, error
+            self.flush()
+
+    async def run(self, greeting: bytes) -> None:
+        """Carry frames both ways until the link ends, and raise the error that ended it."""
+        reading = asyncio.create_task(self._read())
+        try:
+            await self._stream.write(greeting)
+            await self._write()
+        finally:
+            reading.cancel()
+            self._session.detach(self)
+        if self._error is not None:
+            await self._stream.write(
+                ServerFrame(failure=failure_from(self._error)).SerializeToString()
+            )
+            raise self._error
+
+    async def _read(self) -> None:
+        try:
+            while isinstance(frame := await self._stream.read(), bytes):
+                self._session.receive(self, frame)
+        finally:
+            self.end(None)
+
+    async def _write(self) -> None:
+        outbox, write = self._session.outbox, self._stream.write
+        while not self._ended:
+            if not outbox.unsent:
+                self._more = self._loop.create_future()
+                await self._more
+                continue
+            frame, payload = outbox.take()
+            if payload is None:
+                await write(frame)
+                continue
+            contents = self._session.supervisor.replies.view(*payload)
+            for start in range(0, len(contents), CHUNK_SIZE):
+                chunk = contents[start : start + CHUNK_SIZE]
+                await write(b"".join([frame, chunk_header(len(chunk)), chunk]))
+                frame = b""
+                if self._ended:
+                    return

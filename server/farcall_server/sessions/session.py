@@ -1,0 +1,254 @@
+"""One client's session, which outlives the link that it is reached over."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from google.protobuf.message import DecodeError
+
+from farcall_protos.v1.service_pb2 import ServerStatus
+from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Failure, Load, Reply, Request
+from farcall_server.sessions.outbox import Outbox
+from farcall_server.workers.backlog import Job
+from farcall_server.workers.crew import Crew
+from farcall_server.workers.memory import Gauge
+from farcall_server.workers.supervisor import Supervisor, refusal
+from farcall_vm.errors import (
+    Cancelled,
+    Error,
+    InvalidArgument,
+    ResourceExhausted,
+    Timeout,
+    Unavailable,
+)
+from farcall_vm.wire.arena import CLIENT_HALF
+from farcall_vm.wire.frames import MAX_FRAME_SIZE, bare_chunk
+
+log = logging.getLogger(__name__)
+
+# Past this many bytes of unacknowledged replies the worker is made to wait.
+_REPLY_WINDOW = 16 << 20
+
+
+class Link(Protocol):
+    shares_memory: bool
+
+    def flush(self) -> None:
+        """Send what is in the outbox."""
+
+    def end(self, error: Error | None) -> None: ...
+
+
+@dataclass
+class _Transfer:
+    """A payload on its way in. A refused request has no job, and its bytes are dropped."""
+
+    job: Job | None
+    size: int
+    previous_id: int
+    received: int = 0
+
+
+class Session:
+    def __init__(
+        self,
+        crew: Crew,
+        number: int,
+        peer: str,
+        restore: Iterable[Load],
+        on_close: Callable[["Session"], None],
+    ) -> None:
+        self.id = secrets.token_urlsafe(24)
+        self.number = number
+        self.supervisor = Supervisor(crew, self._deliver, restore)
+        self.outbox = Outbox(self.supervisor.release)
+        self.last_id = 0
+        self.link: Link | None = None
+        self.ticket: bytes | None = None  # for the local socket
+        self._crew = crew
+        self._peer = peer
+        self._on_close = on_close
+        self._opened_at = time.monotonic()
+        self._calls = 0
+        self._transfer: _Transfer | None = None
+        self._cancelled_early: dict[int, Error] = {}
+        self._expiry: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    def attach(self, link: Link, acknowledged: int = 0) -> None:
+        self.outbox.acknowledge(acknowledged)
+        if (old := self.link) is not None:
+            self.detach(old)
+            old.end(Unavailable("the session has moved to another connection"))
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self.outbox.rewind()
+        self._apply_window()
+        self.link = link
+
+    def detach(self, link: Link) -> None:
+        if link is not self.link:
+            return
+        self.link = None
+        transfer, self._transfer = self._transfer, None
+        if transfer is not None and transfer.job is not None:
+            # It never arrived whole, so the client sends it again.
+            self.supervisor.withdraw(transfer.job, Cancelled())
+            self.last_id = transfer.previous_id
+        grace = self._crew.settings.resume_grace
+        self._expiry = asyncio.get_running_loop().call_later(grace, self.close)
+
+    def close(self, error: Error | None = None) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        link, self.link = self.link, None
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self.supervisor.close()
+        self._on_close(self)
+        log.info("session closed", extra={"session": self.number, "reason": str(error or "")})
+        if link is not None:
+            link.end(error)
+
+    def receive(self, link: Link, data: bytes) -> None:
+        """Act on one frame. A frame that breaks the rules ends the session."""
+        if link is not self.link:
+            return
+        try:
+            if self._transfer is not None and (chunk := bare_chunk(data)) is not None:
+                self._take_chunk(chunk)
+            else:
+                self._take_frame(ClientFrame.FromString(data), data, link.shares_memory)
+        except DecodeError:
+            self.close(InvalidArgument("a frame is not a ClientFrame message"))
+        except Error as error:
+            self.close(error)
+
+    def cancel(self, cancellation: Cancellation) -> None:
+        if cancellation.reason.kind == Failure.TIMEOUT:
+            reason: Error = Timeout("the call did not finish in time")
+        else:
+            reason = Cancelled("the call was cancelled")
+        if cancellation.id <= self.last_id:
+            self.supervisor.cancel(cancellation.id, reason)
+            return
+        early = self._cancelled_early
+        early[cancellation.id] = reason
+        if len(early) > self._crew.settings.max_queued_calls:
+            del early[next(iter(early))]
+
+    def status(self) -> ServerStatus.Session:
+        supervisor, link = self.supervisor, self.link
+        status = ServerStatus.Session(
+            number=self.number,
+            peer=self._peer,
+            transport="" if link is None else "shared memory" if link.shares_memory else "grpc",
+            age_seconds=time.monotonic() - self._opened_at,
+            calls=self._calls,
+            queued_calls=len(supervisor.backlog.jobs),
+            machines=len(supervisor.backlog.loads),
+            memory=supervisor.measure_memory(),
+        )
+        if (worker := supervisor.worker) is not None:
+            status.handles = worker.gauges[Gauge.HANDLES]
+            status.tensor_memory = worker.gauges[Gauge.TENSOR_MEMORY]
+            status.worker_pid = worker.pid
+        return status
+
+    def _take_frame(self, frame: ClientFrame, data: bytes, shares_memory: bool) -> None:
+        if frame.acknowledged > self.outbox.acknowledged:
+            self.outbox.acknowledge(frame.acknowledged)
+            self._apply_window()
+        if frame.close:
+            self.close()
+            return
+        if frame.HasField("open"):
+            raise InvalidArgument("only a stream's first frame may hold Open")
+        for cancellation in frame.cancellations:
+            self.cancel(cancellation)
+        if frame.abandon and self._transfer is not None:
+            job, self._transfer = self._transfer.job, None
+            if job is not None:
+                self._deliver([self.supervisor.withdraw(job, Cancelled("the call was cancelled"))])
+        forwarded = bool(frame.requests) and self._take_requests(frame, data, shares_memory)
+        if not forwarded and frame.credits:
+            self._take_credits(frame)
+        if chunk := frame.chunk:
+            self._take_chunk(chunk)
+
+    def _take_requests(self, frame: ClientFrame, data: bytes, shares_memory: bool) -> bool:
+        """Say whether the worker could be given the frame unchanged, which is the usual case."""
+        share = len(data) // len(frame.requests)
+        complete: list[Job] = []
+        for request in frame.requests:
+            if self._transfer is not None:
+                raise InvalidArgument(f"request {request.id} came in the middle of a payload")
+            if request.id <= self.last_id:
+                raise InvalidArgument(f"request {request.id} came after {self.last_id}")
+            previous_id, self.last_id = self.last_id, request.id
+            chunked = request.HasField("payload") and not shares_memory
+            job = self._admit(request, share, chunked)
+            if chunked and request.payload.size:
+                self._transfer = _Transfer(job, request.payload.size, previous_id)
+            elif job is not None:
+                complete.append(job)
+        if len(complete) == len(frame.requests) and all(j.staged_at is None for j in complete):
+            self.supervisor.forward(data, self.last_id)
+            return True
+        for job in complete:
+            self.supervisor.dispatch(job)
+        return False
+
+    def _admit(self, request: Request, message_size: int, chunked: bool) -> Job | None:
+        self._calls += request.HasField("call")
+        try:
+            if self._cancelled_early and request.id in self._cancelled_early:
+                raise self._cancelled_early.pop(request.id)
+            if not chunked and request.HasField("payload"):
+                end = request.payload.offset + request.payload.size
+                if end not in CLIENT_HALF:
+                    raise InvalidArgument(f"a payload ends at {end}, outside the client's memory")
+            return self.supervisor.admit(request, message_size, stage=chunked)
+        except Error as error:
+            if self.outbox.size > 2 * MAX_FRAME_SIZE:
+                raise ResourceExhausted("the client does not acknowledge its replies") from None
+            self._deliver([refusal(request.id, error)])
+            return None
+
+    def _take_credits(self, frame: ClientFrame) -> None:
+        supervisor = self.supervisor
+        waiting = len(supervisor.worker.calls.unsent) if supervisor.worker else 0
+        if waiting > supervisor.backlog.queued_bytes + _REPLY_WINDOW:
+            raise ResourceExhausted("the client sends credits faster than they can be used")
+        supervisor.forward(ClientFrame(credits=frame.credits).SerializeToString(), 0)
+
+    def _take_chunk(self, chunk: bytes | memoryview) -> None:
+        transfer = self._transfer
+        wanted = 0 if transfer is None else transfer.size - transfer.received
+        if transfer is None or len(chunk) > wanted:
+            raise InvalidArgument(f"a chunk of {len(chunk)} bytes came where {wanted} were due")
+        job = transfer.job
+        if job is not None:
+            offset = job.request.payload.offset + transfer.received
+            self.supervisor.requests.view(offset, len(chunk))[:] = chunk
+        transfer.received += len(chunk)
+        if transfer.received == transfer.size:
+            self._transfer = None
+            if job is not None:
+                job.arrived_ns = time.monotonic_ns()
+                self.supervisor.dispatch(job)
+
+    def _deliver(self, answers: list[tuple[Reply, bytes]]) -> None:
+        for reply, frame in answers:
+            self.outbox.add(reply, frame)
+        if self.link is not None:
+            self.link.flush()
+        self._apply_window()
+
+    def _apply_window(self) -> None:
+        self.supervisor.pause(self.outbox.size > _REPLY_WINDOW)

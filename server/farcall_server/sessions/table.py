@@ -1,0 +1,67 @@
+"""The sessions of one server."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from farcall_protos.v1.session_pb2 import Open
+from farcall_server.sessions.session import Session
+from farcall_server.workers.crew import Crew
+from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted, Unavailable
+from farcall_vm.wire.frames import PROTOCOL_VERSION
+
+log = logging.getLogger(__name__)
+
+
+class SessionTable:
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._sessions: dict[str, Session] = {}
+        self._numbers = itertools.count(1)
+        self._borrowed_slots = 0
+
+    def __iter__(self) -> Iterator[Session]:
+        return iter(list(self._sessions.values()))
+
+    def find(self, session_id: str) -> Session:
+        if session_id not in self._sessions:
+            raise NotFound("the session has ended")
+        return self._sessions[session_id]
+
+    def open(self, request: Open, peer: str) -> Session:
+        if request.protocol_version != PROTOCOL_VERSION:
+            raise InvalidArgument(
+                f"the client speaks protocol version {request.protocol_version}, "
+                f"and this server version {PROTOCOL_VERSION}"
+            )
+        if request.session_id:
+            return self.find(request.session_id)
+        self._check_room()
+        session = Session(self._crew, next(self._numbers), peer, request.restore, self._forget)
+        self._sessions[session.id] = session
+        log.info("session opened", extra={"session": session.number, "peer": peer})
+        return session
+
+    @contextmanager
+    def slot(self) -> Iterator[None]:
+        """Count a worker that belongs to no session against the same limit."""
+        self._check_room()
+        self._borrowed_slots += 1
+        try:
+            yield
+        finally:
+            self._borrowed_slots -= 1
+
+    def _check_room(self) -> None:
+        if self._crew.draining:
+            raise Unavailable("the server is shutting down")
+        if (
+            count := len(self._sessions) + self._borrowed_slots
+        ) >= self._crew.settings.max_sessions:
+            raise ResourceExhausted(
+                f"the server has its limit of {count} sessions (--max-sessions)"
+            )
+
+    def _forget(self, session: Session) -> None:
+        del self._sessions[session.id]

@@ -1,0 +1,222 @@
+"""Uploaded blobs on disk, named by their SHA-256 and evicted when least recently used."""
+
+import asyncio
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Collection, Iterable
+from pathlib import Path
+
+from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted, Unavailable
+
+FORMAT_VERSION = 1
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+def check_digest(digest: str) -> None:
+    if not _DIGEST.fullmatch(digest):
+        raise InvalidArgument(f"a digest is 64 lowercase hexadecimal digits, not {digest!r:.80}")
+
+
+class LockedFolder:
+    """A folder in farcall's format that only this process uses."""
+
+    def __init__(self, root: Path) -> None:
+        root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self._file = (root / "farcall-store").open("a+")
+        try:
+            self._claim(root)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def _claim(self, root: Path) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Unavailable(f"another server uses the store {root}; pass --store DIR") from None
+        self._file.seek(0)
+        version = self._file.read().strip()
+        if not version:
+            print(FORMAT_VERSION, file=self._file, flush=True)
+        elif version != str(FORMAT_VERSION):
+            raise InvalidArgument(
+                f"the store {root} has format version {version:.20}, "
+                f"and this farcall reads version {FORMAT_VERSION}"
+            )
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Store:
+    """A blob appears under its name only when it is whole, checked and on disk."""
+
+    def __init__(self, root: Path, capacity: int, max_upload_size: int) -> None:
+        self._lock = LockedFolder(root)
+        self._capacity = capacity
+        self._max_upload_size = max_upload_size
+        self.blob_folder = root / "blobs"
+        self.cache_folder = root / "prepared-kernels"
+        self._incoming_folder = root / "partial-uploads"
+        shutil.rmtree(self._incoming_folder, ignore_errors=True)
+        for folder in (self.blob_folder, self.cache_folder, self._incoming_folder):
+            folder.mkdir(exist_ok=True)
+        blobs = [
+            (p.name, p.stat()) for p in self.blob_folder.iterdir() if _DIGEST.fullmatch(p.name)
+        ]
+        blobs.sort(key=lambda blob: blob[1].st_mtime_ns)
+        self._sizes = OrderedDict((name, stat.st_size) for name, stat in blobs)
+        # Blobs from an earlier run are hashed again before their first use.
+        self._unchecked = set(self._sizes)
+        self._holds: Counter[str] = Counter()
+        self._arriving = 0
+        self.size = sum(self._sizes.values())
+
+    def close(self) -> None:
+        self._lock.close()
+
+    async def find_missing(self, blobs: dict[str, int]) -> list[str]:
+        for digest, size in blobs.items():
+            check_digest(digest)
+            if digest not in self._sizes:
+                self._check_upload_size(size)
+        if (total := sum(blobs.values())) > self._capacity:
+            raise ResourceExhausted(
+                f"{total:,} bytes do not fit a store of {self._capacity:,} (--max-store-size)"
+            )
+        await self.verify(blobs)
+        return [digest for digest in blobs if not self._touch(digest)]
+
+    async def verify(self, digests: Iterable[str]) -> None:
+        """Drop those of the blobs that were damaged while no server ran."""
+        for digest in self._unchecked.intersection(digests):
+            intact = await asyncio.to_thread(_is_intact, self.blob_folder / digest)
+            if not intact and digest in self._unchecked:
+                self._remove(digest)
+            self._unchecked.discard(digest)
+
+    async def add(self, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
+        check_digest(digest)
+        self._check_upload_size(size)
+        if not self.make_room(size):
+            raise ResourceExhausted(
+                f"the store has no room for {size:,} bytes: what sessions have loaded "
+                f"fills its {self._capacity:,} (--max-store-size)"
+            )
+        self._arriving += size
+        try:
+            await self._receive(digest, size, chunks)
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            raise (ResourceExhausted if full else Unavailable)(
+                f"the store's disk cannot take {size:,} bytes: {error.strerror}"
+            ) from None
+        finally:
+            self._arriving -= size
+        self.size += size - self._sizes.pop(digest, 0)
+        self._sizes[digest] = size
+        self._unchecked.discard(digest)
+
+    async def _receive(self, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
+        hasher, received = hashlib.sha256(), 0
+        with tempfile.TemporaryDirectory(dir=self._incoming_folder) as folder:
+            partial = Path(folder) / digest
+            with partial.open("wb") as file:
+
+                def take(chunk: bytes) -> None:
+                    hasher.update(chunk)
+                    file.write(chunk)
+
+                if size:  # A full disk shows now, before the transfer.
+                    await asyncio.to_thread(os.posix_fallocate, file.fileno(), 0, size)
+                async for chunk in chunks:
+                    received += len(chunk)
+                    if received > size:
+                        break
+                    await asyncio.to_thread(take, chunk)
+                if received != size:
+                    raise InvalidArgument(f"a blob of {size} bytes was announced; {received} came")
+                if hasher.hexdigest() != digest:
+                    raise InvalidArgument(
+                        f"the blob's SHA-256 is {hasher.hexdigest()}, not {digest}"
+                    )
+                file.flush()
+                await asyncio.to_thread(os.fsync, file.fileno())
+            partial.replace(self.blob_folder / digest)
+
+    def hold(self, digests: Collection[str]) -> None:
+        """Keep the blobs from eviction until they are let go."""
+        for digest in digests:
+            check_digest(digest)
+            if not self._touch(digest):
+                raise NotFound(f"blob {digest} is not in the store; upload it")
+        self._holds.update(digests)
+
+    def let_go(self, digests: Collection[str]) -> None:
+        self._holds -= Counter(digests)
+
+    def make_room(self, size: int = 0) -> bool:
+        """Evict until `size` more bytes fit. Prepared kernels go first: they need no upload."""
+        prepared = sorted(_cache_entries(self.cache_folder))
+        excess = self.size + self._arriving + size - self._capacity
+        if excess > 0 and excess > self.size - sum(self._sizes.get(d, 0) for d in self._holds):
+            return False
+        excess += sum(entry_size for _, entry_size, _ in prepared)
+        for _, entry_size, path in prepared:
+            if excess > 0:
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
+                excess -= entry_size
+        for digest in list(self._sizes) if excess > 0 else ():
+            if excess > 0 and digest not in self._holds:
+                excess -= self._remove(digest)
+        return True
+
+    def _check_upload_size(self, size: int) -> None:
+        if size > self._max_upload_size:
+            raise ResourceExhausted(
+                f"a blob of {size:,} bytes passes the limit of {self._max_upload_size:,} "
+                "(--max-upload-size)"
+            )
+
+    def _touch(self, digest: str) -> bool:
+        """Mark a blob as just used. The user may clear the cache folder at any time."""
+        if digest not in self._sizes:
+            return False
+        try:
+            os.utime(self.blob_folder / digest)
+        except FileNotFoundError:
+            self._remove(digest)
+            return False
+        self._sizes.move_to_end(digest)
+        return True
+
+    def _remove(self, digest: str) -> int:
+        (self.blob_folder / digest).unlink(missing_ok=True)
+        self._unchecked.discard(digest)
+        size = self._sizes.pop(digest)
+        self.size -= size
+        return size
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == path.name
+    except OSError:
+        return False
+
+
+def _cache_entries(folder: Path) -> Iterable[tuple[int, int, Path]]:
+    """When each entry was last used, its size and its path."""
+    for path in folder.glob("*"):
+        try:
+            size = sum(part.stat().st_size for part in (path, *path.rglob("*")))
+            yield path.stat().st_mtime_ns, size, path
+        except FileNotFoundError:  # A worker has just moved it into place.
+            continue

@@ -1,0 +1,54 @@
+"""Requests that the front makes of a worker itself, on behalf of a call without a session."""
+
+import asyncio
+import itertools
+
+from farcall_protos.v1.session_pb2 import Reply, Request
+from farcall_server.workers.crew import Crew
+from farcall_server.workers.supervisor import Supervisor
+from farcall_vm.errors import Cancelled, ResourceExhausted
+from farcall_vm.wire.failures import error_from
+from farcall_vm.wire.frames import MAX_FRAME_SIZE
+
+
+class Caller:
+    def __init__(self, crew: Crew) -> None:
+        self.supervisor = Supervisor(crew, self._deliver)
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+
+    async def ask(self, request: Request) -> Reply:
+        """The reply, with every tensor inside it. A failure is raised."""
+        request.id = next(self._ids)
+        self.supervisor.dispatch(self.supervisor.admit(request, request.ByteSize()))
+        answer = self._waiting[request.id] = asyncio.Future[Reply]()
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            self.supervisor.cancel(request.id, Cancelled("the call was cancelled"))
+            raise
+
+    def close(self) -> None:
+        self.supervisor.close()
+
+    def _deliver(self, answers: list[tuple[Reply, bytes]]) -> None:
+        for reply, _ in answers:
+            answer = self._waiting.pop(reply.id)
+            if not answer.done():
+                self._settle(answer, reply)
+            if reply.HasField("payload"):
+                self.supervisor.release(reply.payload.offset)
+
+    def _settle(self, answer: asyncio.Future[Reply], reply: Reply) -> None:
+        if reply.HasField("failure"):
+            answer.set_exception(error_from(reply.failure.kind, reply.failure.message))
+        elif (size := reply.payload.size) > MAX_FRAME_SIZE:
+            message = f"a result of {size:,} bytes passes the limit of {MAX_FRAME_SIZE:,}"
+            answer.set_exception(ResourceExhausted(f"{message} for one message; use a session"))
+        else:
+            payload = self.supervisor.replies.view(reply.payload.offset, size)
+            for value in reply.values.table:
+                if value.tensor.HasField("payload"):
+                    extent = value.tensor.payload
+                    value.tensor.data = bytes(payload[extent.offset : extent.offset + extent.size])
+            answer.set_result(reply)

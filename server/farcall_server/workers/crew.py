@@ -1,0 +1,62 @@
+"""What all of a server's workers have in common."""
+
+import asyncio
+import os
+from typing import TYPE_CHECKING
+
+from farcall_protos.v1.session_pb2 import ServerDescription
+from farcall_server.settings import Settings
+from farcall_server.store import Store
+from farcall_server.workers.board import Board
+from farcall_server.workers.memory import create_memory
+from farcall_server.workers.spawner import Spawner
+from farcall_vm.errors import ResourceExhausted
+
+if TYPE_CHECKING:
+    from farcall_server.workers.supervisor import Supervisor
+
+_WATCH_PERIOD = 0.05
+# Beyond one worker for each session: published models, and workers on their way out.
+_SPARE_SLOTS = 1024
+
+
+class Crew:
+    def __init__(
+        self, settings: Settings, description: ServerDescription, store: Store, spawner: Spawner
+    ) -> None:
+        self.settings = settings
+        self.description = description
+        self.store = store
+        self.spawner = spawner
+        self.supervisors: set[Supervisor] = set()
+        self.queued_bytes = 0
+        self.draining = False
+        slots = settings.max_sessions + _SPARE_SLOTS
+        self.board_descriptor = create_memory("board", 2 * slots)
+        self._board = Board(self.board_descriptor)
+        self._free_slots = list(range(slots))
+        self._watching = asyncio.create_task(self._watch())
+
+    def take_slot(self) -> int:
+        if not self._free_slots:
+            raise ResourceExhausted(
+                f"the server has {self._board.slots} workers, and allows no more"
+            )
+        return self._free_slots.pop()
+
+    def return_slot(self, slot: int) -> None:
+        self._board.clear(slot)
+        self._free_slots.append(slot)
+
+    def close(self) -> None:
+        self._watching.cancel()
+        for supervisor in list(self.supervisors):
+            supervisor.close()
+        self.spawner.close()
+        os.close(self.board_descriptor)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_PERIOD)
+            for supervisor in list(self.supervisors):
+                supervisor.watch()

@@ -1,0 +1,41 @@
+"""The memory that the front shares with its workers. None of it has a name, so none can leak."""
+
+import fcntl
+import mmap
+import os
+from enum import IntEnum
+
+import psutil
+
+
+def create_memory(name: str, size: int) -> int:
+    """A descriptor whose size is sealed, so that no holder can give another a bus error."""
+    descriptor = os.memfd_create(f"farcall-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(descriptor, size)
+    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    return descriptor
+
+
+def bytes_in_use(descriptor: int) -> int:
+    return os.fstat(descriptor).st_blocks * 512
+
+
+def private_memory(process: psutil.Process) -> int:
+    usage = process.memory_info()
+    return usage.rss - usage.shared
+
+
+class Gauge(IntEnum):
+    """What a worker shows the front, which can read it even when the worker is stuck or dead."""
+
+    READY = 0
+    LAST_STARTED = 1  # the highest request id that has begun to run
+    RUNNING = 2  # a request id, or 0
+    RUNNING_SINCE = 3  # time.monotonic_ns
+    HANDLES = 4
+    TENSOR_MEMORY = 5
+
+
+def map_gauges(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, mmap.PAGESIZE)).cast("Q")

@@ -1,0 +1,17 @@
+"""The messages between the front and the template."""
+
+import struct
+from enum import IntEnum
+
+# An order or a report, the worker's number, and a process id or an exit code.
+MESSAGE = struct.Struct("Bqq")
+
+
+class Order(IntEnum):
+    START = 0  # comes with the worker's descriptors
+    KILL = 1
+
+
+class Report(IntEnum):
+    STARTED = 0
+    ENDED = 1

@@ -1,0 +1,149 @@
+"""The front's end of the template: starts and kills workers, and hears of their deaths."""
+
+import asyncio
+import itertools
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from farcall_protos.v1.worker_pb2 import TemplateReady
+from farcall_server.workers.orders import MESSAGE, Order, Report
+from farcall_vm.errors import InvalidArgument, Unavailable
+
+log = logging.getLogger(__name__)
+_RETRY_PAUSE = 1.0
+
+
+class Child(Protocol):
+    def started(self, pid: int) -> None: ...
+
+    def ended(self, exit_code: int) -> None:
+        """Negative for a signal, as in `subprocess`."""
+
+
+class Spawner:
+    ready: TemplateReady
+
+    def __init__(self, plugins: Sequence[str], cores: int) -> None:
+        self._arguments = [str(cores), *plugins]
+        self._numbers = itertools.count(1)
+        self._children: dict[int, Child] = {}
+        self._orders: deque[tuple[bytes, list[int]]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._replacing: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        # Secrets reach the server in FARCALL_* variables, and workers have no use for them.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("FARCALL_")}
+        module = [sys.executable, "-P", "-m", "farcall_server.workers.template"]
+        with theirs:
+            self._process = subprocess.Popen(
+                [*module, str(theirs.fileno()), *self._arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C at the terminal is for the front alone.
+            )
+        self._socket.setblocking(False)
+        assert self._process.stdout is not None
+        with self._process.stdout as pipe:
+            self.ready = TemplateReady.FromString(await asyncio.to_thread(pipe.read))
+        if self.ready.error:
+            raise InvalidArgument(self.ready.error)
+        if not self.ready.base_memory:
+            raise Unavailable("the process that starts workers ended as it began")
+        self._loop.add_reader(self._socket, self._read_report)
+        self._send_orders()
+
+    def start(self, child: Child, descriptors: Sequence[int]) -> int:
+        number = next(self._numbers)
+        self._order(Order.START, number, [os.dup(descriptor) for descriptor in descriptors])
+        self._children[number] = child
+        return number
+
+    def kill(self, number: int) -> None:
+        self._order(Order.KILL, number, [])
+
+    def close(self) -> None:
+        if self._replacing is not None:
+            self._replacing.cancel()
+        self._end_template()
+
+    def _order(self, order: Order, number: int, descriptors: list[int]) -> None:
+        self._orders.append((MESSAGE.pack(order, number, 0), descriptors))
+        self._send_orders()
+
+    def _send_orders(self) -> None:
+        if self._socket.fileno() < 0:
+            return
+        self._loop.remove_writer(self._socket)
+        while self._orders:
+            message, descriptors = self._orders[0]
+            try:
+                socket.send_fds(self._socket, [message], descriptors)
+            except BlockingIOError:
+                self._loop.add_writer(self._socket, self._send_orders)
+                return
+            except ConnectionError:  # `_read_report` is about to see the same.
+                return
+            self._drop_first_order()
+
+    def _drop_first_order(self) -> None:
+        for descriptor in self._orders.popleft()[1]:
+            os.close(descriptor)
+
+    def _read_report(self) -> None:
+        try:
+            message = self._socket.recv(MESSAGE.size)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            message = b""
+        if not message:
+            log.error("the process that starts workers has died, and is being replaced")
+            self._end_template()
+            self._replacing = self._loop.create_task(self._replace())
+            self._report_all_dead()
+            return
+        report, number, detail = MESSAGE.unpack(message)
+        if report == Report.STARTED:
+            self._children[number].started(detail)
+        else:
+            self._children.pop(number).ended(detail)
+
+    def _report_all_dead(self) -> None:
+        children, self._children = self._children, {}
+        for child in children.values():
+            child.ended(-signal.SIGKILL)
+
+    async def _replace(self) -> None:
+        while True:
+            try:
+                return await self.open()
+            except (InvalidArgument, Unavailable, OSError) as error:
+                log.error("workers cannot be started", extra={"reason": str(error)})
+                self._end_template()
+                self._report_all_dead()
+                await asyncio.sleep(_RETRY_PAUSE)
+
+    def _end_template(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+            self._socket.close()
+        while self._orders:
+            self._drop_first_order()
+        if self._process.returncode is None:
+            # Its group holds the workers and whatever they have started.
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()

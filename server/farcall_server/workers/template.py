@@ -1,0 +1,129 @@
+"""The process that workers fork from. It has one thread, and never imports grpc or CUDA.
+
+Run as `python -m farcall_server.workers.template DESCRIPTOR CORES [PLUGIN ...]`.
+"""
+
+import ctypes
+import gc
+import importlib
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+import threadpoolctl
+
+from farcall_protos.v1.worker_pb2 import TemplateReady
+from farcall_server.workers.memory import private_memory
+from farcall_server.workers.orders import MESSAGE, Order, Report
+from farcall_server.workers.worker import Descriptors, Worker
+from farcall_vm import engines
+from farcall_vm.kernels.registry import packed_names
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    front = socket.socket(fileno=int(sys.argv[1]))
+    engines.preload()
+    ready = TemplateReady(error=_import_plugins(sys.argv[3:]))
+    # OpenBLAS ends its threads before a fork, and a worker starts its own when it needs them.
+    threadpoolctl.threadpool_limits(int(sys.argv[2]))
+    # Collections in a worker would otherwise write to, and so copy, the pages that it inherits.
+    gc.freeze()
+    ready.kernels.extend(packed_names())
+    ready.base_memory = private_memory(psutil.Process())
+    sys.stdout.buffer.write(ready.SerializeToString())
+    sys.stdout.flush()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    _serve(front)
+
+
+def _import_plugins(plugins: list[str]) -> str:
+    # Standard output is the pipe to the front, so what a plugin prints goes to standard error.
+    pipe = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    # Last, so that no file in the working folder stands in for an installed package.
+    sys.path.extend([os.getcwd()] if plugins else [])
+    try:
+        for plugin in plugins:
+            try:
+                runpy.run_path(plugin) if plugin.endswith(".py") else importlib.import_module(
+                    plugin
+                )
+            except Exception as error:
+                return f"cannot import the plugin {plugin}: {type(error).__name__}: {error}"
+        return ""
+    finally:
+        sys.stdout.flush()
+        os.dup2(pipe, sys.stdout.fileno())
+        os.close(pipe)
+
+
+def _serve(front: socket.socket) -> None:
+    wake_reader, wake_writer = socket.socketpair()
+    wake_writer.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake_writer.fileno(), warn_on_full_buffer=False)
+    workers: dict[int, int] = {}  # process ids by worker number
+    while True:
+        readable, _, _ = select.select([front, wake_reader], [], [])
+        if wake_reader in readable:
+            wake_reader.recv(4096)
+            _reap(workers, front)
+        if front not in readable:
+            continue
+        message, descriptors, _, _ = socket.recv_fds(front, MESSAGE.size, len(Descriptors._fields))
+        if not message:
+            return
+        order, number, _ = MESSAGE.unpack(message)
+        if order == Order.START:
+            parent, pid = os.getpid(), os.fork()
+            if pid == 0:
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for inherited in (front, wake_reader, wake_writer):
+                    inherited.close()
+                _become_worker(parent, Descriptors(*descriptors))
+            workers[number] = pid
+            front.send(MESSAGE.pack(Report.STARTED, number, pid))
+            for descriptor in descriptors:
+                os.close(descriptor)
+        elif number in workers:  # Not yet reaped, so the id cannot be another process's.
+            os.kill(workers[number], signal.SIGKILL)
+
+
+def _reap(workers: dict[int, int], front: socket.socket) -> None:
+    for number, pid in list(workers.items()):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            del workers[number]
+            front.send(MESSAGE.pack(Report.ENDED, number, os.waitstatus_to_exitcode(status)))
+
+
+def _become_worker(parent: int, descriptors: Descriptors) -> NoReturn:
+    try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() == parent:
+            with suppress(OSError):  # When the machine runs out, a worker goes before the front.
+                Path("/proc/self/oom_score_adj").write_text("1000")
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            Worker(descriptors).run()
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    with suppress(ConnectionError):  # The front has gone, and the workers go with this process.
+        main()
