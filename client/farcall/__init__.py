@@ -1,1 +1,76 @@
-"""Run tensor programs on another machine as if the call were local."""
+"""Run, time and serve tensor programs on another machine, as if the call were local.
+
+The names listed here, and those in `farcall.aio`, are the public interface.
+"""
+
+from farcall import aio
+from farcall.functions import Function, Machine
+from farcall.launcher import launch
+from farcall.measurements import Profile, Timings
+from farcall.remote_values import RemoteClosure, RemoteTensor, RemoteTuple, RemoteValue
+from farcall.session import Session, connect, local
+from farcall.transport.channels import TLS
+from farcall.waiters import Future, Stream
+from farcall_vm import __version__
+from farcall_vm.bytecode.builder import Builder
+from farcall_vm.bytecode.executable import Executable
+from farcall_vm.bytecode.instructions import Instruction
+from farcall_vm.errors import (
+    Cancelled,
+    Error,
+    ExecutionError,
+    InvalidArgument,
+    InvalidExecutable,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    Timeout,
+    Unavailable,
+)
+from farcall_vm.formats.fasm import assemble
+from farcall_vm.formats.loading import load
+from farcall_vm.importers.pytorch import from_torch
+from farcall_vm.kernels.registry import packed, register_func
+from farcall_vm.objects.values import ADT, ShapeTuple
+from farcall_vm.target.target import Target
+
+__all__ = [
+    "ADT",
+    "TLS",
+    "Builder",
+    "Cancelled",
+    "Error",
+    "Executable",
+    "ExecutionError",
+    "Function",
+    "Future",
+    "Instruction",
+    "InvalidArgument",
+    "InvalidExecutable",
+    "Machine",
+    "NotFound",
+    "PermissionDenied",
+    "Profile",
+    "RemoteClosure",
+    "RemoteTensor",
+    "RemoteTuple",
+    "RemoteValue",
+    "ResourceExhausted",
+    "Session",
+    "ShapeTuple",
+    "Stream",
+    "Target",
+    "Timeout",
+    "Timings",
+    "Unavailable",
+    "__version__",
+    "aio",
+    "assemble",
+    "connect",
+    "from_torch",
+    "launch",
+    "load",
+    "local",
+    "packed",
+    "register_func",
+]

@@ -1,0 +1,110 @@
+"""A session: executables and values on the devices of one server, or of this process."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy.typing as npt
+
+from farcall.client import Client, Loadable, check_seconds
+from farcall.functions import Machine
+from farcall.remote_values import RemoteTensor, wrap_handle
+from farcall.transport.channels import TLS, Credentials
+from farcall.transport.connection import Connection
+from farcall.transport.remote import RemoteConnection
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.target.detect import complete_target
+from farcall_vm.target.messages import target_from_proto
+from farcall_vm.target.target import Target, TargetLike
+
+
+class SessionState:
+    """What can be known of a session without asking it."""
+
+    def __init__(self, client: Client, address: str | None, token: str | None) -> None:
+        self.address = address  # None for a local session
+        self.token = token
+        self._client = client
+
+    @property
+    def targets(self) -> list[Target]:
+        return list(map(target_from_proto, self._client.connection.description.targets))
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether tensors now travel through shared memory rather than gRPC."""
+        connection = self._client.connection
+        return isinstance(connection, RemoteConnection) and connection.shares_memory
+
+    def __repr__(self) -> str:
+        return f"<Session {self.address or 'in this process'}>"
+
+
+class Session(SessionState):
+    """Made by `connect`, `launch` or `local`. Threads may share it; its calls run in order."""
+
+    def __init__(
+        self, connection: Connection, address: str | None = None, token: str | None = None
+    ) -> None:
+        super().__init__(Client(connection, wrap_handle), address, token)
+
+    def load(
+        self,
+        executable: Loadable,
+        target: TargetLike | Sequence[TargetLike] | None = None,
+        *,
+        precision: str = "float32",
+        progress: bool = False,
+    ) -> Machine:
+        """Load an executable or a file, sending only what the server lacks.
+
+        `target` is the server's first by default; a list has one for each virtual device.
+        """
+        return Machine(self._client, *self._client.load(executable, target, precision, progress))
+
+    def put(self, value: Any, target: TargetLike | None = None) -> Any:
+        """Copy a tensor, or a tuple of values, to a device and return its handle."""
+        return self._client.put(value, target)
+
+    def empty(
+        self,
+        shape: int | Iterable[int],
+        dtype: npt.DTypeLike = "float32",
+        target: TargetLike | None = None,
+    ) -> RemoteTensor:
+        """A tensor of zeros on a device, for a kernel to fill."""
+        tensor: RemoteTensor = self._client.empty(shape, dtype, target)
+        return tensor
+
+    def close(self) -> None:
+        """Stop the session's calls, and free all that it holds."""
+        self._client.connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def connect(
+    address: str = "localhost:9090",
+    token: str | None = None,
+    tls: bool | TLS | None = None,
+    *,
+    shared_memory: bool = True,
+    timeout: float = 10.0,
+) -> Session:
+    """Open a session on a server. `timeout` bounds the wait for it, now and after a restart."""
+    seconds = check_seconds("timeout", timeout)
+    connection = RemoteConnection(address, Credentials(token, tls), shared_memory, seconds)
+    return Session(connection, address, token)
+
+
+def local(target: TargetLike | Sequence[TargetLike] = "llvm") -> Session:
+    """A session in this process. It isolates nothing, and may run native code."""
+    from farcall.transport.in_process import InProcessConnection
+
+    wanted: Any = target if isinstance(target, list | tuple) else [target]
+    if not wanted:
+        raise InvalidArgument("a session needs at least one Target")
+    return Session(InProcessConnection([complete_target(Target(each)) for each in wanted]))

@@ -1,0 +1,281 @@
+"""What local and remote sessions share: request ids, deadlines, releases and closing."""
+
+import atexit
+import math
+import os
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Protocol, TypeAlias
+
+from farcall_protos.v1.session_pb2 import ClientFrame, Load, Reply, ServerDescription
+from farcall_protos.v1.values_pb2 import Handle
+from farcall_vm.bytecode.executable import Executable
+from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Timeout, Unavailable
+from farcall_vm.wire.tensors import Payload
+
+# Told how many bytes have been sent, and of how many.
+Progress: TypeAlias = Callable[[int, int], None]
+
+# Collected values are released with the next request, or else after this long.
+_RELEASE_DELAY = 0.02
+_SHORTEST_SLEEP = 0.002
+
+_open_connections: set["Connection"] = set()
+
+
+class Waiter(Protocol):
+    """Both methods may be called on any thread, and the first outcome counts."""
+
+    def take(self, reply: Reply, payload: memoryview | None) -> None:
+        """A payload that is not writable is valid only until this returns."""
+
+    def fail(self, error: Error) -> None: ...
+
+
+class Pending:
+    """A request without its final reply. Its frame holds just that request."""
+
+    __slots__ = (
+        "credit", "deadline", "frame", "id", "payload", "sent", "size", "staged", "stopped",
+        "waiter",
+    )  # fmt: skip
+
+    def __init__(self, frame: ClientFrame, payload: Payload | None, waiter: Waiter | None) -> None:
+        self.frame = frame
+        self.payload = payload if payload is not None and payload.parts else None
+        self.size = 0 if self.payload is None else self.payload.size
+        self.waiter = waiter
+        self.id = 0
+        self.deadline = math.inf
+        self.credit = 0
+        self.sent = False
+        self.stopped: Error | None = None
+        self.staged: tuple[object, int] | None = None  # the shared memory it lies in, and where
+
+
+class Connection(ABC):
+    """Threads may share it. Subclasses carry the frames, and call `_deliver` with each reply."""
+
+    description: ServerDescription
+
+    def __init__(self) -> None:
+        self.on_close = ExitStack()
+        self.loads: dict[int, tuple[Load, Executable]] = {}
+        self.delivering_thread = 0
+        self._lock = threading.Lock()
+        self._pending: dict[int, Pending] = {}
+        self._queued_bytes = 0
+        self._last_id = 0
+        self._closed: str | None = None  # why
+        self._closing = threading.RLock()
+        # Finalisers run anywhere, even inside the lock, so they use only these two.
+        self._garbage: deque[Handle | int] = deque()
+        self._wake_ups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._next_deadline = math.inf
+
+    def send(self, pending: Pending, *, detach: bool = False) -> None:
+        """With `detach`, the caller may change the request's tensors as soon as this returns."""
+        self.check_open()
+        if self._garbage:
+            self.flush_releases()
+        if pending.payload is not None:
+            self.check_size(pending.size, self._queued_bytes)
+            self._stage(pending, detach)
+        request = pending.frame.requests[0]
+        with self._lock:
+            self.check_open()
+            self._last_id = pending.id = request.id = self._last_id + 1
+            self._pending[pending.id] = pending
+            self._queued_bytes += pending.size
+            if pending.deadline < self._next_deadline:
+                self._next_deadline = pending.deadline
+                self._wake_ups.put(True)
+            self._transmit(pending)
+
+    def cancel(self, pending: Pending, reason: Error) -> None:
+        """Fail the waiter now, and stop the request wherever it has got to."""
+        if self._closed:
+            return
+        with self._lock:
+            if self._pending.get(pending.id) is not pending or pending.stopped is not None:
+                return
+            pending.stopped, pending.deadline = reason, math.inf
+            self._transmit_cancel(pending)
+        if pending.waiter is not None:
+            pending.waiter.fail(reason)
+
+    def grant(self, pending: Pending, total: int) -> None:
+        """Let a stream send `total` values in all."""
+        if not self._closed:
+            with self._lock:
+                pending.credit = total
+                if pending.id in self._pending:
+                    self._transmit_credit(pending)
+
+    def release_soon(self, garbage: Handle | int) -> None:
+        """Let go of a handle or a machine. A finaliser may call this."""
+        self._garbage.append(garbage)
+        if len(self._garbage) == 1:
+            self._wake_ups.put(True)
+
+    def cancel_soon(self, pending: Pending) -> None:
+        """Make a request time out now. A finaliser may call this."""
+        pending.deadline = self._next_deadline = 0.0
+        self._wake_ups.put(True)
+
+    def flush_releases(self) -> None:
+        frame = ClientFrame()
+        release = frame.requests.add().release
+        with suppress(IndexError):
+            while True:
+                if isinstance(garbage := self._garbage.popleft(), int):
+                    self.loads.pop(garbage, None)
+                    release.machines.append(garbage)
+                else:
+                    release.handles.append(garbage)
+        if (release.machines or release.handles) and not self._closed and self._has_session():
+            with suppress(Unavailable):
+                self.send(Pending(frame, None, None))
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise Unavailable(self._closed)
+
+    def check_may_wait(self) -> None:
+        if self.delivering_thread == threading.get_ident():
+            raise InvalidArgument("a future's callback cannot wait for its session; use submit")
+
+    def check_size(self, size: int, queued: int = 0) -> None:
+        """Refuse before the transfer what the server would refuse."""
+        if (limit := self.description.limits.max_session_memory) and queued + size > limit:
+            behind = f", after {queued:,} that are queued," if queued else ""
+            raise ResourceExhausted(
+                f"{size:,} bytes{behind} pass the session's limit of {limit:,} "
+                "(--max-session-memory)"
+            )
+
+    def close_soon(self) -> None:
+        """A finaliser may call this."""
+        self._wake_ups.put(False)
+
+    def close(self) -> None:
+        if self not in _open_connections:
+            return
+        with self._closing:
+            with self._lock:
+                was_closed, self._closed = self._closed, "the session is closed"
+            if not was_closed:
+                self._wake_ups.put(False)
+                with self.on_close:
+                    self._shut_down()
+                    self._fail_pending(Unavailable("the session was closed"), lambda p: True)
+                self.loads.clear()
+                _open_connections.discard(self)
+
+    @abstractmethod
+    def upload(self, executable: Executable, progress: Progress | None = None) -> bool:
+        """Make the executable's blobs available, and say whether any were missing."""
+
+    @abstractmethod
+    def _stage(self, pending: Pending, detach: bool) -> None:
+        """Make whatever copy of the payload is needed. The lock is not held."""
+
+    @abstractmethod
+    def _transmit(self, pending: Pending) -> None:
+        """The lock is held here, and in the next two."""
+
+    @abstractmethod
+    def _transmit_cancel(self, pending: Pending) -> None: ...
+
+    @abstractmethod
+    def _transmit_credit(self, pending: Pending) -> None: ...
+
+    @abstractmethod
+    def _shut_down(self) -> None: ...
+
+    def _has_session(self) -> bool:
+        return True
+
+    def _forget(self, pending: Pending) -> None:
+        """The lock is held."""
+        del self._pending[pending.id]
+        self._queued_bytes -= pending.size
+        pending.payload = None
+
+    def _start(self) -> None:
+        _open_connections.add(self)
+        threading.Thread(target=self._keep_house, name="farcall timers", daemon=True).start()
+
+    def _deliver(self, reply: Reply, payload: memoryview | None) -> None:
+        with self._lock:
+            pending = self._pending.get(reply.id)
+            if pending is None:
+                return
+            waiter = pending.waiter
+            if not reply.more:
+                self._forget(pending)
+                pending.waiter = None
+        # Even after a cancel: the handles in the reply are then released by being collected.
+        if waiter is not None:
+            self.delivering_thread = threading.get_ident()
+            waiter.take(reply, payload)
+            self.delivering_thread = 0
+
+    def _fail_pending(self, error: Error, which: Callable[[Pending], bool]) -> None:
+        with self._lock:
+            failed = [pending for pending in self._pending.values() if which(pending)]
+            for pending in failed:
+                self._forget(pending)
+        for pending in failed:
+            waiter, pending.waiter = pending.waiter, None
+            if waiter is not None:
+                waiter.fail(type(error)(*error.args))
+
+    def _keep_house(self) -> None:
+        release_at = math.inf
+        while True:
+            now = time.monotonic()
+            if self._next_deadline <= now:
+                self._expire(now)
+            if release_at <= now:
+                self.flush_releases()
+                release_at = math.inf
+            if self._garbage:
+                release_at = min(release_at, now + _RELEASE_DELAY)
+            sleep = max(min(self._next_deadline, release_at) - now, _SHORTEST_SLEEP)
+            with suppress(queue.Empty):
+                if not self._wake_ups.get(timeout=min(sleep, threading.TIMEOUT_MAX)):
+                    return self.close()
+
+    def _expire(self, now: float) -> None:
+        with self._lock:
+            self._next_deadline = math.inf
+            timed = [pending for pending in self._pending.values() if pending.deadline < math.inf]
+            later = (pending.deadline for pending in timed if pending.deadline > now)
+            self._next_deadline = min([self._next_deadline, *later])
+        for pending in timed:
+            if pending.deadline <= now:
+                seconds = pending.frame.requests[0].timeout
+                self.cancel(pending, Timeout(f"the call did not finish within {seconds:g} s"))
+
+
+@atexit.register
+def _close_all() -> None:
+    for connection in list(_open_connections):
+        connection.close()
+
+
+def _disown_all() -> None:
+    """A forked child has the parent's sockets, but none of the threads that serve them."""
+    for connection in _open_connections:
+        connection._closed = "a session cannot be used in a process forked from its own"
+    _open_connections.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

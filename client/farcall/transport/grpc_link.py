@@ -1,0 +1,155 @@
+"""A session's frames over a gRPC stream."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import grpc
+import numpy as np
+
+from farcall.transport.channels import Endpoint, method_of, translated_errors
+from farcall.transport.connection import Pending
+from farcall_protos.v1.service_pb2 import CancelRequest
+from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Opened, Reply, ServerFrame
+from farcall_vm.errors import Unavailable
+from farcall_vm.wire.failures import error_from
+from farcall_vm.wire.frames import CHUNK_SIZE, COALESCE_SIZE, bare_chunk
+
+_ABANDON = ClientFrame(abandon=True).SerializeToString()
+_CANCEL_TIMEOUT = 10.0
+
+
+class SessionEnded(Exception):
+    """The server has said that the session is over, so there is nothing to resume."""
+
+
+def check_frame(frame: ServerFrame) -> None:
+    if frame.HasField("failure"):
+        raise SessionEnded(error_from(frame.failure.kind, frame.failure.message))
+
+
+class GrpcLink:
+    opened: Opened
+
+    def __init__(self, endpoint: Endpoint, greeting: ClientFrame, timeout: float) -> None:
+        self._endpoint = endpoint
+        self._outbox: queue.SimpleQueue[tuple[bytes, Pending | None] | None] = queue.SimpleQueue()
+        self._cancellations: list[Cancellation] = []
+        self._cancelling: grpc.Future[object] | None = None
+        self._cancel_lock = threading.RLock()
+        self.write(greeting)
+        with translated_errors(endpoint.address):
+            method = method_of(endpoint.channel, "Session", unparsed=True)
+            self._stream = method(self._outgoing(), metadata=endpoint.metadata)
+        timer = threading.Timer(timeout, self.close)
+        timer.start()
+        try:
+            with translated_errors(endpoint.address):
+                self.opened = ServerFrame.FromString(next(self._stream, b"")).opened
+            if not self.opened.session_id:
+                raise Unavailable(f"{endpoint.address} did not open a session")
+        except BaseException:
+            timed_out = self._stream.cancelled()
+            self.close()
+            if timed_out:
+                raise Unavailable(f"{endpoint.address} did not answer in {timeout:g} s") from None
+            raise
+        finally:
+            timer.cancel()
+
+    def write(self, frame: ClientFrame) -> None:
+        self._outbox.put((frame.SerializeToString(), None))
+
+    def write_request(self, pending: Pending) -> None:
+        if pending.payload is None:
+            self._outbox.put((pending.frame.SerializeToString(), None))
+        else:
+            pending.frame.requests[0].payload.size = pending.size
+            self._outbox.put((pending.frame.SerializeToString(), pending))
+
+    def write_cancel(self, cancellation: Cancellation) -> None:
+        """On the stream, which is sure to arrive, and beside it, which may arrive sooner."""
+        self.write(ClientFrame(cancellations=[cancellation]))
+        with self._cancel_lock:
+            self._cancellations.append(cancellation)
+            if self._cancelling is None:
+                self._send_cancellations()
+
+    def read(self, deliver: Callable[[Reply, memoryview | None, int], None]) -> None:
+        """Pass on each reply, with its payload and size, until the stream ends."""
+        with translated_errors(self._endpoint.address):
+            for data in self._stream:
+                frame = ServerFrame.FromString(data)
+                if not (replies := frame.replies):
+                    check_frame(frame)
+                for reply in replies:
+                    if reply.HasField("payload"):
+                        payload = self._read_payload(reply.payload.size, frame.chunk)
+                        deliver(reply, payload, len(payload))
+                        del payload
+                    else:
+                        deliver(reply, None, len(data) // len(replies))
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._stream.cancel()
+
+    def _read_payload(self, size: int, first_chunk: bytes) -> memoryview:
+        payload = np.empty(size, np.uint8).data
+        filled = len(first_chunk)
+        payload[:filled] = first_chunk
+        while filled < size:
+            data = next(self._stream, None)
+            if data is None:
+                raise Unavailable("the stream ended in the middle of a result")
+            if (chunk := bare_chunk(data)) is None:
+                check_frame(frame := ServerFrame.FromString(data))
+                chunk = memoryview(frame.chunk)
+            payload[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+        return payload
+
+    def _outgoing(self) -> Iterator[bytes]:
+        """Joins what has queued up: frames end to end are one valid frame."""
+        outbox = self._outbox
+        frames: list[bytes] = []
+        size = 0
+        while (entry := outbox.get()) is not None:
+            frame, pending = entry
+            frames.append(frame)
+            size += len(frame)
+            if pending is not None:
+                yield from _with_payload(b"".join(frames), pending)
+            elif outbox.empty() or size >= COALESCE_SIZE:
+                yield b"".join(frames)
+            else:
+                continue
+            frames, size = [], 0
+            del entry, pending
+
+    def _send_cancellations(self, finished: object = None) -> None:
+        """One call at a time carries all that have gathered."""
+        with self._cancel_lock, suppress(Unavailable), translated_errors(self._endpoint.address):
+            batch, self._cancellations, self._cancelling = self._cancellations, [], None
+            if batch and not self._stream.done():
+                self._cancelling = call = method_of(self._endpoint.urgent_channel, "Cancel").future(
+                    CancelRequest(session_id=self.opened.session_id, cancellations=batch),
+                    metadata=self._endpoint.metadata,
+                    timeout=_CANCEL_TIMEOUT,
+                )
+                call.add_done_callback(self._send_cancellations)
+
+
+def _with_payload(head: bytes, pending: Pending) -> Iterator[bytes]:
+    payload = pending.payload
+    if payload is not None and payload.size <= CHUNK_SIZE:
+        yield b"".join([head, *payload.chunk_frames()])
+        return
+    yield head
+    for frame in payload.chunk_frames() if payload is not None else [b""]:
+        # Without its payload, it has been refused already.
+        if pending.stopped is not None or pending.payload is None:
+            yield _ABANDON
+            return
+        yield frame

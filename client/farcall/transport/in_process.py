@@ -1,0 +1,103 @@
+"""A session that runs on a thread of this process."""
+
+import queue
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from farcall.transport.connection import Connection, Pending, Progress
+from farcall_protos.v1.session_pb2 import ServerDescription, ServerFrame, ServerLimits
+from farcall_vm import __version__
+from farcall_vm.bytecode.blobs import Blob
+from farcall_vm.bytecode.executable import Executable
+from farcall_vm.engines.base import EngineOptions
+from farcall_vm.errors import Cancelled, NotFound
+from farcall_vm.limits import DEFAULT_LIMITS
+from farcall_vm.runtime.executor import Executor
+from farcall_vm.runtime.surroundings import Surroundings
+from farcall_vm.runtime.workspace import Workspace
+from farcall_vm.target.messages import target_to_proto
+from farcall_vm.target.target import Target
+from farcall_vm.wire.frames import PROTOCOL_VERSION
+from farcall_vm.wire.tensors import Payload
+
+# A kernel that ignores being stopped is left to finish on its own.
+_STOP_WAIT = 2.0
+
+
+class InProcessConnection(Connection):
+    """Values take the same form as on the wire, so that both kinds of session behave alike."""
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        super().__init__()
+        self.description = ServerDescription(
+            protocol_version=PROTOCOL_VERSION,
+            farcall_version=__version__,
+            targets=map(target_to_proto, targets),
+            limits=ServerLimits(max_nesting=DEFAULT_LIMITS.max_nesting),
+        )
+        self._executables: weakref.WeakValueDictionary[int, Executable]
+        self._executables = weakref.WeakValueDictionary()
+        workspace = Workspace(
+            targets,
+            self._find_blob,
+            limits=DEFAULT_LIMITS,
+            # It is the caller's own process, which may run whatever the caller loads.
+            options=EngineOptions(allow_native=True),
+            surroundings=Surroundings(),
+            generation=secrets.randbits(64),
+            lost={},
+        )
+        self._executor = Executor(workspace, self._take_frame)
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="farcall session", daemon=True)
+        self._thread.start()
+        self._start()
+
+    def upload(self, executable: Executable, progress: Progress | None = None) -> bool:
+        self._executables[id(executable)] = executable
+        return False
+
+    def _find_blob(self, digest: str) -> Blob:
+        for reference in self._executables.valuerefs():
+            if (executable := reference()) and (blob := executable.blobs().get(digest)):
+                return blob
+        raise NotFound(f"blob {digest} belongs to no loaded executable")
+
+    def _stage(self, pending: Pending, detach: bool) -> None:
+        assert pending.payload is not None
+        pending.payload = Payload.of(pending.payload.to_buffer())
+
+    def _transmit(self, pending: Pending) -> None:
+        payload = pending.payload.parts[0][1].data if pending.payload else None
+        self._inbox.put(partial(self._executor.submit, pending.frame.requests[0], payload))
+
+    def _transmit_cancel(self, pending: Pending) -> None:
+        assert pending.stopped is not None
+        self._executor.cancel(pending.id, type(pending.stopped)(*pending.stopped.args))
+        self._transmit_credit(pending)
+
+    def _transmit_credit(self, pending: Pending) -> None:
+        self._inbox.put(partial(self._executor.wake, pending.id, pending.credit))
+
+    def _shut_down(self) -> None:
+        self._fail_pending(Cancelled("the session was closed"), lambda pending: True)
+        self._inbox.put(None)
+        self._executor.cancel_all(Cancelled("the session was closed"))
+        if self._thread is not threading.current_thread():
+            self._thread.join(_STOP_WAIT)
+
+    def _run(self) -> None:
+        executor = self._executor
+        while not self._closed:
+            if executor.ready and self._inbox.empty():
+                executor.step()
+            elif (order := self._inbox.get()) is not None:
+                order()
+                del order
+        executor.clear()
+
+    def _take_frame(self, frame: ServerFrame, payload: Payload | None) -> None:
+        self._deliver(frame.replies[0], payload.to_buffer() if payload and payload.parts else None)
