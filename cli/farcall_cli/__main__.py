@@ -1,0 +1,3 @@
+from farcall_cli.main import main
+
+main()
