@@ -1,6 +1,11 @@
 import os
+import runpy
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+import farcall
+from tests.support.servers import PLUGIN, Server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -14,3 +19,31 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server():
+    """Shared by all tests, with default settings and tests/support/plugin.py."""
+    with Server() as running:
+        yield running
+
+
+@pytest.fixture(params=["grpc", "shared memory"])
+def remote(request, server):
+    """A session on the shared server, over each transport."""
+    with server.connect(shared_memory=request.param == "shared memory") as session:
+        assert session.shares_memory == (request.param == "shared memory")
+        yield session
+
+
+@pytest.fixture(params=["local", "grpc", "shared memory"])
+def session(request):
+    """Each kind of session."""
+    if request.param == "local":
+        runpy.run_path(PLUGIN)
+        opened = farcall.local()
+    else:
+        server = request.getfixturevalue("server")
+        opened = server.connect(shared_memory=request.param == "shared memory")
+    with opened:
+        yield opened
