@@ -1,5 +1,6 @@
 """Running, stopping and profiling an ONNX Runtime session, on any execution provider."""
 
+import re
 import tempfile
 import time
 from abc import abstractmethod
@@ -16,7 +17,10 @@ from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.engines.graphs.kernel import GraphKernel, engine_failure
 from farcall_vm.engines.ort.profiler import Run, report_operators
 from farcall_vm.engines.ort.sessions import open_session, plain_message, session_options
-from farcall_vm.errors import Error
+from farcall_vm.errors import Error, ExecutionError, InvalidArgument
+
+# A signature does not describe a map's entries, so it is the engine that refuses wrong ones.
+_WRONG_INPUT = re.compile("Unexpected (input data|key|value) type")
 
 
 class OrtKernel(GraphKernel):
@@ -54,7 +58,7 @@ class OrtKernel(GraphKernel):
         except (Error, MemoryError):
             raise
         except Exception as error:
-            raise context.stopped or engine_failure(plain_message(error)) from None
+            raise context.stopped or _failure(error) from None
         finally:
             context.interrupt = None
             if self._profiled_runs is not None:
@@ -79,3 +83,10 @@ class OrtKernel(GraphKernel):
                 self._profiled_session = self._profiled_runs = None
                 trace = Path(twin.end_profiling())
             report_operators(trace, runs)
+
+
+def _failure(error: Exception) -> Error:
+    message = plain_message(error)
+    return engine_failure(
+        message, InvalidArgument if _WRONG_INPUT.match(message) else ExecutionError
+    )

@@ -13,7 +13,7 @@ from farcall_vm.bytecode.signature import Signature
 from farcall_vm.dtypes import STRING, Array
 from farcall_vm.engines.graphs.kernel import as_text, is_extended
 from farcall_vm.engines.graphs.structure import element_bits, element_dtype
-from farcall_vm.errors import InvalidExecutable
+from farcall_vm.errors import InvalidArgument, InvalidExecutable
 
 
 def needs_ort_values(name: str, signature: Signature) -> bool:
@@ -35,6 +35,10 @@ def to_engine(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_engine(item) for item in value]
     if isinstance(value, dict):
+        if not value or any(np.ndim(item) for item in value.values()):
+            raise InvalidArgument(
+                "an ONNX map holds one or more entries, each a number or a string"
+            )
         return {key: np.asarray(item).item() for key, item in value.items()}
     array = np.asarray(value)
     if array.dtype == STRING:
