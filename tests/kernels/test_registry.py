@@ -1,3 +1,4 @@
+import inspect
 import re
 from pathlib import Path
 
@@ -17,10 +18,14 @@ def empty_registry(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
 
 
+def plain(signature):
+    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return inspect.Signature(parameters)
+
+
 def test_names_and_parameter_orders_are_frozen():
     """Saved executables depend on these. Add lines, or parameters at the end, and change none."""
-    current = [f"{name}{LIBRARY[name].signature}" for name in sorted(LIBRARY)]
-    current = [re.sub(r": [^,=)]+(\[.*?\])? ?| -> .*|(?<==) ", "", line) for line in current]
+    current = [f"{name}{plain(LIBRARY[name].signature)}" for name in sorted(LIBRARY)]
     assert current == (HERE / "frozen_kernels.txt").read_text().splitlines()
 
 

@@ -74,10 +74,10 @@ def test_deep_and_cyclic_values_do_not_crash():
     deep = np.zeros(1)
     for _ in range(50_000):
         deep = (deep,)
-    assert call("op.snapshot", deep) is not deep
+    assert call("op.own", deep, True, True) is not deep
     with pytest.raises(Error):
         call("op.getitem", {1: 2}, deep)
     cycle = []
     cycle.append(cycle)
     with pytest.raises(InvalidArgument, match="contains itself"):
-        call("op.snapshot", cycle)
+        call("op.own", cycle, True, True)

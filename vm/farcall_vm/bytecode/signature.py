@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, TypeAlias
 
@@ -138,6 +138,16 @@ def bind(
         return list(args)
     name = info.name
     return [spec.accept(value, name) for spec, value in zip(signature.inputs, args)]  # noqa: B905
+
+
+def after_captured(
+    count: int, info: VMFuncInfo, signature: Signature | None
+) -> tuple[VMFuncInfo, Signature | None]:
+    """The parameters that a closure leaves to its caller."""
+    if info.num_args < 0:
+        return info, None
+    rest = replace(info, num_args=info.num_args - count, param_names=info.param_names[count:])
+    return rest, signature and replace(signature, inputs=signature.inputs[count:])
 
 
 def _arrange(

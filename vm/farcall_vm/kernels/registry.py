@@ -13,6 +13,8 @@ from farcall_vm.errors import InvalidArgument, NotFound
 from farcall_vm.kernels.declaring import Function
 from farcall_vm.kernels.library import LIBRARY
 
+# Function names are unique, so a script named "mean" calls that kernel as "packed.mean".
+QUALIFIER = "packed."
 _NAME = re.compile(r"\S{1,1024}")
 
 
@@ -64,6 +66,7 @@ def packed(name: str) -> PackedFunction:
 
 def find_packed(name: str, xp: Any) -> PackedFunction:
     """The function of that name for the array module `xp`: numpy or CuPy."""
+    name = _unqualified(name)
     if name in _registered:
         return _registered[name]
     if name not in LIBRARY:
@@ -78,7 +81,12 @@ def packed_names() -> list[str]:
 
 
 def is_packed(name: str) -> bool:
+    name = _unqualified(name)
     return name in _registered or name in LIBRARY
+
+
+def _unqualified(name: str) -> str:
+    return name if name in _registered else name.removeprefix(QUALIFIER)
 
 
 def packed_signature(name: str) -> inspect.Signature | None:

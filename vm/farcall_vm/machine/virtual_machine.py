@@ -4,7 +4,6 @@ import contextvars
 import reprlib
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from farcall_vm import engines
 from farcall_vm.bytecode.executable import Executable, FuncKind, VMFuncInfo
 from farcall_vm.bytecode.instructions import Invoke, InvokePacked
-from farcall_vm.bytecode.signature import Signature, bind
+from farcall_vm.bytecode.signature import after_captured, bind
 from farcall_vm.bytecode.verifier import verify
 from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
@@ -154,7 +153,8 @@ class VirtualMachine:
                 raise InvalidArgument("the closure was made by another loaded executable")
             index, captured = function.func_index, rebuild(function.captured, frozen)
             info = executable.functions[index]
-            args = bind(*_after(len(captured), info, executable), args, kwargs)
+            signature = executable.signatures.get(info.name)
+            args = bind(*after_captured(len(captured), info, signature), args, kwargs)
 
         entry, lease = program.entries[index], None
         if entry.name == YIELD and (count := len(captured) + len(args)) != entry.num_args:
@@ -254,14 +254,3 @@ def _check_yields(executable: Executable, index: int) -> None:
             and instruction.num_args != 1
         ):
             raise InvalidExecutable(f"{YIELD} must be called by Invoke, with one argument")
-
-
-def _after(
-    captured: int, info: VMFuncInfo, executable: Executable
-) -> tuple[VMFuncInfo, Signature | None]:
-    """The parameters that a closure leaves to its caller."""
-    signature = executable.signatures.get(info.name)
-    if info.num_args < 0:
-        return info, None
-    rest = replace(info, num_args=info.num_args - captured, param_names=info.param_names[captured:])
-    return rest, signature and replace(signature, inputs=signature.inputs[captured:])

@@ -6,6 +6,7 @@ callback or strides, and none returns memory that it has not written.
 
 from farcall_vm.kernels.declaring import LIBRARY
 from farcall_vm.kernels.library import (
+    calling,
     containers,
     control,
     creation,
@@ -18,6 +19,7 @@ from farcall_vm.kernels.library import (
 
 __all__ = [
     "LIBRARY",
+    "calling",
     "containers",
     "control",
     "creation",

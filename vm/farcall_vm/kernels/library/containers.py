@@ -1,6 +1,7 @@
 """Tuples, lists and indexing, as Python has them."""
 
 import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,9 @@ def unpack(values: Any, count: int, star: int | None = None) -> tuple[Any, ...]:
     return (*rest[:star], rest[star:end], *rest[end:])
 
 
+value_kernel("op.delitem", lambda items, key: ..., writes=0)(list.__delitem__)
+value_kernel("op.count", lambda items, item: ...)(operator.countOf)
+value_kernel("op.index", lambda items, item: ...)(operator.indexOf)
 value_kernel("op.append", lambda items, item: ..., writes=0)(list.append)
 value_kernel("op.extend", lambda items, iterable: ..., writes=0)(list.extend)
 value_kernel("op.insert", lambda items, index, item: ..., writes=0)(list.insert)
@@ -100,8 +104,9 @@ def sort(value: Any, axis: Any = -1) -> None:
 
 
 @value_kernel("op.item")
-def item(tensor: Any) -> Any:
-    return _receiver(tensor, "item").item()
+def item(tensor: Any, index: Any = None) -> Any:
+    tensor = _receiver(tensor, "item")
+    return tensor.item() if index is None else tensor.item(index)
 
 
 @value_kernel("op.tolist", shares="holder")

@@ -34,40 +34,27 @@ def next_item(iterator: Iterator[Any]) -> Any:
     return next(iterator, ABSENT)
 
 
-class Cell:
-    """A variable that a function shares with those nested in it."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: object) -> None:
-        self.value = value
+@value_kernel("op.zip", shares="holder")
+def zip_all(columns: Any, strict: bool = False) -> list[Any]:
+    # A list, since advancing deeply nested lazy iterators would overflow the C stack.
+    return list(zip(*columns, strict=strict))
 
 
-value_kernel("op.cell", shares="holder")(Cell)
-# The slot's descriptor refuses anything but a Cell.
-_SLOT = vars(Cell)["value"]
+@value_kernel("op.cell", shares="holder")
+def make_cell(value: object) -> list[object]:
+    """A variable that nested functions share. As a list, it is copied when it leaves a call."""
+    return [value]
 
 
 @value_kernel("op.cell_get", shares="any")
-def cell_get(cell: Cell, name: str) -> object:
-    value = _SLOT.__get__(cell)
-    check_bound(value, name)
-    return value
+def cell_get(cell: list[object], name: str) -> object:
+    check_bound(cell[0], name)
+    return cell[0]
 
 
-value_kernel("op.cell_set", lambda cell, value: ..., writes=0)(_SLOT.__set__)
-
-
-@value_kernel("op.spread", shares="holder")
-def spread(values: tuple[Any, ...], count: int, defaults: tuple[Any, ...], callee: str) -> Any:
-    """Exactly `count` arguments, the missing ones taken from the end of `defaults`."""
-    missing = count - len(values)
-    if not 0 <= missing <= len(defaults):
-        wanted = f"{count - len(defaults)} to {count}" if defaults else count
-        raise InvalidArgument(
-            f"{to_text(callee)} takes {wanted} positional arguments here, got {len(values)}"
-        )
-    return (*values, *defaults[len(defaults) - missing :])
+@value_kernel("op.cell_set", writes=0)
+def cell_set(cell: list[object], value: object) -> None:
+    list.__setitem__(cell, 0, value)
 
 
 @value_kernel("op.raise")
@@ -135,19 +122,13 @@ def _is_writable(array: Any) -> bool:
     return bool(getattr(array.flags, "writeable", True))  # CuPy has no such flag
 
 
-@value_kernel("op.snapshot")
-def snapshot(value: Any) -> Any:
-    """A deep copy."""
-    return map_arrays(value, _copy)
-
-
 @value_kernel("op.own", shares="any")
 def own(value: Any, itself: bool, members: bool) -> Any:
     """A value whose own memory, or whose members' memory, the program may write to."""
     if is_array(value):
         return _copy(value) if itself else value
     if members:
-        return snapshot(value)
+        return map_arrays(value, _copy)
     return value.copy() if itself and type(value) is list else value
 
 

@@ -48,9 +48,15 @@ def arange(xp: Any, start: Any, stop: Any = None, step: Any = None, dtype: Any =
 
 
 @tensor_kernel("astype")
-def astype(xp: Any, x: Any, dtype: Any, *, casting: str = "unsafe") -> Any:
+def astype(xp: Any, x: Any, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Any:
     x = x if isinstance(x, np.generic) else xp.asarray(x)
-    return x.astype(dtype) if casting == "unsafe" else x.astype(dtype, casting=casting)
+    options = {} if casting == "unsafe" else {"casting": casting}
+    return x.astype(dtype, copy=copy, **options)
+
+
+@tensor_kernel("dtype", outputs=0)
+def named_dtype(xp: Any, dtype: Any) -> Any:
+    return dtype
 
 
 @tensor_kernel("cast", shares="view")

@@ -4,6 +4,8 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
 from farcall_vm.kernels.declaring import Function, Sharing, value_kernel
 
@@ -65,6 +67,34 @@ for _name in _ARITHMETIC.split():
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _binary(_name, None, "new")
+
+# Below this, new memory costs less than the checks for reusing old.
+_REUSE_BYTES = 1 << 16
+
+
+def _overwriting(name: str) -> None:
+    """`a op b`, in the memory of `a` where the result would have its dtype, shape and layout."""
+    plain, in_place = getattr(operator, name), getattr(operator, f"i{name}")
+
+    def over(a: Any, b: Any) -> Any:
+        if type(a) is np.ndarray and a.nbytes >= _REUSE_BYTES and _absorbs(a, b):
+            return in_place(a, b)
+        return plain(a, b)
+
+    value_kernel(f"op.{name}_over", shares="holder", writes=0)(over)
+
+
+def _absorbs(a: Any, b: Any) -> bool:
+    if not (a.dtype.kind == "f" and a.flags.c_contiguous and a.flags.writeable):
+        return False
+    if isinstance(b, np.ndarray | np.generic):
+        sizes = zip(reversed(a.shape), reversed(b.shape), strict=False)
+        return b.dtype == a.dtype and b.ndim <= a.ndim and all(n in (m, 1) for m, n in sizes)
+    return isinstance(b, int | float)
+
+
+for _name in ("add", "sub", "mul", "truediv"):
+    _overwriting(_name)
 
 _UNARY: dict[str, Function] = {
     "neg": operator.neg,

@@ -1,0 +1,60 @@
+"""Matching arguments to parameters, where a script can only do so when it runs."""
+
+from typing import Any
+
+from farcall_vm.bytecode.signature import ValueSpec, after_captured, bind
+from farcall_vm.errors import ExecutionError, InvalidArgument
+from farcall_vm.kernels.declaring import LIBRARY, value_kernel
+from farcall_vm.objects.values import Closure
+
+
+@value_kernel("op.bind")
+def bind_closure(
+    function: Any, args: tuple[Any, ...], names: tuple[str, ...], values: tuple[Any, ...]
+) -> Closure:
+    """A closure that has captured all its arguments. A parameter "*name" takes the spare ones."""
+    if type(function) is not Closure:
+        raise ExecutionError(f"TypeError: a value of type {type(function).__name__} is no function")
+    if not all(type(name) is str for name in names):
+        raise InvalidArgument("keywords are strings")
+    keywords = dict(zip(names, values, strict=True))
+    executable = function.machine.executable  # type: ignore[attr-defined]
+    info = executable.functions[function.func_index]
+    if keywords and info.num_args < 0 and info.name in LIBRARY:
+        bound = LIBRARY[info.name].signature.bind(*args, **keywords)
+        bound.apply_defaults()
+        args = tuple(bound.arguments.values())
+    else:
+        signature = executable.signatures.get(info.name)
+        if function.captured:
+            info, signature = after_captured(len(function.captured), info, signature)
+        for position, name in enumerate(info.param_names):
+            if name.startswith("*"):
+                args, keywords[name] = args[:position], tuple(args[position:])
+        args = tuple(bind(info, signature, args, keywords))
+    return Closure(function.machine, function.func_index, function.captured + args)
+
+
+@value_kernel("op.sole", shares="any")
+def sole(items: tuple[Any, ...]) -> Any:
+    """For `f(*items)`, where f takes either one sequence or its items."""
+    return items[0] if len(items) == 1 else items
+
+
+@value_kernel("op.accept", shares="view")
+def accept(value: Any, function: str, name: str, dtype: Any, shape: Any, optional: bool) -> Any:
+    """Check and convert the argument of a linked function, as a call from outside does."""
+    return ValueSpec(name, "tensor", dtype, shape, optional).accept(value, function)
+
+
+@value_kernel("op.check_dimension")
+def check_dimension(name: str, tensors: Any, places: tuple[tuple[str, int], ...]) -> None:
+    """Each tensor's place is its parameter's name and an axis. All those sizes must be equal."""
+    sizes = [
+        (parameter, tensor.shape[axis])
+        for tensor, (parameter, axis) in zip(tensors, places, strict=True)
+        if tensor is not None
+    ]
+    if any(size != sizes[0][1] for _, size in sizes):
+        found = " and ".join(f"{size} in {parameter}" for parameter, size in sizes)
+        raise InvalidArgument(f"the dimension {name} must have one size, but is {found}")

@@ -1,0 +1,6 @@
+"""The compiler from a subset of Python to bytecode.
+
+`source` finds a function's syntax tree. `statements`, `expressions`, `loops` and `calls` turn it
+into the operations of `ir`, through a `Body`. `writes` decides which arguments need copies, and
+`lowering` frees dead registers and emits instructions. `program` drives them all.
+"""

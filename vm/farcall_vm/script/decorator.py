@@ -1,0 +1,60 @@
+"""`script`, and the executable that it makes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any, overload
+
+from farcall_vm.bytecode.executable import Executable
+from farcall_vm.bytecode.signature import ValueSpec
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.script.inputs import Inputs, read_inputs
+from farcall_vm.script.program import Program
+from farcall_vm.script.source import NotDefinedYet
+
+
+class _Waiting(Executable):
+    """A script that names something defined further down. It is compiled when first used."""
+
+    _waiting: tuple[FunctionType, Mapping[str, ValueSpec]] | None
+
+    def __init__(self, function: FunctionType, inputs: Mapping[str, ValueSpec]) -> None:
+        vars(self)["_waiting"] = function, inputs
+
+    def __getattribute__(self, name: str) -> Any:
+        state = super().__getattribute__("__dict__")
+        if name in _FIELDS and state["_waiting"]:
+            state.update(vars(Program(*state["_waiting"]).build()), _waiting=None)
+        return super().__getattribute__(name)
+
+
+_FIELDS = frozenset(field.name for field in dataclasses.fields(Executable))
+
+
+@overload
+def script(function: Callable[..., Any], /, *, inputs: Inputs | None = None) -> Executable: ...
+@overload
+def script(*, inputs: Inputs | None = None) -> Callable[[Callable[..., Any]], Executable]: ...
+def script(function: Callable[..., Any] | None = None, /, *, inputs: Inputs | None = None) -> Any:
+    """Compile a Python function to an executable. `__wrapped__` stays the plain function.
+
+    `inputs` declares dtypes and shapes, by parameter name or position: {"x": "float32[batch, 3]"}.
+    """
+    if function is None:
+        return functools.partial(script, inputs=inputs)
+    if not isinstance(function, FunctionType):
+        raise InvalidArgument(
+            f"script takes a function made by def or lambda, not a {type(function).__name__}"
+        )
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    specs = read_inputs(function.__name__, names, inputs)
+    try:
+        executable = Program(function, specs).build()
+    except NotDefinedYet:
+        executable = _Waiting(function, specs)
+    vars(executable).update(
+        {name: getattr(function, name) for name in ("__name__", "__doc__")}, __wrapped__=function
+    )
+    return executable

@@ -1,0 +1,66 @@
+"""Calls of other executables, which are linked in once however often they are called."""
+
+from collections.abc import Mapping, Sequence
+from types import FunctionType
+
+from farcall_vm.bytecode.executable import Executable, FuncKind, VMFuncInfo
+from farcall_vm.bytecode.signature import NO_DEFAULT, Signature, ValueSpec, bind
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.script.body import Body
+from farcall_vm.script.captures import dtype_text
+from farcall_vm.script.ir import Known, Operand
+
+
+def waiting_source(callee: object) -> tuple[FunctionType, Mapping[str, ValueSpec]] | None:
+    """The function and inputs of a script that is not compiled yet, and so cannot be linked."""
+    return vars(callee).get("_waiting")
+
+
+def is_linked(callee: object) -> bool:
+    return isinstance(callee, Executable) and not waiting_source(callee)
+
+
+def streams(executable: Executable) -> bool:
+    return "vm.yield" in executable.function_indexes
+
+
+def entry_of(body: Body, executable: Executable) -> tuple[VMFuncInfo, Sequence[ValueSpec]]:
+    info = executable.functions[executable.function_indexes[executable.entry]]
+    if info.num_args < 0:
+        body.refuse(f"{info.name} does not say how many arguments it takes, so it takes no *tuple")
+    if signature := executable.signatures.get(info.name):
+        return info, signature.inputs
+    names = info.param_names or [f"arg{position}" for position in range(info.num_args)]
+    return info, tuple(map(ValueSpec, names))
+
+
+def call(
+    body: Body, executable: Executable, args: Sequence[Operand], keywords: Mapping[str, Operand]
+) -> int:
+    """Call the default entry, with the conversions and copies that calling it from Python makes."""
+    index = body.program.builder.link(executable)
+    if executable.functions[executable.function_indexes[executable.entry]].num_args < 0:
+        if keywords:
+            body.refuse(f"{executable.entry} takes its arguments by position only")
+        return body.produce("linked", args, index)
+    info, specs = entry_of(body, executable)
+    open_specs = [
+        ValueSpec(s.name, default=Known(s.default, s.name) if s.has_default else NO_DEFAULT)
+        for s in specs
+    ]
+    try:
+        operands = bind(info, Signature(tuple(open_specs)), args, keywords)
+    except InvalidArgument as error:
+        body.refuse(str(error))
+    if info.kind is not FuncKind.VM_FUNC:  # A compiled kernel checks its own arguments.
+        return body.produce("linked", operands, index)
+    for position, spec in enumerate(specs):
+        if spec.kind == "tensor":
+            dtype = None if spec.dtype is None else dtype_text(body, spec.dtype)
+            optional = spec.optional or spec.default is None
+            declared = map(Known, (info.name, spec.name, dtype, spec.shape, optional))
+            operands[position] = body.kernel("op.accept", operands[position], *declared)
+    result = body.produce("linked", operands, index)
+    result = body.kernel("op.detach", result, body.produce("tuple", operands))
+    body.emit("own", [result], (False, False), dst=result)
+    return result

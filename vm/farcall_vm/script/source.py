@@ -1,0 +1,101 @@
+"""Finding a function's syntax tree, and the values that it captures."""
+
+import ast
+import builtins
+import functools
+import inspect
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+
+from farcall_vm.bytecode.executable import SourceLine
+from farcall_vm.errors import InvalidExecutable
+from farcall_vm.script.scopes import Definition, bound_names
+
+
+class Refusal(InvalidExecutable):
+    """Python that a script cannot hold."""
+
+    def __init__(self, where: SourceLine, reason: str) -> None:
+        text = f"\n    {where.text}" if where.text else ""
+        super().__init__(f'File "{where.file}", line {where.line}: {reason}{text}')
+
+
+class NotDefinedYet(Refusal):
+    """A name that the code around the script binds further down."""
+
+
+@dataclass(frozen=True)
+class Source:
+    function: FunctionType
+    definition: Definition
+    module: ast.Module
+    lines: list[str]
+
+    def line(self, number: int) -> SourceLine:
+        return SourceLine(
+            self.function.__code__.co_filename, number, self.lines[number - 1].strip()
+        )
+
+    def captured(self, name: str) -> object:
+        """What the name means around the function. Raises KeyError if it means nothing yet."""
+        function = self.function
+        if name in function.__code__.co_freevars and function.__closure__:
+            try:
+                return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+            except ValueError:
+                raise KeyError(name) from None
+        if name in function.__globals__ or self.binds_later(name):
+            return function.__globals__[name]
+        return vars(builtins)[name]
+
+    def binds_later(self, name: str) -> bool:
+        """Whether the name will get a value once the code around the function has run on."""
+        later = (node for node in self.module.body if node.lineno >= self.definition.lineno)
+        return name in self.function.__code__.co_freevars or name in bound_names(list(later))
+
+
+def find_source(function: FunctionType) -> Source:
+    code = function.__code__
+    where = SourceLine(code.co_filename, code.co_firstlineno)
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise Refusal(where, f"{code.co_name} is an async function, which a script cannot be")
+    try:
+        # The whole file or notebook cell, since a function's own lines may not parse alone.
+        lines, _ = inspect.findsource(code)
+        module, definitions = _parse("".join(lines))
+    except (OSError, SyntaxError):
+        raise Refusal(
+            where,
+            f"the source of {code.co_name} cannot be read; define it in a file or a notebook cell",
+        ) from None
+    found = [d for d in definitions.get((code.co_name, code.co_firstlineno), ()) if _spans(d, code)]
+    if not found:
+        raise Refusal(where, f"the file has changed since {code.co_name} was defined; reload it")
+    return Source(function, found[-1], module, lines)
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(text: str) -> tuple[ast.Module, dict[tuple[str, int], list[Definition]]]:
+    """The tree, and its functions by name and first line, outermost first."""
+    module = ast.parse(text)
+    definitions: dict[tuple[str, int], list[Definition]] = {}
+    for node in ast.walk(module):
+        if isinstance(node, ast.FunctionDef):
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            definitions.setdefault((node.name, first), []).append(node)
+        elif isinstance(node, ast.Lambda):
+            definitions.setdefault(("<lambda>", node.lineno), []).append(node)
+    return module, definitions
+
+
+def _spans(definition: Definition, code: CodeType) -> bool:
+    """Whether the code was compiled from this definition, and not from another on its line."""
+    if isinstance(definition, ast.FunctionDef):
+        return True
+    body = definition.body
+    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+    return all(
+        start <= (line, column) and (end_line, end_column) <= end
+        for line, end_line, column, end_column in code.co_positions()
+        if line and end_line and column is not None and end_column
+    )

@@ -1,0 +1,220 @@
+"""Follows values to the places that change them.
+
+Arguments are read-only, so a script copies, on entry, each one that it may write to. That side
+errs towards copying. A write to a captured value is refused, and that side errs towards silence,
+which leaves numpy to refuse the write when it runs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from farcall_vm.kernels.library import LIBRARY
+from farcall_vm.script.flow import Block
+from farcall_vm.script.ir import Function, Op
+from farcall_vm.script.source import Refusal
+
+# An "own" operation, and whether its value's members are meant rather than the value itself.
+Origin = tuple[Op, bool]
+# A captured value's name, its sort, and the sorts of what indexing it again and again gives.
+Captured = tuple[str, tuple[str, ...]]
+
+# What these give may hold their operands' members, but never the operands or views of them.
+_JOINS = ("op.add", "op.mul", "op.iadd", "op.imul", "op.copy", "op.tolist")
+_STORES = ("op.setitem", "op.append", "op.extend", "op.insert")
+_SURE_VIEWS = ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "reshape", "ravel")
+
+
+class Value(NamedTuple):
+    """What a register may hold."""
+
+    itself: frozenset[Origin] = frozenset()  # it may be one of these, or a view of one
+    members: frozenset[Origin] = frozenset()  # it may contain these, at any depth
+    captured: frozenset[Captured] = frozenset()
+    lists: bool = False  # whether it may be or contain a list, where other values get stored
+
+    @property
+    def origins(self) -> frozenset[Origin]:
+        return self.itself | self.members
+
+
+_NOTHING = Value()
+
+
+def _join(values: Iterable[Value]) -> Value:
+    result = _NOTHING
+    for value in values:
+        if value != _NOTHING:
+            result = Value(*(a | b for a, b in zip(result, value, strict=True)))  # type: ignore[operator]
+    return result
+
+
+def _holder(values: Iterable[Value]) -> Value:
+    joined = _join(values)
+    return Value(members=joined.origins, lists=joined.lists)
+
+
+def plan_copies(functions: Mapping[Function, list[Block]]) -> None:
+    """Fill in the detail of every "own" operation."""
+    written = _Analysis(functions).run()
+    for op, _ in written:
+        op.detail = (op, False) in written, (op, True) in written
+
+
+class _Analysis:
+    def __init__(self, functions: Mapping[Function, list[Block]]) -> None:
+        self._functions = functions
+        ops = (op for blocks in functions.values() for block in blocks for op in block.ops)
+        self._closures = {op.detail for op in ops if op.kind == "closure"} & functions.keys()
+        # By place: a block's register, a function's result, a cell's Variable, or "stored".
+        self._facts: defaultdict[object, Value] = defaultdict(Value)
+        self._changed = True
+        self._written: set[Origin] = set()
+
+    def run(self) -> set[Origin]:
+        while self._changed:
+            self._changed = False
+            for function, blocks in self._functions.items():
+                for block in blocks:
+                    self._visit(function, block)
+        return self._written
+
+    def _add(self, place: object, value: Value) -> None:
+        if (joined := _join([self._facts[place], value])) != self._facts[place]:
+            self._facts[place], self._changed = joined, True
+
+    def _visit(self, function: Function, block: Block) -> None:
+        state = {register: self._facts[block, register] for register in block.live_in}
+        for op in block.ops:
+            args = [state[register] for register in op.args]
+            if op.kind == "return":
+                self._add(function, args[0]._replace(captured=frozenset()))
+            elif op.dst is not None:
+                state[op.dst] = self._result(op, args)
+        for successor in block.successors:
+            for register in successor.live_in:
+                self._add((successor, register), state[register])
+
+    def _result(self, op: Op, args: list[Value]) -> Value:
+        match op.kind:
+            case "own":
+                return Value(frozenset([(op, False)]), frozenset([(op, True)]), lists=True)
+            case "captured":
+                sorts = _sorts(op.detail.value)
+                return Value(captured=frozenset([(op.detail.name, sorts)] if sorts else []))
+            case "move":
+                return args[0]
+            case "tuple":
+                return _holder(args)
+            case "field":
+                return self._part(args[0])
+            case "linked":
+                return Value(lists=True)
+            case "closure" if op.detail in self._functions:
+                self._pass(op.detail, enumerate(args))
+            case "call":
+                return self._pass(op.detail, enumerate(args))
+            case "apply" if op.detail and args[1:]:
+                return self._pass(op.detail, enumerate(args[1:], op.detail.leading))
+            case "apply":
+                return self._apply_to_any(op.detail, args)
+            case "kernel":
+                return self._kernel(op, args)
+        return _NOTHING
+
+    def _pass(self, callee: Function, args: Iterable[tuple[int, Value]]) -> Value:
+        if callee in self._functions:
+            for register, value in args:
+                self._add((self._functions[callee][0], register), value)
+        return self._facts[callee]
+
+    def _apply_to_any(self, callee: Function | None, args: list[Value]) -> Value:
+        """A call whose arguments may go to any parameter. An unknown callee may be a kernel."""
+        anything = self._part(_holder(args))
+        results = [] if callee else [anything]
+        for function in [callee] if callee else self._closures:
+            registers = range(function.leading, len(function.signature.inputs))
+            results.append(self._pass(function, ((r, anything) for r in registers)))
+        return _join(results)
+
+    def _part(self, whole: Value) -> Value:
+        """A member or a view of the value."""
+        stored = self._facts["stored"].origins if whole.lists else frozenset()
+        return Value(whole.origins | stored, whole.members | stored, lists=whole.lists)
+
+    def _kernel(self, op: Op, args: list[Value]) -> Value:
+        name, kernel = op.detail, LIBRARY.get(op.detail)
+        if name in ("op.cell", "op.cell_set"):
+            self._add(op.about, args[-1])
+            return _NOTHING
+        if name == "op.cell_get":
+            return self._facts[op.about]
+        if kernel is None:  # a plugin, which may return what it was given
+            return self._part(_holder(args))._replace(lists=True)
+
+        result = _NOTHING
+        if name in _JOINS:
+            joined = _join(args)
+            result = Value(members=joined.members, lists=joined.lists)
+        elif kernel.shares == "holder":
+            result = _holder(args)
+            result = result._replace(lists=result.lists or name not in ("op.iter", "op.tuple"))
+        elif kernel.shares == "view" or (name == "astype" and args[3:]):  # with copy=
+            result = args[0]
+        elif kernel.shares == "any":
+            result = self._part(_join(args[:1] if name == "op.getitem" else args))
+            result = result._replace(lists=result.lists or "split" in name)
+        result = result._replace(captured=_still_captured(op, args[0] if args else _NOTHING))
+
+        if kernel.writes is not None and kernel.writes < len(args):
+            target = args[kernel.writes]
+            self._write(op, target)
+            if target.lists and name in _STORES:
+                self._add("stored", _holder(args[-1:]))
+            elif target.lists and name == "op.iadd":
+                self._add("stored", Value(members=args[1].members))
+            return _join([result, target._replace(captured=frozenset())])
+        return result
+
+    def _write(self, op: Op, target: Value) -> None:
+        self._written |= target.itself
+        for name, sorts in sorted(target.captured):
+            if sorts[0] != "tuple":
+                raise Refusal(
+                    op.source,
+                    f"this changes {name}, which a script captures as a constant; "
+                    "change a .copy() of it, or pass it as an argument",
+                )
+
+
+def _sorts(value: object) -> tuple[str, ...]:
+    """Empty for a value that cannot change."""
+    if isinstance(value, np.ndarray):
+        return ("array",) * max(value.ndim, 1)
+    if not isinstance(value, tuple | list):
+        return ()
+    inner = {_sorts(member)[:1] for member in value}
+    return (
+        "list" if isinstance(value, list) else "tuple",
+        *(inner.pop() if len(inner) == 1 else ()),
+    )
+
+
+def _still_captured(op: Op, source: Value) -> frozenset[Captured]:
+    """The captured values that a kernel's result is sure to be, or to be a view of."""
+    kept = set()
+    for name, sorts in source.captured:
+        is_array = sorts[0] == "array"
+        if op.detail in _SURE_VIEWS or op.about == "slice":
+            rest = sorts[:1] if is_array else ()
+        elif op.detail == "op.iter":
+            rest = ("tuple", *sorts[1:])
+        elif op.detail == "op.next" or op.about == "row":
+            rest = sorts[1:]
+        else:
+            rest = sorts[1:] if op.detail == "op.getitem" and not is_array else ()
+        if rest:
+            kept.add((name, rest))
+    return frozenset(kept)
