@@ -32,6 +32,7 @@ from farcall_vm.formats.loading import load
 from farcall_vm.importers.pytorch import from_torch
 from farcall_vm.kernels.registry import packed, register_func
 from farcall_vm.objects.values import ADT, ShapeTuple
+from farcall_vm.script.decorator import script
 from farcall_vm.target.target import Target
 
 __all__ = [
@@ -73,4 +74,5 @@ __all__ = [
     "local",
     "packed",
     "register_func",
+    "script",
 ]

@@ -24,7 +24,7 @@ class Block:
         live = self.live_out
         for op in reversed(self.ops):
             yield op, live
-            live.discard(op.dst)  # type: ignore[arg-type]
+            live.discard(op.dst)
             live.update(op.args)
         self.live_in = live
 

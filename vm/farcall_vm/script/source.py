@@ -81,7 +81,7 @@ def _parse(text: str) -> tuple[ast.Module, dict[tuple[str, int], list[Definition
     definitions: dict[tuple[str, int], list[Definition]] = {}
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in (node, *node.decorator_list))
+            first = (node.decorator_list[0] if node.decorator_list else node).lineno
             definitions.setdefault((node.name, first), []).append(node)
         elif isinstance(node, ast.Lambda):
             definitions.setdefault(("<lambda>", node.lineno), []).append(node)
