@@ -8,18 +8,20 @@ import psutil
 from farcall_protos.v1.session_pb2 import ServerLimits
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.limits import DEFAULT_LIMITS
+from farcall_vm.target.detect import usable_memory
 
 GIB = 1 << 30
 
 
 def _share_of_memory(fraction: float) -> int:
-    return int(psutil.virtual_memory().total * fraction)
+    return int(usable_memory(psutil.virtual_memory().total) * fraction)
 
 
 @dataclass(frozen=True)
 class Settings:
     host: str = "127.0.0.1"
     port: int = 9090
+    health_port: int | None = None
     targets: tuple[str, ...] = ("llvm",)
     store: Path | None = None
     plugins: tuple[str, ...] = ()

@@ -64,11 +64,29 @@ def test_completion_keeps_what_is_given():
 )
 def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, membership, files, cores):
     monkeypatch.setattr(detect.os, "sched_getaffinity", lambda _: range(16), raising=False)
+    write_groups(tmp_path, membership, files)
+    assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "memory"),
+    [
+        ("0::/", {"memory.max": "max"}, 1000),
+        ("0::/a/b", {"a/memory.max": "300", "a/b/memory.max": "400"}, 300),
+        ("5:memory:/docker/1", {"memory/memory.limit_in_bytes": "200"}, 200),
+        ("5:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, 1000),
+    ],
+)
+def test_memory_follows_the_limit(tmp_path, membership, files, memory):
+    write_groups(tmp_path, membership, files)
+    assert detect.usable_memory(1000, tmp_path) == memory
+
+
+def write_groups(root, membership, files):
     contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in {"proc/self/cgroup": membership, **contents}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text and text + "\n")
-    assert usable_cores(tmp_path) == cores
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text and text + "\n")
 
 
 @pytest.mark.parametrize(

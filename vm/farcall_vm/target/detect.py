@@ -54,19 +54,33 @@ def usable_cores(root: Path = Path("/")) -> int:
     return min([cores, *_quotas(root)])
 
 
+def usable_memory(installed: int, root: Path = Path("/")) -> int:
+    """The smaller of the installed memory and this process's control groups' limits, in bytes."""
+    limits = _group_settings(root, "memory", ["memory.limit_in_bytes"], "memory.max")
+    return min([installed, *(int(limit) for limit, *_ in limits)])
+
+
 def _quotas(root: Path) -> Iterator[int]:
+    settings = _group_settings(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], "cpu.max")
+    return (math.ceil(int(quota) / int(period)) for quota, period in settings)
+
+
+def _group_settings(
+    root: Path, controller: str, v1_files: list[str], v2_file: str
+) -> Iterator[list[str]]:
+    """The words in those files, for each control group that sets a limit in them."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        # A parent's quota binds too, and a container sees its own group at the mount's top.
+        files = v1_files if controllers else [v2_file]
+        # A parent's limit binds too, and a container sees its own group at the mount's top.
         group = PurePosixPath(path.lstrip("/"))
         for level in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / level
-            match " ".join(_read(folder / name) for name in files).split():
-                case [quota, period] if quota.isdigit():
-                    yield math.ceil(int(quota) / int(period))
+            words = " ".join(_read(folder / name) for name in files).split()
+            if words and words[0].isdigit():
+                yield words
 
 
 def _read(path: Path) -> str:
