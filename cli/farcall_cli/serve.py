@@ -39,6 +39,9 @@ def _size(text: str) -> Any:
 def serve(
     host: Annotated[str, _flag("The address to listen on.")] = _DEFAULT.host,
     port: Annotated[int, _flag("0 picks a free port.")] = _DEFAULT.port,
+    health_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Also serve health here, without TLS.")
+    ] = None,
     target: Annotated[list[str] | None, _flag("A device to host; may be repeated.")] = None,
     store: Annotated[Path | None, _flag("The folder for uploads and published models.")] = None,
     plugin: Annotated[list[str] | None, _flag("A module or .py file of packed functions.")] = None,

@@ -57,7 +57,7 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     async with AsyncExitStack() as stack:
         guards = [TokenGuard(settings.token)] if settings.token else []
         server = grpc.aio.server(interceptors=guards, options=_grpc_options(settings))
-        port = _bind(server, settings, credentials)
+        port = _bind(server, settings.host, settings.port, credentials)
         crew = await _assemble_crew(settings, targets, stack)
         sessions = SessionTable(crew)
         local = LocalListener(sessions) if settings.shared_memory else None
@@ -74,6 +74,8 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
 
         await server.start()
         stack.push_async_callback(server.stop, 0.5)
+        if settings.health_port is not None:
+            await _serve_health(health_service, settings.host, settings.health_port, stack)
         on_ready(_address(settings.host, port))
         await stop_requests.acquire()
 
@@ -84,6 +86,15 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
             await asyncio.wait_for(_drain(crew, sessions, stop_requests), settings.drain_time)
         for session in sessions:
             session.close(Unavailable("the server has shut down"))
+
+
+async def _serve_health(service: object, host: str, port: int, stack: AsyncExitStack) -> None:
+    """Health alone and in plain text, for probes that cannot use TLS."""
+    server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+    health_pb2_grpc.add_HealthServicer_to_server(service, server)
+    _bind(server, host, port, None)
+    await server.start()
+    stack.push_async_callback(server.stop, 0)
 
 
 async def _assemble_crew(settings: Settings, targets: list[Target], stack: AsyncExitStack) -> Crew:
@@ -135,13 +146,13 @@ def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
 
 
 def _bind(
-    server: grpc.aio.Server, settings: Settings, credentials: grpc.ServerCredentials | None
+    server: grpc.aio.Server, host: str, port: int, credentials: grpc.ServerCredentials | None
 ) -> int:
-    address = _address(settings.host, settings.port)
+    address = _address(host, port)
     try:
         # gRPC does not say why it could not bind, and a plain socket does.
-        family = socket.getaddrinfo(settings.host, None)[0][0]
-        socket.create_server((settings.host, settings.port), family=family).close()
+        family = socket.getaddrinfo(host, None)[0][0]
+        socket.create_server((host, port), family=family).close()
         if credentials is None:
             return server.add_insecure_port(address)
         return server.add_secure_port(address, credentials)
