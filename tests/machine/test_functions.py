@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from farcall_vm import engines
 from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import SourceLine, VirtualDevice
 from farcall_vm.context import CallContext
@@ -15,7 +16,16 @@ from farcall_vm.errors import ExecutionError, InvalidArgument, InvalidExecutable
 from farcall_vm.importers.onnx_model import import_model
 from farcall_vm.kernels.registry import register_func
 from farcall_vm.machine.translation import program
-from tests.support.machines import countdown, load, machine_of, plus, run, tensor
+from tests.support.machines import (
+    DirectAdd,
+    countdown,
+    declare_direct_add,
+    load,
+    machine_of,
+    plus,
+    run,
+    tensor,
+)
 from tests.support.onnx_models import dense_layer, random_floats
 
 WEIGHT, X = random_floats(4, 3), random_floats(2, 4, seed=1)
@@ -65,6 +75,25 @@ def test_bytecode_calls_a_compiled_kernel(body):
     with pytest.raises(InvalidArgument, match=r"^outer, instruction .* must be float32\[N, 4\]"):
         machine.invoke("", [X.astype(float)])
     np.testing.assert_allclose(machine.invoke("", [X]), DENSE, rtol=1e-5)
+
+
+def test_a_direct_kernel_shares_each_tensor_once(monkeypatch):
+    kernel, builder = DirectAdd(), Builder()
+    monkeypatch.setattr(engines, "prepare", lambda *_: kernel)
+    add, f = declare_direct_add(builder), builder.function("main", ["x", "out"])
+    total = 0
+    for _ in range(10):
+        total = plus(f, total, 0, add)
+    f.fill(add, [total, 0], [1])
+    f.ret(0)
+    machine, x = load(builder), np.arange(4)
+    out = machine.device.empty((4,), int)
+    machine.invoke("", [x, out])
+    assert out.tolist() == [0, 12, 24, 36]
+    assert (kernel.direct, kernel.checked, kernel.shared) == (10, 1, 3)
+    out.setflags(write=False)
+    with pytest.raises(ExecutionError, match="is read-only"):
+        machine.invoke("", [x, out])
 
 
 def test_a_profile_nests_kernels_in_functions():

@@ -5,12 +5,13 @@ import random
 import numpy as np
 import pytest
 
+from farcall_vm import engines
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.bytecode.builder import Builder
 from farcall_vm.context import CallContext
 from farcall_vm.errors import ExecutionError
 from farcall_vm.machine.translation import control, dataflow
-from tests.support.machines import INT64, emit, load, storage, tensor
+from tests.support.machines import INT64, DirectAdd, declare_direct_add, emit, load, storage, tensor
 from tests.support.reference_vm import Interpreter, Trap
 
 FUNCTIONS = ["main", "second", "third", "leaf"]
@@ -23,6 +24,7 @@ class RandomFunction:
         self.rng, self.is_leaf = rng, name == "leaf"
         self.f = f = builder.function(name, ["fuel", "x"])
         self.fuel = 0
+        self.direct_add = builder.resolve("test.direct_add")
         self.tensors = [1, f.constant(np.arange(4) * 7), tensor(f), tensor(f)]
         self.writable = self.tensors[2:]
         self.spare = [f.register() for _ in range(3)]
@@ -52,7 +54,8 @@ class RandomFunction:
         if self.rng.random() < 0.5:
             self.f.move(register, dst=self.rng.choice(self.tensors[:2]))
         else:
-            self.f.fill("test.ufunc_xor", [register, self.pick()], [self.rng.choice(self.writable)])
+            kernel = self.rng.choice(["test.ufunc_xor", self.direct_add])
+            self.f.fill(kernel, [register, self.pick()], [self.rng.choice(self.writable)])
 
     def chain(self):
         """Temporaries that may overlap, be read unwritten, outlive a call or not fit."""
@@ -67,8 +70,8 @@ class RandomFunction:
             live.append(out)
             if rng.random() < 0.15:
                 self.call()
-            kernel = rng.choices(["test.ufunc_add", "test.ufunc_xor", "test.plugin_add"], [5, 5, 1])
-            f.fill(kernel[0], [rng.choice(live), self.pick()], [out])
+            kernels = ["test.ufunc_add", "test.ufunc_xor", self.direct_add, "test.plugin_add"]
+            f.fill(rng.choices(kernels, [3, 3, 5, 1])[0], [rng.choice(live), self.pick()], [out])
         self.keep(live[-1])
         f.kill(*(register for register in [memory, *live[1:]] if rng.random() < 0.5))
 
@@ -142,6 +145,7 @@ def outcome(stream):
 
 @pytest.mark.parametrize("style", ["whole", "in pieces", "flat", "profiled"])
 def test_the_engine_agrees_with_the_interpreter(style, monkeypatch):
+    monkeypatch.setattr(engines, "prepare", DirectAdd)
     if style == "in pieces":
         monkeypatch.setattr(dataflow, "PIECE_SIZE", 37)
     if style == "flat":
@@ -149,6 +153,7 @@ def test_the_engine_agrees_with_the_interpreter(style, monkeypatch):
     opcodes, traps = set(), []
     for seed in range(25):
         rng, builder = random.Random(f"{style} {seed}"), Builder()
+        declare_direct_add(builder)
         for name in FUNCTIONS:
             RandomFunction(builder, name, rng)
         machine = load(builder)

@@ -5,7 +5,9 @@ import operator
 import numpy as np
 
 from farcall_vm.bytecode import instructions as op
+from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.builder import Builder
+from farcall_vm.bytecode.executable import CompiledKernel
 from farcall_vm.devices import MemoryBudget, open_device
 from farcall_vm.kernels.registry import register_func
 from farcall_vm.limits import DEFAULT_LIMITS
@@ -19,6 +21,31 @@ for _name in ("add", "sub", "lt", "mod"):
 register_func("test.ufunc_add", np.add, override=True)
 register_func("test.ufunc_xor", np.bitwise_xor, override=True)
 register_func("test.plugin_add", lambda a, b, out: np.add(a, b, out=out), override=True)
+register_func("test.direct_add", np.add, override=True)  # for the reference interpreter
+
+
+class DirectAdd:
+    """Stands for a compiled kernel whose engine has its own tensors, here lists of one array."""
+
+    def __init__(self, *_):
+        self.shared = self.direct = self.checked = 0
+
+    def share(self, array):
+        self.shared += 1
+        return [array] if array.ctypes.data % 16 == 0 else None
+
+    def direct_fill(self, a, b, out):
+        self.direct += 1
+        np.add(*a, *b, *out)
+
+    def fill(self, inputs, outputs, context):
+        self.checked += 1
+        np.add(*inputs, *outputs)
+
+
+def declare_direct_add(builder):
+    """Loading it needs `engines.prepare` replaced by DirectAdd."""
+    return builder.add_kernel("test.direct_add", CompiledKernel("tvm", Blob(b"x"), (), "add"), None)
 
 
 def load(executable, limits=DEFAULT_LIMITS, devices=1):

@@ -36,7 +36,7 @@ class CpuDevice(Device):
 
     def read_only(self, array: Array) -> Array:
         view = array.view()
-        view.setflags(False)
+        view.setflags(write=False)
         return view
 
     def synchronize(self) -> None:

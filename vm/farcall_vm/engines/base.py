@@ -1,6 +1,6 @@
 """What the machine and an engine promise each other."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +35,18 @@ class PreparedKernel(Protocol):
 
     def fill(self, inputs: Sequence[Any], outputs: Sequence[Any], context: CallContext) -> None:
         """Write the results into tensors allocated beforehand."""
+
+
+@runtime_checkable
+class DirectKernel(Protocol):
+    """A prepared kernel that InvokePacked may call with nothing between, on shared tensors."""
+
+    # Takes the inputs and then the outputs, checks them, and writes every byte of the outputs.
+    # It keeps none of them and runs no Python. None where only `fill` will do.
+    direct_fill: Callable[..., object] | None
+
+    def share(self, array: Any) -> object | None:
+        """The engine's tensor on the array's own memory, or None if that would take a copy."""
 
 
 @runtime_checkable

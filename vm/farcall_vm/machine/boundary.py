@@ -28,7 +28,7 @@ def is_writable(array: Array) -> bool:
 def frozen(array: Array) -> Array:
     if isinstance(array, np.ndarray) and array.flags.writeable:
         array = array.view()
-        array.setflags(False)
+        array.setflags(write=False)
     return array
 
 

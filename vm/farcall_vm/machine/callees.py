@@ -13,7 +13,7 @@ from farcall_vm.bytecode.signature import Signature, bind
 from farcall_vm.context import CallContext, Span
 from farcall_vm.devices import Device
 from farcall_vm.dtypes import Array
-from farcall_vm.engines.base import PreparedKernel
+from farcall_vm.engines.base import DirectKernel, PreparedKernel
 from farcall_vm.errors import ExecutionError
 from farcall_vm.kernels.registry import PackedFunction
 from farcall_vm.machine.boundary import frozen, is_array, is_writable
@@ -34,6 +34,8 @@ class Kernel:
     # A plugin is other people's Python: it may keep what it is given, or call the machine again.
     is_plugin: bool = False
     optional_inputs: bool = False
+    # For a `bare_fill` that takes an engine's own tensors: `DirectKernel.share`.
+    share: Callable[[Array], object] | None = None
 
     def fills_directly(self, inputs: int, outputs: int) -> bool:
         return self.bare_fill is not None and _writes_only_outputs(self.bare_fill, inputs, outputs)
@@ -101,7 +103,19 @@ def compiled_kernel(
             inputs = checked(inputs)
         prepared.fill(inputs, outputs, context)
 
-    return Kernel(info.name, call, fill, optional_inputs=True)
+    kernel = Kernel(info.name, call, fill, optional_inputs=True)
+    if signature is None and isinstance(prepared, DirectKernel) and prepared.direct_fill:
+        return replace(kernel, bare_fill=prepared.direct_fill, share=prepared.share)
+    return kernel
+
+
+def share_input(share: Callable[[Array], object], value: Any) -> object:
+    """The operand for a kernel's `bare_fill`, or None if `invoke_packed` must see to it."""
+    return share(value) if type(value) is np.ndarray or is_array(value) else None
+
+
+def share_output(share: Callable[[Array], object], value: Any) -> object:
+    return share(value) if is_array(value) and is_writable(value) and value.size else None
 
 
 @contextmanager
@@ -156,7 +170,7 @@ def _flatten(operands: Sequence[Any], role: str, allow_none: bool) -> list[Any]:
         if type(operand) is np.ndarray:
             tensors.append(operand)
             continue
-        members = (operand,)
+        members: Sequence[Any] = (operand,)
         if is_instance(operand, ADT):
             members = operand.fields if isinstance(operand, ADT) else operand
         for member in members:

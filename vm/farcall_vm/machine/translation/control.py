@@ -97,11 +97,11 @@ class FunctionWriter:
         """Write a block and those nested in it. `label` is the one that they all sit under."""
         block: Block | None = first
         while block is not None:
-            self._statements.has_views = False
             pc = block.end - 1
             last = self._code[pc]
             for at in range(block.start, block.end if last.falls_through else pc):
                 lines += [Line(depth, text, at) for text in self._statements.translate(at)]
+            lines += [Line(depth, text, pc) for text in self._statements.end_run()]
             match last:
                 case op.Ret():
                     lines.append(Line(depth, self._return(pc, last.result), pc))

@@ -73,6 +73,11 @@ class Plan:
             return isinstance(self._constants[source.const_index].value, np.ndarray)
         return isinstance(source, op.AllocTensor | op.AllocTensorReg)
 
+    def is_new_tensor(self, pc: int, register: int) -> bool:
+        """Whether the register holds an allocated tensor that is not empty."""
+        source = self.source(pc, register)
+        return isinstance(source, op.AllocTensor) and all(source.shape)
+
     def direct_fill(self, instruction: op.Instruction) -> Any:
         """The bare function that an InvokePacked may call when its operands are plain tensors."""
         if isinstance(instruction, op.InvokePacked):
@@ -161,9 +166,14 @@ class Plan:
         call = self._code[first]
         return (
             isinstance(call, op.InvokePacked)
-            and isinstance(self.direct_fill(call), np.ufunc)
+            and self._fills_completely(call)
             and tensor.dst not in call.packed_args[: -call.output_size]
         )
+
+    def _fills_completely(self, call: op.InvokePacked) -> bool:
+        fill = self.direct_fill(call)
+        is_native = self._kernels[call.packed_index].share is not None
+        return fill is not None and (is_native or isinstance(fill, np.ufunc))
 
     def _last_private_use(self, tensors: dict[int, op.AllocTensor], block: Block) -> int | None:
         """Where the tensors die, if only trusted kernels in this block ever see them."""

@@ -1,7 +1,8 @@
 """Python statements for the instructions that do not jump.
 
 In them `x` is the call's context, `b` the list that carries a suspending function's result, `v`
-the scratch views, `fN` function N and `gN` a value from `Scope.name`.
+the scratch views, `wN` an engine's form of a tensor, `fN` function N and `gN` a value from
+`Scope.name`.
 """
 
 import operator
@@ -13,8 +14,10 @@ import numpy as np
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.machine import operations
 from farcall_vm.machine.boundary import frozen, rebuild
+from farcall_vm.machine.callees import share_input, share_output
 from farcall_vm.machine.translation.planning import Plan
 from farcall_vm.machine.translation.scope import Scope
+from farcall_vm.machine.translation.sharing import SharedTensors
 from farcall_vm.objects import ADT, Closure, Storage
 
 POLL = "if x.stopped is not None: raise x.stopped"
@@ -66,7 +69,8 @@ class Statements:
         self._code = scope.executable.instructions
         self._plan = plan
         self._in_pieces = in_pieces
-        self.has_views = False  # whether `v` is this thread's scratch at the present instruction
+        self._has_views = False  # whether `v` is this thread's scratch at the present instruction
+        self._shared = SharedTensors()
         # For the writes that need no statement, what their readers say instead.
         self._aliases = {pc: alias for pc in plan.flow.writes if (alias := self._alias(pc))}
         stored = [register for pc, register in plan.flow.writes.items() if pc not in self._aliases]
@@ -94,7 +98,17 @@ class Statements:
     def translate(self, pc: int) -> list[str]:
         instruction = self._code[pc]
         if self._plan.runs_other_code(instruction):
-            self.has_views = False
+            return self.end_run() + self._statements(pc, instruction)
+        dst = getattr(instruction, "dst", None)
+        stale = self._shared.forget(self.register(dst)) if dst in self.slots else []
+        return stale + self._statements(pc, instruction)
+
+    def end_run(self) -> list[str]:
+        """Before a jump or a call, after which another thread may be the one that goes on."""
+        self._has_views = False
+        return self._shared.forget_all()
+
+    def _statements(self, pc: int, instruction: op.Instruction) -> list[str]:
         match instruction:
             case op.KillRegister():
                 return self._clear(instruction.dst)
@@ -131,8 +145,8 @@ class Statements:
     def _enter_scratch(self, pc: int) -> list[str]:
         if not isinstance(self._code[pc], op.AllocStorage):
             return []
-        lines = [] if self.has_views else ["v = scratch.views"]
-        self.has_views = True
+        lines = [] if self._has_views else ["v = scratch.views"]
+        self._has_views = True
         return lines if pc in self._plan.overwritten else [*lines, f"{self._aliases[pc]}.fill(0)"]
 
     def _reads(self, pc: int, registers: Sequence[int]) -> list[str]:
@@ -237,24 +251,29 @@ class Statements:
 
     def _invoke_packed(self, pc: int, call: op.InvokePacked) -> list[str]:
         operands, inputs = self._reads(pc, call.packed_args), call.arity - call.output_size
-        kernel = self._scope.name(self._scope.kernels[call.packed_index])
+        kernel = self._scope.kernels[call.packed_index]
         groups = _tuple(operands[:inputs]), _tuple(operands[inputs:])
-        checked = _call("invoke_packed", "x", kernel, *groups)
+        checked = _call("invoke_packed", "x", self._scope.name(kernel), *groups)
         fill = self._plan.direct_fill(call)
         # A long chain of conditions would be slow to compile, and no faster to run.
         if fill is None or call.arity > 16:
             return [checked]
+        lines: list[str] = []
         guards = []
-        for position, (register, operand) in enumerate(
-            zip(call.packed_args, operands, strict=True)
-        ):
-            if not self._plan.is_array(pc, register):
+        for position, register in enumerate(call.packed_args):
+            operand = operands[position]
+            may_be_unfit = position >= inputs and not self._plan.is_new_tensor(pc, register)
+            if kernel.share:
+                share = share_output if may_be_unfit else share_input
+                making = self._apply(share, self._scope.name(kernel.share), operand)
+                operands[position] = self._shared.variable(operand, making, lines)
+                guards.append(f"{operands[position]} is not None")
+                continue
+            if may_be_unfit or not self._plan.is_array(pc, register):
                 guards.append(f"type({operand}) is ndarray")
-            source = self._plan.source(pc, register)
-            if position >= inputs and not (
-                isinstance(source, op.AllocTensor) and all(source.shape)
-            ):
-                guards.append(f"type({operand}) is ndarray and {operand}.flags.writeable")
-                guards.append(f"{operand}.size")
+            if may_be_unfit:
+                guards.append(f"{operand}.flags.writeable and {operand}.size")
         direct = self._apply(fill, *operands)
-        return [f"if {' and '.join(guards)}: {direct}", f"else: {checked}"] if guards else [direct]
+        if not guards:
+            return [direct]
+        return [*lines, f"if {' and '.join(guards)}: {direct}", f"else: {checked}"]
