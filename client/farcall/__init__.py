@@ -13,7 +13,7 @@ from farcall.transport.channels import TLS
 from farcall.waiters import Future, Stream
 from farcall_vm import __version__
 from farcall_vm.bytecode.builder import Builder
-from farcall_vm.bytecode.executable import Executable
+from farcall_vm.bytecode.executable import Executable, VirtualDevice
 from farcall_vm.bytecode.instructions import Instruction
 from farcall_vm.errors import (
     Cancelled,
@@ -64,6 +64,7 @@ __all__ = [
     "Timeout",
     "Timings",
     "Unavailable",
+    "VirtualDevice",
     "__version__",
     "aio",
     "assemble",
