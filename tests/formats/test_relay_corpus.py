@@ -1,13 +1,15 @@
 import pytest
 
+import farcall
 from farcall_vm.bytecode.instructions import OPCODES, InvokePacked
 from farcall_vm.bytecode.verifier import verify
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.formats.fasm import assemble
 from farcall_vm.formats.loading import load
-from tests.support.machines import load as load_machine
+from tests.support import relay_corpus
 from tests.support.relay_corpus import CASES, FOLDER, kernel_names, to_value
 from tests.support.same_value import assert_same
+from tests.support.servers import Server
 
 if not CASES:
     pytest.skip(f"the corpus of TVM's programs is not at {FOLDER}", allow_module_level=True)
@@ -23,7 +25,23 @@ def read(name):
     return load(FOLDER / name / "code.ro", kernels=kernel_names(name))
 
 
-def check_runs(name, call):
+@pytest.fixture(scope="module")
+def corpus_server():
+    with Server(plugin=relay_corpus.__file__) as running:
+        yield running
+
+
+@pytest.fixture(scope="module", params=["local", "remote"])
+def corpus_session(request):
+    is_local = request.param == "local"
+    opened = farcall.local() if is_local else request.getfixturevalue("corpus_server").connect()
+    with opened:
+        yield opened
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_run_gives_tvms_answer(name, corpus_session):
+    call = corpus_session.load(read(name)).invoke
     assert CASES[name]["runs"]
     for run in CASES[name]["runs"]:
         inputs = [to_value(value) for value in run["inputs"]]
@@ -34,12 +52,6 @@ def check_runs(name, call):
         else:
             found = call(run["function"], *inputs)
             assert_same(found, to_value(run["output"]), rtol=1e-5, atol=1e-6)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_every_run_gives_tvms_answer(name):
-    machine = load_machine(read(name))
-    check_runs(name, lambda function, *inputs: machine.invoke(function, inputs))
 
 
 @pytest.mark.parametrize("name", CASES)
