@@ -9,7 +9,8 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 import typer
 
 import farcall
-from farcall_cli import serve, status
+from farcall_cli import executables, run, serve, status
+from farcall_cli.flag_groups import with_groups
 
 USAGE_ERROR = 2
 
@@ -21,6 +22,9 @@ app = typer.Typer(
 )
 app.command(context_settings={"auto_envvar_prefix": "FARCALL"})(serve.serve)
 app.command()(status.status)
+app.command()(with_groups(run.run))
+app.command()(executables.inspect)
+app.command("compile")(executables.compile_file)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.errors import Error, InvalidArgument, NotFound, PermissionDenied, ResourceExhausted
@@ -46,11 +47,17 @@ def read_file(path: Path) -> memoryview:
 
 
 def replace_file(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    with replacing(path) as file:
+        file.writelines(pieces)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Leave the old file or the whole new one. Mappings of the old one keep their contents."""
     with file_errors("write", path):
         if path.exists() and not path.is_file():  # A pipe or device is written to, never replaced.
             with path.open("wb") as stream:
-                stream.writelines(pieces)
+                yield stream
             return
         destination = Path(os.path.realpath(path))
         temporary = destination.with_name(f".farcall-{secrets.token_hex(8)}.tmp")
@@ -58,7 +65,7 @@ def replace_file(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
             with temporary.open("xb") as file:
                 if destination.exists():
                     shutil.copymode(destination, temporary)
-                file.writelines(pieces)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             temporary.replace(destination)

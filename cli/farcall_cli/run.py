@@ -1,0 +1,84 @@
+"""`farcall run`: one call, whose results are shown or saved."""
+
+import reprlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import farcall
+from farcall_cli.array_files import check_destination, write_arrays
+from farcall_cli.workload import Workload
+from farcall_vm.bytecode.signature import Signature, ValueSpec
+from farcall_vm.dtypes import Array
+
+# Deeper values are linked lists, whose names would grow with the square of their length.
+_MAX_NAME = 1000
+
+
+def run(
+    workload: Workload,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="An .npz file, or .npy for one result.")
+    ] = None,
+) -> None:
+    """Call a function of a file once, and show or save its results."""
+    if output is not None:
+        check_destination(output)
+    with workload.start() as job:
+        function = job.machine[job.name]
+        results = _name_results(function(*job.arguments), function.signature)
+    if output is not None:
+        write_arrays(output, {name: _as_array(name, v) for name, v in results if v is not None})
+    for name, value in results:
+        print(_describe(name, value, with_values=output is None))
+
+
+def _name_results(result: Any, signature: Signature | None) -> list[tuple[str, Any]]:
+    names = [spec.name for spec in signature.outputs] if signature else []
+    if not (len(names) > 1 and isinstance(result, tuple) and len(result) == len(names)):
+        names, result = names if len(names) == 1 else [""], (result,)
+    if not all(names) or len(set(names)) < len(names):
+        names, result = ["output"], result if len(names) == 1 else (result,)
+    named = zip(names, result, strict=True)
+    return [leaf for name, value in named for leaf in _leaves(name, value)]
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    stack = [(name, value)]
+    while stack:
+        name, value = stack.pop()
+        parts: list[tuple[Any, Any]]
+        if isinstance(value, farcall.ShapeTuple) or len(name) > _MAX_NAME:
+            parts = []
+        elif isinstance(value, farcall.ADT):
+            parts = [("tag", value.tag), *enumerate(value.fields)]
+        elif isinstance(value, dict):
+            parts = list(value.items())
+        else:
+            parts = list(enumerate(value)) if isinstance(value, tuple | list) else []
+        if not parts:
+            yield name, value
+        stack.extend((f"{name}.{key}", part) for key, part in reversed(parts))
+
+
+def _as_array(name: str, value: Any) -> Array:
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, farcall.RemoteValue) or (array := np.asarray(value)).dtype == object:
+        raise farcall.InvalidArgument(
+            f"cannot save {name:.80} as an array: it is {reprlib.repr(value)}"
+        )
+    return array
+
+
+def _describe(name: str, value: Any, with_values: bool) -> str:
+    if not isinstance(value, np.ndarray):
+        return f"{name}: {value!r}"
+    heading = str(ValueSpec(name, "tensor", value.dtype, value.shape))
+    if not with_values:
+        return heading
+    text = np.array2string(value, max_line_width=100, threshold=100, separator=", ")
+    return f"{heading} =\n{text}" if "\n" in text else f"{heading} = {text}"

@@ -1,0 +1,122 @@
+"""What `run`, `bench` and `profile` share: a file, its function and inputs, and where to run it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import typer
+
+import farcall
+from farcall_cli import connecting
+from farcall_cli.inputs import Inputs
+from farcall_vm.bytecode.executable import FuncKind
+
+File: TypeAlias = Annotated[
+    Path, typer.Argument(metavar="FILE", help="An .onnx, .fcx, .fasm, Relay .ro or TVM .so file.")
+]
+AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class Placement:
+    server: Annotated[
+        str | None,
+        typer.Option(
+            envvar="FARCALL_SERVER",
+            metavar="HOST:PORT",
+            help="Without it, a private server is started.",
+        ),
+    ] = None
+    target: Annotated[
+        str | None, typer.Option(help="The device. The default is the server's first.")
+    ] = None
+    precision: Annotated[str, typer.Option(help="float32, or bfloat16.")] = "float32"
+    shared_memory: Annotated[bool, typer.Option(help="Use it for a server on this host.")] = True
+    plugin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE", help="Packed functions for the private server."),
+    ] = None
+    allow_native: Annotated[
+        bool, typer.Option("--allow-native", help="Let the private server run compiled libraries.")
+    ] = False
+    token_file: connecting.TokenFile = None
+    tls: connecting.UseTls = False
+    tls_ca: connecting.TlsCa = None
+    client_cert: connecting.ClientCert = None
+    client_key: connecting.ClientKey = None
+
+    def open(self, **private_flags: Any) -> farcall.Session:
+        if self.server is None:
+            return farcall.launch(
+                target=self.target,
+                plugin=self.plugin,
+                allow_native=self.allow_native,
+                shared_memory=self.shared_memory,
+                **private_flags,
+            )
+        if self.plugin or self.allow_native:
+            raise farcall.InvalidArgument(
+                "--plugin and --allow-native are for a private server; "
+                f"give them to `farcall serve` on {self.server}"
+            )
+        return self._connect(self.server)
+
+    def join(self, first: farcall.Session) -> farcall.Session:
+        """Another session on the same server."""
+        if self.server is None:
+            return farcall.connect(str(first.address), first.token)
+        return self._connect(self.server)
+
+    def load(self, session: farcall.Session, executable: farcall.Executable) -> farcall.Machine:
+        # A private server has that one device, whatever the index in the request.
+        target = None if self.server is None else self.target
+        return session.load(
+            executable, target, precision=self.precision, progress=sys.stderr.isatty()
+        )
+
+    def _connect(self, address: str) -> farcall.Session:
+        access = connecting.Access(
+            self.token_file, self.tls, self.tls_ca, self.client_cert, self.client_key
+        )
+        return farcall.connect(address, access.token, access.tls, shared_memory=self.shared_memory)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A workload, loaded and ready to call."""
+
+    session: farcall.Session
+    executable: farcall.Executable
+    machine: farcall.Machine
+    name: str
+    arguments: list[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    file: File
+    function: Annotated[
+        str | None, typer.Option("--function", "-f", help="The default is the file's entry.")
+    ] = None
+    inputs: Inputs
+    timeout: Annotated[float | None, typer.Option(min=0, help="Seconds for each request.")] = None
+    placement: Placement
+
+    @contextmanager
+    def start(self, **private_flags: Any) -> Iterator[Job]:
+        """Files and inputs are checked first, so that a mistake costs no wait for a server."""
+        executable = farcall.load(self.file)
+        name = self.function or executable.entry
+        if name not in executable.function_indexes:
+            names = [f.name for f in executable.functions if f.kind != FuncKind.PACKED_FUNC]
+            raise farcall.NotFound(
+                f"{self.file} has no function {name!r}; it has {', '.join(names):.1000}"
+            )
+        info = executable.functions[executable.function_indexes[name]]
+        arguments = self.inputs.arguments(info, executable.signatures.get(name))
+        with self.placement.open(**private_flags) as session:
+            machine = self.placement.load(session, executable).options(timeout=self.timeout)
+            yield Job(session, executable, machine, name, arguments)
