@@ -76,6 +76,11 @@ def test_deeply_nested_values_pass_through_and_are_freed(wrap):
     assert machine.device.budget.used == 0
 
 
+def test_slices_cannot_be_nested_since_python_frees_them_by_recursion():
+    with pytest.raises(InvalidArgument, match="bounds cannot be slices"):
+        run(lambda f, x: f.call("op.slice", [f.call("op.slice", [x, x]), x]), 1)
+
+
 def counter():
     """Yields one tensor as it counts up, from an inner call, and then returns "done"."""
     builder = Builder()

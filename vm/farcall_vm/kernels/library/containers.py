@@ -14,7 +14,6 @@ from farcall_vm.kernels.library.layout import numeric_target
 value_kernel("op.len", lambda obj: ...)(len)
 value_kernel("op.tuple", lambda iterable=(): ..., shares="holder")(tuple)
 value_kernel("op.list", lambda iterable=(): ..., shares="holder")(list)
-value_kernel("op.slice", lambda start, stop, step=None: ...)(slice)
 value_kernel("op.ellipsis")(lambda: ...)
 value_kernel("op.min", lambda iterable: ..., shares="any")(min)
 value_kernel("op.max", lambda iterable: ..., shares="any")(max)
@@ -26,6 +25,14 @@ value_kernel("op.all", lambda iterable: ...)(all)
 @value_kernel("op.sorted", shares="holder")
 def sorted_list(iterable: Any, reverse: bool = False) -> list[Any]:
     return sorted(iterable, reverse=reverse)
+
+
+@value_kernel("op.slice")
+def make_slice(start: Any, stop: Any, step: Any = None) -> slice:
+    # Freeing deeply nested slices overflows the C stack.
+    if slice in (type(start), type(stop), type(step)):
+        raise InvalidArgument("a slice's bounds cannot be slices")
+    return slice(start, stop, step)
 
 
 @value_kernel("op.range")
