@@ -179,7 +179,7 @@ def test_an_unreachable_server_gives_one_line():
 
 
 def test_a_call_can_time_out():
-    assert "deadline" in fails("run", FACTORIAL, "--input=-1", "--timeout", "0.05")
+    assert "within 0.05 s" in fails("run", FACTORIAL, "--input=-1", "--timeout", "0.05")
 
 
 def test_a_full_disk_leaves_the_old_output(folder, monkeypatch):
