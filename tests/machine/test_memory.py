@@ -14,7 +14,16 @@ from farcall_vm.bytecode.executable import VirtualDevice
 from farcall_vm.errors import ExecutionError, InvalidArgument, InvalidExecutable, ResourceExhausted
 from farcall_vm.kernels.registry import register_func
 from farcall_vm.limits import Limits
-from tests.support.machines import countdown, emit, load, machine_of, plus, storage, tensor
+from tests.support.machines import (
+    across_devices,
+    countdown,
+    emit,
+    load,
+    machine_of,
+    plus,
+    storage,
+    tensor,
+)
 
 MIB = 1 << 20
 
@@ -218,14 +227,6 @@ def test_threads_share_a_machine():
     with ThreadPoolExecutor(4) as threads:
         results = threads.map(lambda n: machine.invoke("", [np.full(2000, n)]), range(200))
         assert all((result == 21 * n).all() for n, result in enumerate(results))
-
-
-def across_devices(source=0):
-    builder = Builder([VirtualDevice(1), VirtualDevice(1, 1)])
-    f = builder.function("main", ["x"], param_device_indexes=[0])
-    doubled = plus(f, 0, 0)
-    f.ret(f.adt([doubled, emit(f, op.DeviceCopy, doubled, source, 1)]))
-    return builder
 
 
 def test_device_copy_moves_data_to_another_devices_pool():

@@ -7,7 +7,7 @@ import numpy as np
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.builder import Builder
-from farcall_vm.bytecode.executable import CompiledKernel
+from farcall_vm.bytecode.executable import CompiledKernel, VirtualDevice
 from farcall_vm.devices import MemoryBudget, open_device
 from farcall_vm.kernels.registry import register_func
 from farcall_vm.limits import DEFAULT_LIMITS
@@ -88,6 +88,15 @@ def plus(f, a, b, kernel="test.ufunc_add", shape=(4,)):
     out = tensor(f, shape)
     f.fill(kernel, [a, b], [out])
     return out
+
+
+def across_devices(source=0):
+    """Doubles x on device 0, and copies that from `source` to device 1."""
+    builder = Builder([VirtualDevice(1), VirtualDevice(1, 1)])
+    f = builder.function("main", ["x"], param_device_indexes=[0])
+    doubled = plus(f, 0, 0, "add")
+    f.ret(f.adt([doubled, emit(f, op.DeviceCopy, doubled, source, 1)]))
+    return builder
 
 
 def countdown(at_bottom=lambda f: f.constant(0)):
