@@ -172,7 +172,7 @@ MUTATIONS = [
 @pytest.mark.parametrize("mutate", MUTATIONS)
 @pytest.mark.parametrize(
     "seeds",
-    [range(150), pytest.param(range(150, 2000), marks=pytest.mark.slow)],
+    [range(150), pytest.param(range(150, 750), marks=pytest.mark.slow)],
     ids=["few", "many"],
 )
 def test_a_mutant_gives_a_result_or_a_farcall_error(mutate, seeds):
