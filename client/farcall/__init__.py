@@ -7,6 +7,7 @@ from farcall import aio
 from farcall.functions import Function, Machine
 from farcall.launcher import launch
 from farcall.measurements import Profile, Timings
+from farcall.pool.pool import Pool
 from farcall.remote_values import RemoteClosure, RemoteTensor, RemoteTuple, RemoteValue
 from farcall.session import Session, connect, local
 from farcall.transport.channels import TLS
@@ -51,6 +52,7 @@ __all__ = [
     "Machine",
     "NotFound",
     "PermissionDenied",
+    "Pool",
     "Profile",
     "RemoteClosure",
     "RemoteTensor",

@@ -1,0 +1,195 @@
+"""`Pool.map`: feeds a window of tasks to Dask, which places them and repeats those it loses."""
+
+import asyncio
+import concurrent.futures
+import logging
+import pickle
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import dask
+import distributed
+
+from farcall.pool.cluster import Cluster
+from farcall.pool.node import Node, Report, check_some_match, run_chunk
+from farcall.pool.parcels import Job, Outcome, pack_arguments
+from farcall_vm.bytecode.executable import Executable
+from farcall_vm.errors import Error, Unavailable
+
+log = logging.getLogger(__name__)
+
+# A task costs Dask milliseconds, so quick calls travel several to a task.
+_CHUNK_SECONDS = 0.2
+_CHUNK_BYTES = 4 << 20
+_CHUNK_INPUTS = 256
+_CHUNKS_PER_DEVICE = 4
+_PIECE_SIZE = 16 << 20
+_SURVEY_INTERVAL = 1.0
+_RETRIES = 2
+
+
+@dataclass
+class _Chunk:
+    first: int
+    inputs: list[bytes]
+    outcome: Outcome | None = None
+    workers: list[str] = field(default_factory=list)
+    flight: concurrent.futures.Future[Outcome | None] | None = None
+
+
+class Spread:
+    def __init__(self, cluster: Cluster, exe: Executable, job: Job, inputs: Iterator[Any]) -> None:
+        self._cluster = cluster
+        self._blobs = exe.blobs()
+        self._job = job
+        self._inputs: Iterator[Any] | None = inputs
+        self._input_error: Exception | None = None
+        self._taken = 0
+        self._window: deque[_Chunk] = deque()
+        self._chunk_inputs = 1
+        self._usable: list[str] = []
+        self._devices = 0
+        self._next_survey = 0.0
+        self._warned = False
+
+    def results(self) -> Iterator[Any]:
+        check_some_match(self._job.target, self._cluster.workers(), self._survey())
+        try:
+            while self._inputs is not None or self._window:
+                self._advance()
+                if self._window and (outcome := self._window[0].outcome):
+                    position = self._window.popleft().first + len(outcome.results)
+                    yield from map(pickle.loads, outcome.results)
+                    if outcome.error is not None:
+                        raise type(outcome.error)(f"input {position}: {outcome.error}")
+        finally:
+            for chunk in self._window:
+                self._recall(chunk)
+        if self._input_error is not None:
+            raise self._input_error
+
+    def _advance(self) -> None:
+        self._cluster.check_open()
+        for chunk in list(self._window):
+            if chunk.flight and chunk.flight.done():
+                self._collect(chunk)
+        if time.monotonic() >= self._next_survey:
+            self._survey()
+        if has_room := self._inputs and len(self._window) < _CHUNKS_PER_DEVICE * self._devices:
+            self._take_chunk()
+        for chunk in self._window if self._usable else ():
+            if not (chunk.outcome or chunk.flight):
+                self._submit(chunk)
+        if not (has_room or (self._window and self._window[0].outcome)):
+            flights = [chunk.flight for chunk in self._window if chunk.flight]
+            if flights:
+                concurrent.futures.wait(flights, _SURVEY_INTERVAL, "FIRST_COMPLETED")
+            else:
+                time.sleep(0.1)
+                self._next_survey = 0.0
+
+    def _take_chunk(self) -> None:
+        assert self._inputs is not None
+        packed: list[bytes] = []
+        size, end = 0, time.monotonic() + _CHUNK_SECONDS / 4
+        try:
+            while len(packed) < self._chunk_inputs and size < _CHUNK_BYTES:
+                packed.append(pack_arguments(next(self._inputs)))
+                size += len(packed[-1])
+                if time.monotonic() > end:
+                    break
+        except StopIteration:
+            self._inputs = None
+        except Exception as error:  # It is raised after the results of the inputs before it.
+            self._inputs, self._input_error = None, error
+        if packed:
+            self._window.append(_Chunk(self._taken, packed))
+            self._taken += len(packed)
+
+    def _submit(self, chunk: _Chunk) -> None:
+        client = self._cluster.client
+        chunk.workers = self._usable
+        # The warning's advice, to scatter the data, would lose it along with a worker.
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
+            task = client.submit(
+                run_chunk,
+                self._job,
+                chunk.inputs,
+                key=f"farcall-{uuid.uuid4().hex}",
+                workers=chunk.workers,
+                retries=_RETRIES,
+            )
+        chunk.flight = asyncio.run_coroutine_threadsafe(_fetch(task), client.loop.asyncio_loop)
+
+    def _recall(self, chunk: _Chunk) -> None:
+        if chunk.flight:
+            chunk.flight.cancel()
+        chunk.flight = None
+
+    def _collect(self, chunk: _Chunk) -> None:
+        flight, chunk.flight = chunk.flight, None
+        assert flight is not None
+        try:
+            chunk.outcome = outcome = flight.result()
+        except (Error, distributed.KilledWorker) as error:
+            self._blame(chunk, error)
+            return
+        except (concurrent.futures.CancelledError, OSError):
+            outcome = None
+        if outcome is None:  # The device was leased, or has yet to get the executable.
+            self._next_survey = 0.0
+        elif count := len(outcome.results):
+            by_time = count * _CHUNK_SECONDS / max(outcome.seconds, 1e-6)
+            by_size = count * _CHUNK_BYTES / sum(map(len, outcome.results))
+            self._chunk_inputs = max(1, int(min(by_time, by_size, 4 * count, _CHUNK_INPUTS)))
+
+    def _blame(self, chunk: _Chunk, error: Exception) -> None:
+        """Dask has run out of retries. Find the input at fault, so that those before it count."""
+        if len(chunk.inputs) == 1:
+            chunk.outcome = Outcome(error=Unavailable(f"it was lost on every try: {error}"))
+            return
+        position, half = self._window.index(chunk), len(chunk.inputs) // 2
+        self._window.insert(position + 1, _Chunk(chunk.first + half, chunk.inputs[half:]))
+        del chunk.inputs[half:]
+
+    def _survey(self) -> dict[str, Report]:
+        workers = self._cluster.workers()
+        reports = self._cluster.ask(workers, Node.report, self._job.target, list(self._blobs))
+        free = {worker: report for worker, report in reports.items() if report.free}
+        self._supply(free)
+        self._usable = [worker for worker, report in free.items() if not report.missing]
+        self._devices = max(1, sum(len(free[worker].free) for worker in self._usable))
+        self._next_survey = time.monotonic() + _SURVEY_INTERVAL
+        for chunk in self._window:
+            if chunk.flight and not set(chunk.workers).intersection(workers):
+                self._recall(chunk)
+        if not (workers or self._warned):
+            log.warning("the pool's cluster has no workers; waiting for one")
+            self._warned = True
+        return reports
+
+    def _supply(self, reports: dict[str, Report]) -> None:
+        """Send what is missing to one worker of each host. Its neighbours link to those files."""
+        lacking = [worker for worker, report in reports.items() if report.missing]
+        receivers = {reports[worker].host: worker for worker in lacking}.values()
+        sender = uuid.uuid4().hex
+        for digest, blob in self._blobs.items() if lacking else ():
+            workers = [worker for worker in receivers if digest in reports[worker].missing]
+            for start in range(0, blob.size or 1, _PIECE_SIZE):
+                if workers:
+                    piece = bytes(blob.data[start : start + _PIECE_SIZE])
+                    arguments = sender, digest, blob.size, piece
+                    workers = list(self._cluster.tell(workers, Node.receive, *arguments))
+        reports |= self._cluster.ask(lacking, Node.report, self._job.target, list(self._blobs))
+
+
+async def _fetch(task: Any) -> Outcome | None:
+    try:
+        outcome: Outcome | None = await task
+        return outcome
+    finally:
+        task.release()
