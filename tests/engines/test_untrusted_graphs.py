@@ -6,13 +6,13 @@ import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx import TensorProto, helper
+from onnx import helper
 
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import CompiledKernel, FuncKind, VMFuncInfo
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Error, InvalidExecutable
-from tests.support.onnx_models import ORT, counting_loop, parse, prepare_kernel
+from tests.support.onnx_models import ORT, counting_loop, external, parse, prepare_kernel
 
 SECRET = np.arange(4, dtype="f")
 OWN = "farcall-weights-0"
@@ -31,13 +31,6 @@ def load(model, target=ORT, weights=(bytes(16),), num_args=0):
     code = model if isinstance(model, bytes) else model.SerializeToString()
     kernel = CompiledKernel("onnx", Blob(code), tuple(map(Blob, weights)))
     return prepare_kernel(kernel, VMFuncInfo(FuncKind.VM_TIR_FUNC, "f", num_args=num_args), target)
-
-
-def external(location, *more, dims=(4,)):
-    tensor = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=dims, data_location=1)
-    for key, value in [("location", location), ("length", "16"), *more]:
-        tensor.external_data.add(key=key, value=value)
-    return tensor
 
 
 def with_initializer(tensor):

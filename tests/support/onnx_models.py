@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from farcall_vm import engines
 from farcall_vm.context import CallContext
@@ -44,6 +44,14 @@ def counting_loop():
                 sum = Add(a, one)
             }>
         }""")
+
+
+def external(location, *more, dims=(4,)):
+    """A tensor named w, whose 16 bytes are said to lie at `location`."""
+    tensor = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=dims, data_location=1)
+    for key, value in [("location", location), ("length", "16"), *more]:
+        tensor.external_data.add(key=key, value=value)
+    return tensor
 
 
 def prepare_kernel(kernel, info, target=ORT, **options):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from farcall_vm.engines.base import EngineOptions, PreparedKernel
@@ -38,4 +39,6 @@ def prepare(
 
 def preload() -> None:
     """Import the default engine, starting no thread, so that forked workers share it."""
+    # This would have ONNX Runtime take its settings from each uploaded model.
+    os.environ.pop("ORT_LOAD_CONFIG_FROM_MODEL", None)
     importlib.import_module("farcall_vm.engines.ort.cpu")

@@ -1,0 +1,113 @@
+"""MiniLM and ResNet-50 on a server, against ONNX Runtime in this process with the same threads."""
+
+import sys
+import time
+import warnings
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import cached_assets_path, hf_hub_download
+
+import farcall
+from benchmarks.harness import Figure, Report, alternate, main
+from tests.support.relay import Relay
+
+Feed = dict[str, Any]
+
+LOWERED = "OpenVINO bfloat16"
+
+
+def minilm() -> tuple[Path, Feed]:
+    ids = np.random.default_rng(0).integers(1000, 30000, (1, 128))
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), feed
+
+
+def resnet() -> tuple[Path, Feed]:
+    """Exported once, and kept beside the hub's downloads."""
+    pixels = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
+    path = cached_assets_path("farcall", "microsoft", "resnet-50") / "model.onnx"
+    if not path.exists():
+        import torch
+        from transformers import AutoModelForImageClassification
+
+        model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(model, (torch.from_numpy(pixels),), verbose=False)
+        program.save(draft := path.with_name("draft.onnx"), external_data=False)
+        draft.replace(path)
+    return path, {"pixel_values": pixels}
+
+
+def compare_loads(
+    report: Report, name: str, server: farcall.Session, exe: farcall.Executable
+) -> None:
+    """Each load is a new session's. Bytes are counted on a second server, behind a relay."""
+    seconds, sent = [], []
+    with farcall.launch() as other, Relay(other.address) as relay:
+        for _ in range(2):
+            with farcall.connect(relay.address, other.token, shared_memory=False) as session:
+                session.load(exe)
+            sent.append(relay.bytes["up"] - sum(sent))
+    for _ in range(2):
+        with farcall.connect(server.address, server.token) as session:
+            start = time.perf_counter()
+            session.load(exe)
+            seconds.append(time.perf_counter() - start)
+    report.figures += [
+        Figure(f"{name}, first load: MB sent", sent[0] / 1e6),
+        Figure(f"{name}, second load: MB sent", sent[1] / 1e6, at_most=0.01),
+        Figure(f"{name}, first load: seconds", seconds[0]),
+        Figure(f"{name}, second load: seconds", seconds[1], at_most=round(seconds[0] / 2, 3)),
+    ]
+
+
+def compare_calls(
+    report: Report, name: str, server: farcall.Session, path: Path, feed: Feed, block_seconds: float
+) -> None:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = server.targets[0].attrs["num-cores"]
+    peer = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    (expected,) = peer.run(None, feed)
+    exe = farcall.load(path)
+    with ExitStack() as stack:
+        machines = {}
+        for transport, shared in {"gRPC": False, "shared memory": True}.items():
+            session = farcall.connect(server.address, server.token, shared_memory=shared)
+            assert stack.enter_context(session).shares_memory == shared
+            machines[transport] = vm = session.load(exe)
+            np.testing.assert_allclose(vm(**feed), expected, 0, 1e-5)
+        try:
+            machines[LOWERED] = vm = session.load(exe, "llvm -libs=openvino", precision="bfloat16")
+            assert np.linalg.norm(vm(**feed) - expected) < 0.05 * np.linalg.norm(expected)
+        except (farcall.InvalidArgument, farcall.NotFound) as refusal:
+            print(f"{name}: no bfloat16 row: {refusal}", file=sys.stderr)
+        in_process = f"{name}, in process"
+        contenders = {f"{name}, {way}": partial(vm, **feed) for way, vm in machines.items()}
+        contenders[in_process] = partial(peer.run, None, feed)
+        report.timings |= alternate(contenders, blocks=10, block_seconds=block_seconds, pause=0.1)
+    for way in machines:
+        report.ratio(f"{name}, {way}", in_process, at_most=0.8 if way == LOWERED else 1.10)
+
+
+def run() -> Report:
+    report = Report("Real models")
+    models = {"MiniLM": (*minilm(), 0.35)}
+    if find_spec("torch") and find_spec("transformers"):
+        models["ResNet-50"] = (*resnet(), 0.55)
+    else:
+        print("no ResNet-50 rows: they need torch and transformers", file=sys.stderr)
+    with farcall.launch() as server:
+        for name, (path, feed, block_seconds) in models.items():
+            compare_loads(report, name, server, farcall.load(path))
+            compare_calls(report, name, server, path, feed, block_seconds)
+    return report
+
+
+if __name__ == "__main__":
+    main(run)

@@ -1,0 +1,96 @@
+"""What ONNX's node cases leave out."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+import farcall
+from farcall_vm.importers.onnx_model import import_model
+from tests.support.onnx_models import OPENVINO, dense_layer, parse, random_floats
+
+WITH_ML = '"" : 21, "ai.onnx.ml" : 3'
+
+
+def load(session, *model, **weights):
+    return session.load(import_model(parse(*model, **weights)))
+
+
+def test_external_weights_and_a_saved_copy(session, tmp_path):
+    weight, x = random_floats(512, 256), random_floats(2, 512, seed=1)
+    onnx.save(dense_layer(weight), tmp_path / "m.onnx", save_as_external_data=True, location="data")
+    farcall.load(tmp_path / "m.onnx").save(tmp_path / "m.fcx")
+    for name in ("m.onnx", "m.fcx"):
+        result = session.load(tmp_path / name)(x)
+        np.testing.assert_allclose(result, np.maximum(x @ weight, 0), atol=1e-3)
+
+
+def test_inputs_with_defaults_may_be_left_out(session):
+    graph = """g (float[2] b, float[2] x, optional(float[2]) o) => (float[2] y, bool has) {
+        y = Sub(x, b) has = OptionalHasElement(o) }"""
+    vm = load(session, graph, b=np.ones(2, "f"))
+    np.testing.assert_equal(vm([5, 6]), ([4, 5], False))
+    np.testing.assert_equal(vm([5, 6], b=[2, 2], o=[0, 0]), ([3, 4], True))
+    np.testing.assert_equal(vm([5, 6], None, None), ([4, 5], False))
+
+
+@pytest.mark.parametrize("keys", [["a", "é"], [7, -1]])
+def test_maps_go_in_and_come_out(session, keys):
+    kind, ending = ("string", "strings") if keys[0] == "a" else ("int64", "int64s")
+    graph = f"""g (map({kind}, float) m) => (seq(map({kind}, float)) maps) {{
+        row = ai.onnx.ml.DictVectorizer(m) twice = Add(row, row)
+        maps = ai.onnx.ml.ZipMap(twice) }}"""
+    model = parse(graph, WITH_ML)
+    model.graph.node[0].attribute.append(helper.make_attribute(f"{kind}_vocabulary", keys))
+    model.graph.node[2].attribute.append(helper.make_attribute(f"classlabels_{ending}", keys))
+    vm = session.load(import_model(model))
+    assert vm({keys[1]: 1.5}) == [{keys[0]: 0, keys[1]: 3}]
+    assert vm({keys[0]: 1, keys[1]: np.float32(2)}) == [{keys[0]: 2, keys[1]: 4}]
+    for wrong in [{}, {keys[0]: "text"}, {keys[0]: [1, 2]}, {7 if kind == "string" else "a": 1}]:
+        with pytest.raises(farcall.InvalidArgument, match=r"map|'m'"):
+            vm(wrong)
+
+
+@pytest.mark.parametrize(
+    "words", [["é", ""], [b"\xc3\xa9", b""], np.array(["é", ""]), np.array(["é", ""], "T")]
+)
+def test_strings_in_every_spelling(session, words):
+    vm = load(session, "g (string[N] x) => (string[N] y) { y = StringConcat(x, x) }")
+    assert vm(words).tolist() == ["éé", ""]
+
+
+def test_sequences_may_be_empty_or_ragged(session):
+    graph = "g (seq(float[N]) s, float[N] x) => (seq(float[N]) t) { t = SequenceInsert(s, x) }"
+    vm = load(session, graph)
+    np.testing.assert_equal(vm([], [1]), [[1]])
+    np.testing.assert_equal(vm(([1, 2], np.zeros(0, "f")), [3]), [[1, 2], [], [3]])
+    np.testing.assert_equal(vm(vm["main"].options(keep=True)([], [1]), [2]), [[1], [2]])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_torch_tensors_are_arguments(session, dtype):
+    torch = pytest.importorskip("torch")
+    element = "float" if dtype == "float32" else dtype
+    cast = f"Cast <to = {TensorProto.DOUBLE}> (x)"
+    vm = load(session, f"g ({element}[M, N] x) => (double[M, N] y) {{ y = {cast} }}")
+    x = torch.arange(6, dtype=getattr(torch, dtype)).reshape(2, 3).requires_grad_().T
+    assert vm(x).tolist() == vm(session.put(x)).tolist() == x.tolist()
+
+
+@pytest.mark.parametrize(
+    ("node", "opsets", "named"),
+    [("Frobnicate(x)", '"" : 21', "Frobnicate"), ("Neg(x)", '"" : 99', "Opset 99")],
+)
+def test_what_the_engine_lacks_is_refused_at_load(session, node, opsets, named):
+    with pytest.raises(farcall.InvalidExecutable, match=named):
+        load(session, f"g (float[1] x) => (float[1] y) {{ y = {node} }}", opsets)
+
+
+def test_the_target_chooses_the_engine_and_precision_is_never_faked(session):
+    pytest.importorskip("openvino")
+    exe = import_model(parse("g (double[1] x) => (double[1] y) { y = Neg(x) }"))
+    assert session.load(exe)([0.1]) == [-0.1]
+    with pytest.raises(farcall.InvalidExecutable, match="OpenVINO would compute"):
+        session.load(exe, OPENVINO)
+    with pytest.raises(farcall.InvalidArgument, match="-libs=openvino"):
+        session.load(exe, precision="bfloat16")
