@@ -146,6 +146,12 @@ class RemoteClosure(RemoteValue):
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return await self.options()(*args, **kwargs)
 
+    def submit(self, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        return self.options().submit(*args, **kwargs)
+
+    def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
+        return self.options().stream(*args, **kwargs)
+
 
 _CLASSES = {
     "tensor": RemoteTensor,

@@ -95,7 +95,12 @@ class Client:
         executable = as_executable(source)
         load = load_request(executable, target, precision)
         with progress_bar(progress) as report:
-            self.connection.upload(executable, report)
+            try:
+                self.connection.upload(executable, report)
+            except ResourceExhausted:
+                # What has just been unloaded holds its room until the release has been answered.
+                self.ask(self.request(release={}), self.values)
+                self.connection.upload(executable, report)
         for last_try in (False, True):
             load.machine = next(self._machine_numbers)
             # Made first, so that the machine is released even if the wait is interrupted.

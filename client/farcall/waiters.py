@@ -1,6 +1,7 @@
 """The ways to wait for a reply: blocking, with a future, or value by value."""
 
 import concurrent.futures
+import copy
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -65,6 +66,8 @@ class Blocking(_Outcome):
         self._outcomes.append(outcome)
         if self._outcomes[0] is outcome:
             self._done.release()
+        else:
+            self._outcomes.pop()
 
     def run(self, connection: Connection, pending: Pending) -> Any:
         connection.check_may_wait()
@@ -75,7 +78,7 @@ class Blocking(_Outcome):
             connection.cancel(pending, Cancelled("the call was interrupted"))
             raise
         value, error = self._outcomes[0]
-        # Neither a late reply nor a traceback should keep the outcome alive.
+        # The traceback holds this object, which must not hold the error in turn.
         self._outcomes[0] = None, None
         if error is None:
             return value
@@ -210,7 +213,7 @@ class StreamState:
         assert self._end is not None
         value, error = self._end
         if error is not None:
-            raise type(error)(*error.args)
+            raise copy.copy(error)
         return value
 
 

@@ -65,6 +65,8 @@ class Store:
         self.cache_folder = root / "prepared-kernels"
         self._incoming_folder = root / "partial-uploads"
         shutil.rmtree(self._incoming_folder, ignore_errors=True)
+        for draft in self.cache_folder.glob("draft-*"):  # of a worker that was killed
+            shutil.rmtree(draft, ignore_errors=True)
         for folder in (self.blob_folder, self.cache_folder, self._incoming_folder):
             folder.mkdir(exist_ok=True)
         blobs = [

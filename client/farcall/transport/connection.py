@@ -1,6 +1,7 @@
 """What local and remote sessions share: request ids, deadlines, releases and closing."""
 
 import atexit
+import copy
 import math
 import os
 import queue
@@ -106,8 +107,9 @@ class Connection(ABC):
                 return
             pending.stopped, pending.deadline = reason, math.inf
             self._transmit_cancel(pending)
-        if pending.waiter is not None:
-            pending.waiter.fail(reason)
+        if (waiter := pending.waiter) is not None:
+            # A copy, since the one that is raised gets a traceback that holds `pending`.
+            waiter.fail(copy.copy(reason))
 
     def grant(self, pending: Pending, total: int) -> None:
         """Let a stream send `total` values in all."""
@@ -234,7 +236,7 @@ class Connection(ABC):
         for pending in failed:
             waiter, pending.waiter = pending.waiter, None
             if waiter is not None:
-                waiter.fail(type(error)(*error.args))
+                waiter.fail(copy.copy(error))
 
     def _keep_house(self) -> None:
         release_at = math.inf

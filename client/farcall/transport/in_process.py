@@ -1,5 +1,6 @@
 """A session that runs on a thread of this process."""
 
+import copy
 import queue
 import secrets
 import threading
@@ -13,7 +14,7 @@ from farcall_vm import __version__
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.engines.base import EngineOptions
-from farcall_vm.errors import Cancelled, NotFound
+from farcall_vm.errors import Cancelled, NotFound, Unavailable
 from farcall_vm.limits import DEFAULT_LIMITS
 from farcall_vm.runtime.executor import Executor
 from farcall_vm.runtime.surroundings import Surroundings
@@ -76,14 +77,14 @@ class InProcessConnection(Connection):
 
     def _transmit_cancel(self, pending: Pending) -> None:
         assert pending.stopped is not None
-        self._executor.cancel(pending.id, type(pending.stopped)(*pending.stopped.args))
+        self._executor.cancel(pending.id, copy.copy(pending.stopped))
         self._transmit_credit(pending)
 
     def _transmit_credit(self, pending: Pending) -> None:
         self._inbox.put(partial(self._executor.wake, pending.id, pending.credit))
 
     def _shut_down(self) -> None:
-        self._fail_pending(Cancelled("the session was closed"), lambda pending: True)
+        self._fail_pending(Unavailable("the session was closed"), lambda pending: True)
         self._inbox.put(None)
         self._executor.cancel_all(Cancelled("the session was closed"))
         if self._thread is not threading.current_thread():
