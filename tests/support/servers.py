@@ -4,6 +4,8 @@ import time
 from pathlib import Path
 
 import psutil
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import farcall
 from farcall.launcher import ServerProcess
@@ -27,6 +29,11 @@ class Server(ServerProcess):
     def status(self):
         return call_once(self.address, Credentials(self.token, None), "Status", StatusRequest(), 10)
 
+    def status_of(self, vm):
+        """The status of the session that the workbench `vm` is loaded in."""
+        pid = vm["test.pid"]()
+        return next(session for session in self.status().sessions if session.worker_pid == pid)
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
@@ -43,3 +50,9 @@ def wait_until(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return outcome
+
+
+def is_healthy(address, credentials=None):
+    with (credentials or Credentials(None, None)).open_channel(address) as channel:
+        answer = HealthStub(channel).Check(HealthCheckRequest(), timeout=10)
+    return answer.status == HealthCheckResponse.SERVING

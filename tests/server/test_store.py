@@ -1,0 +1,95 @@
+"""Uploads on disk."""
+
+import hashlib
+import resource
+import shutil
+import threading
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+
+import farcall
+from farcall.transport.channels import method_of
+from farcall_protos.v1 import service_pb2 as pb
+from farcall_server.store import Store
+from farcall_vm.wire.values import decode_values, encode_values
+from tests.support.servers import Server, wait_until
+from tests.support.workbench import holding
+
+# Written by format version 1, with one executable that adds 0 to 9,999 to its argument.
+FROZEN = Path(__file__).with_name("frozen-store-1")
+FROZEN_DIGEST = "709e7c2e5c7b59bcb872e07d19e9fef8b3abe0b4cf7677693ff53be39721367d"
+FROZEN_WEIGHTS = "9140e019602b8628f6f4a6aac3658bf206e332a92943eb113fb2b465fecc55d6"
+MIB = 1 << 20
+
+
+def files_in(folder):
+    return sorted(path.name for path in folder.rglob("*") if path.is_file())
+
+
+def test_a_frozen_store_opens_and_is_locked(tmp_path):
+    store = shutil.copytree(FROZEN, tmp_path / "store")
+    with Server(store=store) as server, grpc.insecure_channel(server.address) as channel:
+        request = pb.InvokeRequest(executable={"digest": FROZEN_DIGEST, "blobs": [FROZEN_WEIGHTS]})
+        encode_values([1], request.arguments)
+        (result,) = decode_values(method_of(channel, "Invoke")(request).result)
+        assert np.array_equal(result, np.arange(1, 10_001))
+        with pytest.raises(farcall.Unavailable, match="another server uses the store"):
+            Store(store, MIB, MIB)
+
+
+def test_a_newer_store_is_refused_and_left_alone(tmp_path):
+    store = shutil.copytree(FROZEN, tmp_path / "store")
+    (store / "farcall-store").write_text("2\n")
+    with pytest.raises(farcall.InvalidArgument, match=r"version 2.*version 1"):
+        Store(store, MIB, MIB)
+    assert files_in(store) == files_in(FROZEN)
+
+
+def test_kill_during_an_upload_damage_and_a_full_disk(tmp_path):
+    data, stalled = bytes(4 * MIB), threading.Event()
+    blob = {"digest": hashlib.sha256(data).hexdigest(), "size": len(data)}
+    model = holding(np.arange(10_000))
+
+    def half_an_upload():
+        yield pb.UploadBlobRequest(blob=blob, chunk=data[: 2 * MIB])
+        stalled.wait()
+
+    with Server(store=tmp_path) as server, grpc.insecure_channel(server.address) as channel:
+        with server.connect() as session:
+            session.load(model)
+        whole = files_in(tmp_path)
+        upload = method_of(channel, "UploadBlob").future(half_an_upload())
+        wait_until(lambda: files_in(tmp_path) != whole)
+        server.process.kill()
+        assert upload.exception() is not None
+        stalled.set()
+
+    weights = max((tmp_path / "blobs").iterdir(), key=lambda path: path.stat().st_size)
+    weights.write_bytes(bytes(weights.stat().st_size))
+    with Server(store=tmp_path) as server, server.connect() as session:
+        assert files_in(tmp_path) == whole
+        assert session.load(model)(0)[-1] == 9999
+        # To the server, a limit on the size of its files is as a full disk.
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (MIB, MIB))
+        with pytest.raises(farcall.ResourceExhausted, match="disk"):
+            session.load(holding(np.zeros(MIB)))
+        assert all(path.stat().st_size < MIB for path in tmp_path.rglob("*"))
+        assert not files_in(tmp_path / "partial-uploads")
+        assert session.load(model)(1)[-1] == 10_000
+
+
+def test_the_least_recently_used_blob_goes_first(strict):
+    a, b, c = (holding(np.full(7 * MIB, n, np.uint8)) for n in (4, 5, 6))
+    with strict.connect() as session, grpc.insecure_channel(strict.address) as channel:
+        for model in (a, b, a, c):
+            session.load(model).close()
+            session.empty(1)  # so that the release has been answered
+        find = method_of(channel, "FindMissingBlobs")
+        missing = [
+            find(pb.FindMissingBlobsRequest(blobs=[{"digest": d} for d in m.blobs()])).digests
+            for m in (a, b, c)
+        ]
+    assert [bool(digests) for digests in missing] == [False, True, False]
