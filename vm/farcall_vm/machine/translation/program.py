@@ -61,7 +61,8 @@ class Program:
         memory_limit = min((limit for limit in memory_limits if limit is not None), default=None)
         layout = Layout(memory_limit)
         self._namespace: dict[str, Any] = {
-            "__builtins__": {"len": len, "tuple": tuple, "type": type},
+            # numpy's C code imports through its caller's built-ins, to raise some errors.
+            "__builtins__": {"len": len, "tuple": tuple, "type": type, "__import__": __import__},
             "entry_of": self.entry_of,
             "invoke_packed": partial(invoke_packed, self._leased),
             "machine": self._machine,
