@@ -48,6 +48,7 @@ class Builder:
         self._constants: list[Constant] = []
         self._interned: dict[tuple[bytes, str, int], int] = {}
         self._linked: dict[str, int] = {}
+        self._linked_kernels: dict[object, int] = {}
 
     def declare(self, name: str, *, renamable: bool = False) -> int:
         """The index of a function that may be defined later.
@@ -201,19 +202,14 @@ class Builder:
 
     def _copy_from(self, other: Executable) -> int:
         devices = self._merge_devices(other.virtual_devices)
-        functions = [
-            self.packed(info.name)
-            if info.kind is FuncKind.PACKED_FUNC
-            else self.declare(info.name, renamable=True)
-            for info in other.functions
-        ]
+        functions = [self._place(other, info, devices) for info in other.functions]
         constants = [
             self._intern(Constant.from_stored(c.table, c.payload, devices[c.device_index]))
             for c in other.constants
         ]
         tables = {Role.FUNCTION: functions, Role.CONSTANT: constants, Role.DEVICE: devices}
         for index, info in zip(functions, other.functions, strict=True):
-            if info.kind is FuncKind.PACKED_FUNC:
+            if self._entries[index].info is not None:
                 continue
             entry = self._define(index, info)
             entry.kernel = other.kernels.get(info.name)
@@ -229,6 +225,23 @@ class Builder:
                     body.source = other.source_lines.get(position)
                     body.emit(_renumber(other.instructions[position], tables))
         return functions[other.function_indexes[other.entry]]
+
+    def _place(self, other: Executable, info: VMFuncInfo, devices: list[int]) -> int:
+        """The index for a linked function. A model that two executables hold is prepared once."""
+        if info.kind is FuncKind.PACKED_FUNC:
+            return self.packed(info.name)
+        if (kernel := other.kernels.get(info.name)) is None:
+            return self.declare(info.name, renamable=True)
+        placed = other.param_device_indexes.get(info.name, ())
+        key = (
+            *(kernel.format, kernel.symbol, info.num_args, info.param_names),
+            tuple(blob.digest for blob in (kernel.code, *kernel.weights)),
+            tuple(devices[device] for device in (0, *placed)),
+            str(other.signatures.get(info.name)),
+        )
+        if key not in self._linked_kernels:
+            self._linked_kernels[key] = self.declare(info.name, renamable=True)
+        return self._linked_kernels[key]
 
     def _merge_devices(self, devices: Sequence[VirtualDevice]) -> list[int]:
         """Equal devices are shared, but those that were distinct stay so."""
