@@ -210,7 +210,7 @@ def _kernel(body: Body, kernel: str, name: str, arguments: Arguments) -> int:
             body.refuse(f"{name} is a packed function, so it cannot be given {parameter.name}")
         operand = bound.pop(parameter.name, Known(parameter.default))
         if kernel in LIBRARY and parameter.name == "dtype" and isinstance(operand, Known):
-            operand = Known(None if operand.value is None else dtype_text(body, operand.value))
+            operand = Known(dtype_text(body, operand.value))
         operands.append(operand)
     return body.kernel(kernel, *operands)
 

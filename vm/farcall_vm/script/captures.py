@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from farcall_vm.bytecode.executable import Executable
-from farcall_vm.dtypes import dtype_name, parse_dtype
 from farcall_vm.errors import InvalidArgument
+from farcall_vm.kernels.arguments import as_dtype
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.objects.values import ADT
 from farcall_vm.script.ir import Known
@@ -39,11 +39,12 @@ def is_storable(value: object) -> bool:
     return type(value) in _ATOMS + _ARRAYS or isinstance(value, np.generic)
 
 
-def dtype_text(body: Body, spelling: Any) -> str:
+def dtype_text(body: Body, spelling: Any) -> str | None:
     try:
-        return dtype_name(parse_dtype(spelling))
+        dtype = as_dtype(spelling)
     except InvalidArgument as error:
         body.refuse(str(error))
+    return None if dtype is None else dtype.name
 
 
 def load(body: Body, known: Known) -> int:
@@ -61,7 +62,8 @@ def load(body: Body, known: Known) -> int:
 
 def _constant(body: Body, known: Known, value: object) -> int:
     try:
-        return body.produce("constant", detail=body.program.constant(value))
+        sort = None if isinstance(value, tuple | dict | ADT) else "tensor"
+        return body.produce("constant", detail=body.program.constant(value), about=sort)
     except InvalidArgument as error:
         body.refuse(f"{known.name or 'this value'} cannot be a constant: {error}")
 

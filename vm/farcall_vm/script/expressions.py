@@ -238,6 +238,8 @@ def known_attribute(body: Body, owner: Operand, name: str) -> Known | None:
         return None
     value: Any = owner.value
     described = isinstance(value, np.ndarray) and name in ("shape", "ndim", "size", "dtype")
+    if isinstance(value, np.random.Generator):
+        body.held(owner)  # which refuses it
     if is_data(value) and not described and name not in getattr(value, "_fields", ()):
         return None
     try:

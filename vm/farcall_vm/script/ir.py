@@ -53,7 +53,7 @@ class Op:
     args: tuple[int, ...]
     detail: Any
     source: SourceLine
-    # For `writes`: the Variable of a cell, or the sort of an index.
+    # For `writes`: the Variable of a cell, or the sort of an index or a constant.
     about: Any = None
 
 

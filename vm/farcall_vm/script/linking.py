@@ -5,9 +5,9 @@ from types import FunctionType
 
 from farcall_vm.bytecode.executable import Executable, FuncKind, VMFuncInfo
 from farcall_vm.bytecode.signature import NO_DEFAULT, Signature, ValueSpec, bind
+from farcall_vm.dtypes import dtype_name
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.script.body import Body
-from farcall_vm.script.captures import dtype_text
 from farcall_vm.script.ir import Known, Operand
 
 
@@ -56,7 +56,7 @@ def call(
         return body.produce("linked", operands, index)
     for position, spec in enumerate(specs):
         if spec.kind == "tensor":
-            dtype = None if spec.dtype is None else dtype_text(body, spec.dtype)
+            dtype = None if spec.dtype is None else dtype_name(spec.dtype)
             optional = spec.optional or spec.default is None
             declared = map(Known, (info.name, spec.name, dtype, spec.shape, optional))
             operands[position] = body.kernel("op.accept", operands[position], *declared)

@@ -1,7 +1,7 @@
 """Statements."""
 
 import ast
-import importlib
+import importlib.util
 
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.script import expressions, loops
@@ -65,6 +65,8 @@ def _statement(body: Body, node: ast.stmt) -> None:
             body.write(name, make_closure(body, node, slot.variable.function if slot else None))
         case ast.Import(names) if all("." not in alias.name for alias in names):
             for alias in names:
+                if importlib.util.find_spec(alias.name) is None:
+                    body.refuse(f"there is no module named {alias.name!r}")
                 module = Known(importlib.import_module(alias.name), alias.name)
                 _bind(body, node, ast.Name(alias.asname or alias.name), module)
         case ast.Import() | ast.ImportFrom():

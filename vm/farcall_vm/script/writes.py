@@ -6,7 +6,7 @@ which leaves numpy to refuse the write when it runs.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +21,18 @@ Origin = tuple[Op, bool]
 # A captured value's name, its sort, and the sorts of what indexing it again and again gives.
 Captured = tuple[str, tuple[str, ...]]
 
-# What these give may hold their operands' members, but never the operands or views of them.
-_JOINS = ("op.add", "op.mul", "op.iadd", "op.imul", "op.copy", "op.tolist")
+# These may give a container of their operands' members, if all, any or the first is one.
+_JOINS: dict[str, Callable[[Iterator[bool]], bool]] = {
+    "op.add": all,
+    "op.iadd": next,
+    "op.mul": any,
+    "op.imul": any,
+    "op.copy": any,
+}
+_NEW_CONTAINERS = {
+    *("array_split", "finfo", "iinfo", "nonzero", "op.divmod", "shape", "split", "top_k"),
+    *("unique", "unravel_index"),
+}
 _STORES = ("op.setitem", "op.append", "op.extend", "op.insert")
 _SURE_VIEWS = ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "reshape", "ravel")
 
@@ -33,14 +43,14 @@ class Value(NamedTuple):
     itself: frozenset[Origin] = frozenset()  # it may be one of these, or a view of one
     members: frozenset[Origin] = frozenset()  # it may contain these, at any depth
     captured: frozenset[Captured] = frozenset()
-    lists: bool = False  # whether it may be or contain a list, where other values get stored
+    container: bool = False  # whether it may be a tuple or a list, and not a tensor or a number
 
     @property
     def origins(self) -> frozenset[Origin]:
         return self.itself | self.members
 
 
-_NOTHING = Value()
+_NOTHING, _CONTAINER = Value(), Value(container=True)
 
 
 def _join(values: Iterable[Value]) -> Value:
@@ -52,8 +62,7 @@ def _join(values: Iterable[Value]) -> Value:
 
 
 def _holder(values: Iterable[Value]) -> Value:
-    joined = _join(values)
-    return Value(members=joined.origins, lists=joined.lists)
+    return Value(members=_join(values).origins, container=True)
 
 
 def plan_copies(functions: Mapping[Function, list[Block]]) -> None:
@@ -67,7 +76,9 @@ class _Analysis:
     def __init__(self, functions: Mapping[Function, list[Block]]) -> None:
         self._functions = functions
         ops = (op for blocks in functions.values() for block in blocks for op in block.ops)
-        self._closures = {op.detail for op in ops if op.kind == "closure"} & functions.keys()
+        values = {op.detail for op in ops if op.kind == "closure"}
+        self._closures = values & functions.keys()
+        self._a_value_writes = any(LIBRARY[k].writes is not None for k in values & LIBRARY.keys())
         # By place: a block's register, a function's result, a cell's Variable, or "stored".
         self._facts: defaultdict[object, Value] = defaultdict(Value)
         self._changed = True
@@ -100,18 +111,20 @@ class _Analysis:
     def _result(self, op: Op, args: list[Value]) -> Value:
         match op.kind:
             case "own":
-                return Value(frozenset([(op, False)]), frozenset([(op, True)]), lists=True)
+                return Value(frozenset([(op, False)]), frozenset([(op, True)]), container=True)
             case "captured":
                 sorts = _sorts(op.detail.value)
-                return Value(captured=frozenset([(op.detail.name, sorts)] if sorts else []))
+                return args[0]._replace(
+                    captured=frozenset([(op.detail.name, sorts)] if sorts else [])
+                )
             case "move":
                 return args[0]
             case "tuple":
                 return _holder(args)
             case "field":
                 return self._part(args[0])
-            case "linked":
-                return Value(lists=True)
+            case "linked" | "constant":
+                return _NOTHING if op.about == "tensor" else _CONTAINER
             case "closure" if op.detail in self._functions:
                 self._pass(op.detail, enumerate(args))
             case "call":
@@ -134,6 +147,8 @@ class _Analysis:
         """A call whose arguments may go to any parameter. An unknown callee may be a kernel."""
         anything = self._part(_holder(args))
         results = [] if callee else [anything]
+        if not callee and self._a_value_writes:
+            self._written |= anything.itself
         for function in [callee] if callee else self._closures:
             registers = range(function.leading, len(function.signature.inputs))
             results.append(self._pass(function, ((r, anything) for r in registers)))
@@ -141,8 +156,8 @@ class _Analysis:
 
     def _part(self, whole: Value) -> Value:
         """A member or a view of the value."""
-        stored = self._facts["stored"].origins if whole.lists else frozenset()
-        return Value(whole.origins | stored, whole.members | stored, lists=whole.lists)
+        stored = self._facts["stored"].origins if whole.container else frozenset()
+        return Value(whole.origins | stored, whole.members | stored, container=whole.container)
 
     def _kernel(self, op: Op, args: list[Value]) -> Value:
         name, kernel = op.detail, LIBRARY.get(op.detail)
@@ -152,28 +167,26 @@ class _Analysis:
         if name == "op.cell_get":
             return self._facts[op.about]
         if kernel is None:  # a plugin, which may return what it was given
-            return self._part(_holder(args))._replace(lists=True)
+            return self._part(_holder(args))
 
-        result = _NOTHING
+        result = _CONTAINER if name in _NEW_CONTAINERS else _NOTHING
         if name in _JOINS:
-            joined = _join(args)
-            result = Value(members=joined.members, lists=joined.lists)
+            if _JOINS[name](value.container for value in args):
+                result = Value(members=_join(args).members, container=True)
         elif kernel.shares == "holder":
             result = _holder(args)
-            result = result._replace(lists=result.lists or name not in ("op.iter", "op.tuple"))
         elif kernel.shares == "view" or (name == "astype" and args[3:]):  # with copy=
             result = args[0]
         elif kernel.shares == "any":
-            result = self._part(_join(args[:1] if name == "op.getitem" else args))
-            result = result._replace(lists=result.lists or "split" in name)
+            result = self._part(args[0] if name == "op.getitem" else _join([result, *args]))
         result = result._replace(captured=_still_captured(op, args[0] if args else _NOTHING))
 
         if kernel.writes is not None and kernel.writes < len(args):
             target = args[kernel.writes]
             self._write(op, target)
-            if target.lists and name in _STORES:
+            if target.container and name in _STORES:
                 self._add("stored", _holder(args[-1:]))
-            elif target.lists and name == "op.iadd":
+            elif target.container and name == "op.iadd":
                 self._add("stored", Value(members=args[1].members))
             return _join([result, target._replace(captured=frozenset())])
         return result

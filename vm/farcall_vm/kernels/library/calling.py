@@ -8,7 +8,7 @@ from farcall_vm.kernels.declaring import LIBRARY, value_kernel
 from farcall_vm.objects.values import Closure
 
 
-@value_kernel("op.bind")
+@value_kernel("op.bind", shares="holder")
 def bind_closure(
     function: Any, args: tuple[Any, ...], names: tuple[str, ...], values: tuple[Any, ...]
 ) -> Closure:
