@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from farcall_vm.engines.base import EngineOptions, PreparedKernel
-from farcall_vm.errors import InvalidExecutable
+from farcall_vm.errors import InvalidExecutable, PermissionDenied
 from farcall_vm.target.kinds import CPU
 
 if TYPE_CHECKING:
@@ -19,7 +19,9 @@ def prepare(
     kernel: CompiledKernel, info: VMFuncInfo, device: Device, options: EngineOptions
 ) -> PreparedKernel:
     """Check a kernel from anyone, and make it ready on the engine that suits the device."""
-    if kernel.format != "onnx" or device.target.device_type != CPU:
+    if kernel.format == "tvm":
+        return _prepare_native(kernel, info, device, options)
+    if device.target.device_type != CPU:
         raise InvalidExecutable(
             f"{info.name}: no engine runs {kernel.format} kernels on {device.target.kind}"
         )
@@ -35,6 +37,25 @@ def prepare(
     from farcall_vm.engines.ort.cpu import CpuKernel
 
     return CpuKernel(graph, device, options)
+
+
+def _prepare_native(
+    kernel: CompiledKernel, info: VMFuncInfo, device: Device, options: EngineOptions
+) -> PreparedKernel:
+    if not options.allow_native:
+        raise PermissionDenied(
+            f"{info.name} is native code from a TVM library, "
+            "which only a server started with --allow-native will run"
+        )
+
+    from farcall_vm.engines.tvm.library import open_library
+
+    library = open_library(kernel.code, device)
+
+    # Only now is TVM known to be installed.
+    from farcall_vm.engines.tvm.kernel import prepare
+
+    return prepare(library, kernel.symbol, device)
 
 
 def preload() -> None:

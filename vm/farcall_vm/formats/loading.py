@@ -11,8 +11,8 @@ from farcall_vm.formats import fcx, relay
 from farcall_vm.formats.fasm.parser import assemble_file
 from farcall_vm.formats.files import read_file, replace_file
 
-_SUFFIXES = (".fcx", ".fasm", ".onnx", ".ro")
-_MAGICS = {fcx.MAGIC: ".fcx", relay.MAGIC: ".ro"}
+_SUFFIXES = (".fcx", ".fasm", ".onnx", ".ro", ".so")
+_MAGICS = {fcx.MAGIC: ".fcx", relay.MAGIC: ".ro", b"\x7fELF": ".so"}
 # Weaker evidence than a name. An ONNX file starts with its IR version, field 1.
 _LIKELY_STARTS = {
     re.compile(rb"\x08[\x01-\x7f]"): ".onnx",
@@ -21,7 +21,7 @@ _LIKELY_STARTS = {
 
 
 def load(path: str | PathLike[str], *, kernels: Mapping[str, str] | None = None) -> Executable:
-    """Read an .fcx, .fasm, ONNX or Relay file.
+    """Read an .fcx, .fasm, ONNX or Relay file, or a library that TVM compiled.
 
     `kernels` maps a Relay file's primitives to the names of registered packed functions.
     """
@@ -39,6 +39,10 @@ def load(path: str | PathLike[str], *, kernels: Mapping[str, str] | None = None)
             return assemble_file(data)
         if suffix == ".fcx":
             return fcx.read_fcx(data)
+        if suffix == ".so":
+            from farcall_vm.importers.tvm_library import import_library
+
+            return import_library(data)
         return relay.read_relay(data, _kernel_names(kernels or {}))
     except InvalidExecutable as error:
         raise InvalidExecutable(f"{path}: {error}") from None

@@ -1,10 +1,10 @@
 """Reads the bytecode that TVM's Relay compiler saves (`Executable.save()`, usually .ro)."""
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from farcall_vm.bytecode.instructions import OPCODES, Instruction, InvokePacked
 from farcall_vm.bytecode.operands import LIST_ROLES, Role
 from farcall_vm.dtypes import STRING, Array, dtype_from_dlpack
 from farcall_vm.errors import InvalidArgument, InvalidExecutable
+from farcall_vm.formats.tvm_stream import Reader
 from farcall_vm.wire.tensors import count_bytes
 
 MAGIC = struct.pack("<Q", 0xD225DE2F4214151D)
@@ -34,44 +35,10 @@ _LIST_LAYOUTS = {
     "AllocStorage": "allocation_size alignment dtype_hint device_index # dst shape",
 }
 
-_Item = TypeVar("_Item")
-
-
-class _Reader:
-    def __init__(self, data: memoryview) -> None:
-        self.data = data
-        self.position = 0
-
-    def take(self, size: int) -> memoryview:
-        start, self.position = self.position, self.position + size
-        if self.position > len(self.data):
-            raise InvalidExecutable(
-                f"the Relay file is truncated or corrupt: it has {len(self.data)} bytes, "
-                f"but needs at least {self.position}"
-            )
-        return self.data[start : self.position]
-
-    def unpack(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack(layout, self.take(struct.calcsize(layout)))
-
-    def count(self) -> int:
-        return int.from_bytes(self.take(8), "little")
-
-    def text(self) -> str:
-        return str(self.take(self.count()), "utf-8")
-
-    def integers(self, count: int | None = None) -> tuple[int, ...]:
-        count = self.count() if count is None else count
-        data = self.take(8 * count)
-        return struct.unpack(f"<{count}q", data)
-
-    def items(self, read: Callable[[], _Item]) -> list[_Item]:
-        return [read() for _ in range(self.count())]
-
 
 def read_relay(data: memoryview, kernels: Mapping[str, str] | None = None) -> Executable:
     """Each primitive becomes a packed function, under its own name or the one in `kernels`."""
-    reader = _Reader(data)
+    reader = Reader(data, "Relay file")
     if reader.take(len(MAGIC)) != MAGIC:
         raise InvalidExecutable("the file does not start like Relay bytecode")
     try:
@@ -83,7 +50,7 @@ def read_relay(data: memoryview, kernels: Mapping[str, str] | None = None) -> Ex
     return _bind_primitives(exe, primitives, kernels or {})
 
 
-def _read_executable(reader: _Reader) -> tuple[Executable, list[str]]:
+def _read_executable(reader: Reader) -> tuple[Executable, list[str]]:
     version = reader.text()
     if not version.startswith(f"{_RELEASE}."):
         raise InvalidExecutable(
@@ -125,14 +92,14 @@ def _read_executable(reader: _Reader) -> tuple[Executable, list[str]]:
     return exe, primitives
 
 
-def _read_device(reader: _Reader) -> VirtualDevice:
+def _read_device(reader: Reader) -> VirtualDevice:
     device_type, device_id = reader.unpack("<ii")
     return VirtualDevice(
         _CPU if device_type == _SIMULATED else device_type, device_id, reader.text()
     )
 
 
-def _read_constant(reader: _Reader) -> Array:
+def _read_constant(reader: Reader) -> Array:
     (form,) = reader.unpack("<I")
     if form == 1:
         raise InvalidExecutable(
@@ -150,7 +117,7 @@ def _read_constant(reader: _Reader) -> Array:
     return np.ndarray(shape, dtype, reader.take(size))
 
 
-def _read_function(reader: _Reader) -> tuple[VMFuncInfo, tuple[int, ...], list[Instruction]]:
+def _read_function(reader: Reader) -> tuple[VMFuncInfo, tuple[int, ...], list[Instruction]]:
     name, registers, length = reader.items(reader.text)
     params = tuple(reader.items(reader.text))
     placed = reader.integers()
