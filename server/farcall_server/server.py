@@ -105,7 +105,7 @@ async def _assemble_crew(settings: Settings, targets: list[Target], stack: Async
         raise Unavailable(f"cannot use the store {root}: {error.strerror}") from None
     stack.callback(store.close)
     cores = max(target.get_attr("num-cores") or usable_cores() for target in targets)
-    spawner = Spawner(settings.plugins, cores)
+    spawner = Spawner(settings.plugins, cores, settings.allow_native)
     stack.callback(spawner.close)
     await spawner.open()
     description = ServerDescription(

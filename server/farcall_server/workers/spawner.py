@@ -31,8 +31,8 @@ class Child(Protocol):
 class Spawner:
     ready: TemplateReady
 
-    def __init__(self, plugins: Sequence[str], cores: int) -> None:
-        self._arguments = [str(cores), *plugins]
+    def __init__(self, plugins: Sequence[str], cores: int, allow_native: bool) -> None:
+        self._arguments = [str(cores), str(int(allow_native)), *plugins]
         self._numbers = itertools.count(1)
         self._children: dict[int, Child] = {}
         self._orders: deque[tuple[bytes, list[int]]] = deque()

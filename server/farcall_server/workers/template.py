@@ -1,6 +1,6 @@
-"""The process that workers fork from. It has one thread, and never imports grpc or CUDA.
+"""The process that workers fork from. It has one thread, and never imports grpc or calls CUDA.
 
-Run as `python -m farcall_server.workers.template DESCRIPTOR CORES [PLUGIN ...]`.
+Run as `python -m farcall_server.workers.template DESCRIPTOR CORES NATIVE [PLUGIN ...]`.
 """
 
 import ctypes
@@ -33,7 +33,9 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     front = socket.socket(fileno=int(sys.argv[1]))
     engines.preload()
-    ready = TemplateReady(error=_import_plugins(sys.argv[3:]))
+    ready = TemplateReady(error=_import_plugins(sys.argv[4:]))
+    if int(sys.argv[3]):
+        engines.preload_native()
     # OpenBLAS ends its threads before a fork, and a worker starts its own when it needs them.
     threadpoolctl.threadpool_limits(int(sys.argv[2]))
     # Collections in a worker would otherwise write to, and so copy, the pages that it inherits.

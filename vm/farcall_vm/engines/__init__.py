@@ -58,6 +58,13 @@ def _prepare_native(
     return prepare(library, kernel.symbol, device)
 
 
+def preload_native() -> None:
+    """Like `preload`, for TVM, whose import would take each worker seconds."""
+    from farcall_vm.engines.tvm import library
+
+    library.preload()
+
+
 def preload() -> None:
     """Import the default engine, starting no thread, so that forked workers share it."""
     # This would have ONNX Runtime take its settings from each uploaded model.

@@ -4,10 +4,13 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from farcall_protos.v1.session_pb2 import Call, CallProfile, Timings
 from farcall_vm.context import CallContext, Span
+from farcall_vm.devices import Device
+from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
 from farcall_vm.objects.values import Closure
@@ -33,7 +36,14 @@ class Invocation:
         self.machine = machine
         self.context = context
         self._function = function
-        self._args, self._kwargs = map_host_tensors((args, kwargs), machine.devices[0].to_device)
+        device, executable = machine.devices[0], machine.executable
+        move = device.to_device
+        kernel = isinstance(function, str) and executable.kernels.get(function or executable.entry)
+        if kernel and kernel.format == "tvm":
+            # Its engine copies read-only arguments, to refuse writes to them. That is done once.
+            machine.invoke(function, args, kwargs, context)
+            move = partial(_writable_on, device)
+        self._args, self._kwargs = map_host_tensors((args, kwargs), move)
 
     def warm_up(self) -> Callable[[], object]:
         """Run once, and return the cheapest way to run again."""
@@ -47,6 +57,10 @@ class Invocation:
     def synchronize(self) -> None:
         for device in self.machine.devices:
             device.synchronize()
+
+
+def _writable_on(device: Device, array: Array) -> Array:
+    return device.to_device(array) if array.flags.writeable else device.copy_in(array)
 
 
 def measure(call: Invocation, workspace: Workspace, plan: Call.Measure, timings: Timings) -> None:
