@@ -104,7 +104,7 @@ def compiled_kernel(
         prepared.fill(inputs, outputs, context)
 
     kernel = Kernel(info.name, call, fill, optional_inputs=True)
-    if signature is None and isinstance(prepared, DirectKernel) and prepared.direct_fill:
+    if not defaults and isinstance(prepared, DirectKernel) and prepared.direct_fill:
         return replace(kernel, bare_fill=prepared.direct_fill, share=prepared.share)
     return kernel
 

@@ -44,6 +44,12 @@ class _Function:
         self._takes = {at: each.takes for at, each in enumerate(parameters) if each.takes}
         _use_threads(device.threads)
 
+    def share(self, array: Array) -> Any:
+        """A TVM tensor on the array's own memory, or None if that would take a copy."""
+        device = self._device
+        is_here = isinstance(array, np.ndarray) if device.xp is np else device.holds(array)
+        return wrap(array) if is_here else None
+
     def _normalised(self, args: Sequence[Any]) -> list[Any]:
         values = list(args)
         for position, wanted in self._takes.items():
@@ -62,7 +68,7 @@ class _Function:
         """`lent` collects the tensors that TVM is given."""
         if type(value) is np.ndarray or is_array(value) or isinstance(value, np.generic):
             array = np.asarray(value) if isinstance(value, np.generic) else value
-            tensor = wrap(array) if self._is_here(array) else None
+            tensor = self.share(array)
             lent.append(wrap(self._device.copy_in(array)) if tensor is None else tensor)
             return lent[-1]
         if isinstance(value, ShapeTuple):
@@ -84,9 +90,6 @@ class _Function:
             return tuple([self._from_tvm(member, lent) for member in value])
         return str(value) if isinstance(value, str) else value
 
-    def _is_here(self, array: Array) -> bool:
-        return isinstance(array, np.ndarray) if self._device.xp is np else self._device.holds(array)
-
     def _run(self, args: Sequence[Any], context: CallContext) -> Any:
         """Nothing can interrupt native code. A server ends the worker if it runs on too long."""
         context.check()
@@ -101,6 +104,10 @@ class _Function:
 
 class KernelFunction(_Function):
     """A TIR function. It writes to some of its arguments, and nothing says which."""
+
+    @property
+    def direct_fill(self) -> Any:
+        return None if self._takes else self.function
 
     def call(self, args: Sequence[Any], context: CallContext) -> Any:
         return self._call(args, 0, context)
@@ -117,7 +124,7 @@ class KernelFunction(_Function):
             if position < known_inputs or not is_array(value):
                 values[position] = self._to_tvm(value, lent)
                 continue
-            tensor = wrap(value) if is_writable(value) and self._is_here(value) else None
+            tensor = self.share(value) if is_writable(value) else None
             if tensor is None:
                 copies.append((position, value, self._device.copy_in(value)))
                 tensor = wrap(copies[-1][2])
