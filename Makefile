@@ -6,7 +6,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-all lint protos bench
+.PHONY: demo test test-all test-docker lint protos bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -20,7 +20,12 @@ demo: $(VENV)/with-examples
 	$(BIN)/python examples/embed.py
 
 test: $(VENV)/with-test
-	$(BIN)/python -m pytest -n 2 -m 'not slow and not docker'
+	$(BIN)/python -m pytest -n 2 -m 'not slow'
+
+# BASE_IMAGE, if the environment sets it, replaces the Dockerfile's.
+test-docker: $(VENV)/with-test
+	docker build --tag farcall-test --build-arg BASE_IMAGE .
+	FARCALL_TEST_IMAGE=farcall-test $(BIN)/python -m pytest -m docker
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

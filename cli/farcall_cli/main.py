@@ -9,7 +9,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 import typer
 
 import farcall
-from farcall_cli import executables, run, serve, status
+from farcall_cli import docker, executables, run, serve, status
 from farcall_cli.flag_groups import with_groups
 
 USAGE_ERROR = 2
@@ -25,6 +25,7 @@ app.command()(status.status)
 app.command()(with_groups(run.run))
 app.command()(executables.inspect)
 app.command("compile")(executables.compile_file)
+app.add_typer(docker.app, name="docker")
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from farcall.containers import DEFAULT_IMAGE, PrivateContainer, Resources
 from farcall.session import Session, connect
 from farcall.transport.channels import TLS
 from farcall_vm.errors import InvalidArgument, Unavailable
@@ -19,17 +20,40 @@ _USAGE_ERROR = 2
 _STOP_WAIT = 10.0
 
 
-def launch(*, token: str | None = None, tls: bool | TLS | None = None, **flags: Any) -> Session:
+def launch(
+    *,
+    token: str | None = None,
+    tls: bool | TLS | None = None,
+    docker: bool | str = False,
+    cpus: float | None = None,
+    memory: int | str | None = None,
+    gpus: int | str | None = None,
+    **flags: Any,
+) -> Session:
     """Start a server on a free loopback port, with a temporary store, and connect to it.
 
     The keywords are `farcall serve`'s flags, such as `target="cuda"` or `max_sessions=4`. A list
     repeats a flag. `tls` is for the connection, as in `connect`.
+
+    With `docker`, True or an image's name, the server runs in a container, which `cpus`, `memory`
+    and `gpus` limit as they do for `docker run`.
     """
-    if sys.platform != "linux":
+    resources = Resources(cpus, memory, gpus)
+    if not docker and resources != Resources():
+        raise InvalidArgument("cpus, memory and gpus limit a container, so they need docker=True")
+    if not docker and sys.platform != "linux":
         raise Unavailable("a server needs 64-bit Linux; use farcall.local() or farcall.connect()")
     token_file = flags.pop("token_file", None)
     token = token or (read_token(token_file) if token_file else secrets.token_urlsafe(24))
-    server = ServerProcess({"port": 0, "drain_time": 0, **flags}, token)
+    server: ServerProcess | PrivateContainer
+    if docker:
+        if taken := {"host", "store"}.intersection(flags):
+            raise InvalidArgument(f"a container has its own {' and '.join(sorted(taken))}")
+        image, port = DEFAULT_IMAGE if docker is True else docker, flags.pop("port", 0)
+        arguments = list(command_line({"drain_time": 0, **flags}))
+        server = PrivateContainer(image, port, arguments, resources, token)
+    else:
+        server = ServerProcess({"port": 0, "drain_time": 0, **flags}, token)
     try:
         session = connect(server.address, token, tls)
     except BaseException:
