@@ -15,7 +15,8 @@ EXPRESSIONS = {
     "n": """
         2; -3; 0; 1.5; True; ({n} + {n}); ({n} - {n}); ({n} * {n} % 7); ({n} // 2); ({n} % -3)
         ({n} / 4); abs({n}); {v}[{i}]; {m}[{i}, {i}]; {v}.sum(); {m}.max(); {v}.argmax(); len({l})
-        ({n} if {b} else {n}); ({n} and {n}); ({n} or {n}); min({n}, {n}); np.float32({n}); ({n} < {n})
+        ({n} if {b} else {n}); ({n} and {n}); ({n} or {n}); min({n}, {n}); np.float32({n})
+        ({n} < {n})
         sum(k * {n} for k in range(3)); {m}.shape[0]; ({N} := {n}); rng.integers(5); halve({n})
     """,
     "v": """
