@@ -73,6 +73,8 @@ class WorkerProcess:
             pass
         self.calls.close()
         self._control.close()
+        # The last readings, without the mapping, whose descriptor would wait for a collection.
+        self.gauges = memoryview(bytes(self.gauges)).cast("Q")
         self._on_death(self, self._killed_for or Unavailable(_explain(exit_code)))
 
 
