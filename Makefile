@@ -36,3 +36,11 @@ lint: $(VENV)/with-lint
 
 protos: $(VENV)/with-lint
 	$(BIN)/python protos/generate.py
+
+# With every extra that runs on a CPU, and the slow tests.
+test-all: $(VENV)/with-test $(VENV)/with-dev
+	$(BIN)/python -m pytest -n 2
+
+# BENCHMARKS="calls models" picks some.
+bench: $(VENV)/with-test $(VENV)/with-dev
+	$(BIN)/python -m benchmarks $(BENCHMARKS)

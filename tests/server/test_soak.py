@@ -1,0 +1,10 @@
+import pytest
+
+from benchmarks import soak
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(2 * soak.HANG_SECONDS)
+def test_a_short_soak():
+    report = soak.run(sessions=12, calls=8000)
+    assert [figure for figure in report.figures if not figure.met] == []
