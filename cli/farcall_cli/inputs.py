@@ -2,7 +2,6 @@
 
 import ast
 import os
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,16 +43,18 @@ class Inputs:
     ] = None
     seed: Annotated[int, typer.Option(min=0, help="For random inputs.")] = 0
 
-    def arguments(self, info: VMFuncInfo, signature: Signature | None) -> list[Any]:
-        """One value for each parameter, checked against the signature."""
+    def arguments(
+        self, info: VMFuncInfo, signature: Signature | None
+    ) -> tuple[list[Any], list[ValueSpec]]:
+        """A checked value for each parameter, and the types of those that are made up."""
         specs = parameters(info, signature)
         values = self._read(info, specs)
-        if self.random or self.dim or self.shape or not self.given:
-            values |= self._make_up(specs, values)
         if info.num_args < 0:
-            return list(values.values())
-        names = tuple(spec.name for spec in specs)
-        return bind(replace(info, param_names=names), signature, (), values)
+            return list(values.values()), []
+        wanted = self.random or self.dim or self.shape or not self.given
+        made = self._make_up(specs, values) if wanted else {}
+        named = replace(info, param_names=tuple(spec.name for spec in specs))
+        return bind(named, signature, (), values | made), list(_listed(made))
 
     def _read(self, info: VMFuncInfo, specs: Sequence[ValueSpec]) -> dict[str, Any]:
         by_name = {spec.name: spec for spec in specs}
@@ -98,10 +99,7 @@ class Inputs:
         ]
         for spec in specs if missing else ():
             maker.learn(spec, getattr(given.get(spec.name), "shape", shapes.get(spec.name, ())))
-        made = {spec.name: maker.make(spec) for spec in missing}
-        if made:
-            print("Random inputs:", *_listed(made), sep="\n  ", file=sys.stderr)
-        return made
+        return {spec.name: maker.make(spec) for spec in missing}
 
 
 def parameters(info: VMFuncInfo, signature: Signature | None) -> list[ValueSpec]:

@@ -1,7 +1,7 @@
 """`farcall run`: one call, whose results are shown or saved."""
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,13 +27,28 @@ def run(
     """Call a function of a file once, and show or save its results."""
     if output is not None:
         check_destination(output)
+    saved: list[tuple[str, Any]] = []
+
+    def take(results: Iterable[tuple[str, Any]]) -> None:
+        for name, value in results:
+            if output is None:
+                print(_describe(name, value, with_values=True), flush=True)
+            elif value is not None:
+                saved.append((name, value))
+
     with workload.start() as job:
         function = job.machine[job.name]
-        results = _name_results(function(*job.arguments), function.signature)
+        if job.may_yield:
+            stream = function.stream(*job.arguments)
+            for at, value in enumerate(stream):
+                take(_leaves(f"yielded.{at}", value))
+            take(_name_results(stream.result(), function.signature))
+        else:
+            take(_name_results(function(*job.arguments), function.signature))
     if output is not None:
-        write_arrays(output, {name: _as_array(name, v) for name, v in results if v is not None})
-    for name, value in results:
-        print(_describe(name, value, with_values=output is None))
+        write_arrays(output, {name: _as_array(name, value) for name, value in saved})
+        for name, value in saved:
+            print(_describe(name, value, with_values=False))
 
 
 def _name_results(result: Any, signature: Signature | None) -> list[tuple[str, Any]]:

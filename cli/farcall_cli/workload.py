@@ -70,13 +70,6 @@ class Placement:
             return farcall.connect(str(first.address), first.token)
         return self._connect(self.server)
 
-    def load(self, session: farcall.Session, executable: farcall.Executable) -> farcall.Machine:
-        # A private server has that one device, whatever the index in the request.
-        target = None if self.server is None else self.target
-        return session.load(
-            executable, target, precision=self.precision, progress=sys.stderr.isatty()
-        )
-
     def _connect(self, address: str) -> farcall.Session:
         access = connecting.Access(
             self.token_file, self.tls, self.tls_ca, self.client_cert, self.client_key
@@ -93,6 +86,10 @@ class Job:
     machine: farcall.Machine
     name: str
     arguments: list[Any]
+
+    @property
+    def may_yield(self) -> bool:
+        return "vm.yield" in self.executable.function_indexes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +113,18 @@ class Workload:
                 f"{self.file} has no function {name!r}; it has {', '.join(names):.1000}"
             )
         info = executable.functions[executable.function_indexes[name]]
-        arguments = self.inputs.arguments(info, executable.signatures.get(name))
+        arguments, made_up = self.inputs.arguments(info, executable.signatures.get(name))
         with self.placement.open(**private_flags) as session:
-            machine = self.placement.load(session, executable).options(timeout=self.timeout)
+            machine = self.load(session, executable)
+            if made_up:
+                print("Random inputs:", *made_up, sep="\n  ", file=sys.stderr)
             yield Job(session, executable, machine, name, arguments)
+
+    def load(self, session: farcall.Session, executable: farcall.Executable) -> farcall.Machine:
+        place = self.placement
+        # A private server has that one device, whatever the index in the request.
+        target = None if place.server is None else place.target
+        machine = session.load(
+            executable, target, precision=place.precision, progress=sys.stderr.isatty()
+        )
+        return machine.options(timeout=self.timeout)

@@ -1,7 +1,6 @@
 """The asyncio interface: the same operations, awaited. Cancelling a task stops its call."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -112,9 +111,8 @@ class Machine(FunctionTable, Function):
 
     async def profile(self, name: str, /, *args: Any, **kwargs: Any) -> Profile:
         function = self[name]._with(Call(profile=Call.Profile()))
-        start = time.perf_counter()
-        reply = await function._start(args, kwargs, lambda reply, _: reply)
-        return Profile.from_reply(reply, time.perf_counter() - start)
+        profile: Profile = await function._start(args, kwargs, Profile.decoder(self._client.decode))
+        return profile
 
 
 class RemoteValue(Held):

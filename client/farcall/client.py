@@ -27,7 +27,7 @@ from farcall_protos.v1.session_pb2 import (
     Request,
     TargetRequest,
 )
-from farcall_protos.v1.values_pb2 import Handle
+from farcall_protos.v1.values_pb2 import Handle, Values
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.dtypes import STRING, Array, parse_dtype
 from farcall_vm.engines.base import EngineOptions
@@ -84,6 +84,9 @@ class Client:
 
     def value(self, reply: Reply, payload: memoryview | None) -> Any:
         return decode_values(reply.values, payload, self._adopt, _ANY_DEPTH, writable=True)[0]
+
+    def decode(self, message: Values, payload: memoryview | None) -> Any:
+        return decode_values(message, payload, self._adopt, _ANY_DEPTH, writable=True)[0]
 
     def load(
         self,

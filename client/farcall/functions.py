@@ -1,6 +1,5 @@
 """Loaded executables and their functions."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +58,6 @@ class Machine(FunctionTable, Function):
     def profile(self, name: str, /, *args: Any, **kwargs: Any) -> Profile:
         """Run `name` once to warm up, and once more to record where its time goes."""
         function = self[name]._with(Call(profile=Call.Profile()))
-        start = time.perf_counter()
-        reply = self._client.ask(function._request(args, kwargs), lambda reply, _: reply)
-        return Profile.from_reply(reply, time.perf_counter() - start)
+        decode = Profile.decoder(self._client.decode)
+        profile: Profile = self._client.ask(function._request(args, kwargs), decode)
+        return profile

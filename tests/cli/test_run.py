@@ -99,6 +99,13 @@ def test_nested_results_are_named_by_their_path():
     assert {name: v.tolist() for name, v in results.items()} == wanted
 
 
+def test_yielded_values_come_before_the_result(folder):
+    text = "packed vm.yield\nfunction main(x, y)\nInvoke vm.yield, [r0] -> r2\nRet r1"
+    (folder / "stream.fasm").write_text(text)
+    assert succeeds("run", "stream.fasm", "-i", "'a'", "-i", "2") == "yielded.0: 'a'\noutput: 2\n"
+    assert list(saved("stream.fasm", "-i", "1", "-i", "2")) == ["yielded.0", "output"]
+
+
 def test_one_result_can_be_an_npy_file():
     succeeds("run", FACTORIAL, "-i", "4", "-o", "y.npy")
     np.testing.assert_array_equal(np.load("y.npy"), np.int64(24), strict=True)
@@ -175,7 +182,7 @@ def test_an_unreachable_server_gives_one_line():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
-        assert address in fails("run", FACTORIAL, "-i", "3", "--server", address)
+        assert address in fails("run", FACTORIAL, "--server", address)
 
 
 def test_a_call_can_time_out():

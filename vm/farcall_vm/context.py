@@ -18,13 +18,15 @@ class Span(NamedTuple):
 class CallContext:
     """One call's stop flag and instruments. Only `stop` may be used from another thread."""
 
-    __slots__ = ("contended", "interrupt", "record", "stopped")
+    __slots__ = ("announce", "contended", "interrupt", "record", "stopped")
 
     def __init__(self, record: Callable[[Span], None] | None = None) -> None:
         self.stopped: Error | None = None
         # An engine sets this while native code runs, and then calls `check`.
         self.interrupt: Callable[[], None] | None = None
         self.record = record
+        # Told the kind and name of each function and kernel as it starts, before its `record`.
+        self.announce: Callable[[str, str], None] | None = None
         # Whether other workers are using the cores, so that engine threads should not spin.
         self.contended = False
 

@@ -4,6 +4,7 @@ import copy
 import queue
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -51,6 +52,7 @@ class InProcessConnection(Connection):
             generation=secrets.randbits(64),
             lost={},
         )
+        self._profiles_queued_ns: dict[int, int] = {}
         self._executor = Executor(workspace, self._take_frame)
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="farcall session", daemon=True)
@@ -73,6 +75,8 @@ class InProcessConnection(Connection):
 
     def _transmit(self, pending: Pending) -> None:
         payload = pending.payload.parts[0][1].data if pending.payload else None
+        if pending.frame.requests[0].call.HasField("profile"):
+            self._profiles_queued_ns[pending.id] = time.monotonic_ns()
         self._inbox.put(partial(self._executor.submit, pending.frame.requests[0], payload))
 
     def _transmit_cancel(self, pending: Pending) -> None:
@@ -101,4 +105,7 @@ class InProcessConnection(Connection):
         executor.clear()
 
     def _take_frame(self, frame: ServerFrame, payload: Payload | None) -> None:
-        self._deliver(frame.replies[0], payload.to_buffer() if payload and payload.parts else None)
+        reply = frame.replies[0]
+        if (queued := self._profiles_queued_ns.pop(reply.id, 0)) and reply.HasField("profile"):
+            reply.profile.queue_ns = reply.profile.turn_ns - queued
+        self._deliver(reply, payload.to_buffer() if payload and payload.parts else None)

@@ -453,8 +453,11 @@ class Timings(_message.Message):
 
     SECONDS_FIELD_NUMBER: _builtins.int
     CONTENDED_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
     contended: _builtins.bool
     """Whether other sessions used the device meanwhile."""
+    number: _builtins.int
+    """The calls in the last repeat, which `min_repeat_ms` may have raised."""
     @_builtins.property
     def seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The mean time of a call in each repeat."""
@@ -464,10 +467,11 @@ class Timings(_message.Message):
         *,
         seconds: _abc.Iterable[_builtins.float] | None = ...,
         contended: _builtins.bool = ...,
+        number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["contended", b"contended", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contended", b"contended", "number", b"number", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -478,47 +482,22 @@ class CallProfile(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class Span(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KIND_FIELD_NUMBER: _builtins.int
-        NAME_FIELD_NUMBER: _builtins.int
-        START_NS_FIELD_NUMBER: _builtins.int
-        END_NS_FIELD_NUMBER: _builtins.int
-        kind: _builtins.str
-        """"function", "kernel" or "operator"."""
-        name: _builtins.str
-        start_ns: _builtins.int
-        """From the start of the call."""
-        end_ns: _builtins.int
-        def __init__(
-            self,
-            *,
-            kind: _builtins.str = ...,
-            name: _builtins.str = ...,
-            start_ns: _builtins.int = ...,
-            end_ns: _builtins.int = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["end_ns", b"end_ns", "kind", b"kind", "name", b"name", "start_ns", b"start_ns"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    @_typing.final
-    class Total(_message.Message):
-        """Totals cover every span, also where `spans` is cut short."""
-
+    class Row(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KIND_FIELD_NUMBER: _builtins.int
         NAME_FIELD_NUMBER: _builtins.int
         CALLS_FIELD_NUMBER: _builtins.int
         TOTAL_NS_FIELD_NUMBER: _builtins.int
+        OWN_NS_FIELD_NUMBER: _builtins.int
         kind: _builtins.str
+        """"function", "kernel" or "operator"."""
         name: _builtins.str
         calls: _builtins.int
         total_ns: _builtins.int
+        """Time inside it, counted once where it recurses."""
+        own_ns: _builtins.int
+        """Less the time of what it calls. A kernel's includes its operators."""
         def __init__(
             self,
             *,
@@ -526,47 +505,83 @@ class CallProfile(_message.Message):
             name: _builtins.str = ...,
             calls: _builtins.int = ...,
             total_ns: _builtins.int = ...,
+            own_ns: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "kind", b"kind", "name", b"name", "total_ns", b"total_ns"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "kind", b"kind", "name", b"name", "own_ns", b"own_ns", "total_ns", b"total_ns"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Span(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ROW_FIELD_NUMBER: _builtins.int
+        START_NS_FIELD_NUMBER: _builtins.int
+        END_NS_FIELD_NUMBER: _builtins.int
+        row: _builtins.int
+        """An index into `rows`."""
+        start_ns: _builtins.int
+        """From the start of the call."""
+        end_ns: _builtins.int
+        def __init__(
+            self,
+            *,
+            row: _builtins.int = ...,
+            start_ns: _builtins.int = ...,
+            end_ns: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["end_ns", b"end_ns", "row", b"row", "start_ns", b"start_ns"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ROWS_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
-    TOTALS_FIELD_NUMBER: _builtins.int
-    PEAK_MEMORY_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
     COMPUTE_NS_FIELD_NUMBER: _builtins.int
     QUEUE_NS_FIELD_NUMBER: _builtins.int
-    WARM_UP_NS_FIELD_NUMBER: _builtins.int
+    SETUP_NS_FIELD_NUMBER: _builtins.int
+    TURN_NS_FIELD_NUMBER: _builtins.int
+    PEAK_MEMORY_FIELD_NUMBER: _builtins.int
     PEAK_TENSOR_MEMORY_FIELD_NUMBER: _builtins.int
-    peak_memory: _builtins.int
-    """The resident memory of the process that ran the call."""
     compute_ns: _builtins.int
     queue_ns: _builtins.int
-    """From the request's arrival to its reply, less the worker's time on it."""
-    warm_up_ns: _builtins.int
-    """The unrecorded run that comes first."""
+    """From the request's arrival until it had its turn on the device."""
+    setup_ns: _builtins.int
+    """What an ordinary call would not spend: the warm-up, and preparing and reading instruments."""
+    turn_ns: _builtins.int
+    """When the request had its turn, on the server's monotonic clock."""
+    peak_memory: _builtins.int
+    """The resident memory of the process that ran the call."""
     peak_tensor_memory: _builtins.int
     """What the allocators of the devices had handed out."""
     @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallProfile.Row]:
+        """They cover the whole call, also where `spans` is cut short."""
+
+    @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallProfile.Span]: ...
     @_builtins.property
-    def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallProfile.Total]: ...
+    def result(self) -> _values_pb2.Values: ...
     def __init__(
         self,
         *,
+        rows: _abc.Iterable[Global___CallProfile.Row] | None = ...,
         spans: _abc.Iterable[Global___CallProfile.Span] | None = ...,
-        totals: _abc.Iterable[Global___CallProfile.Total] | None = ...,
-        peak_memory: _builtins.int = ...,
+        result: _values_pb2.Values | None = ...,
         compute_ns: _builtins.int = ...,
         queue_ns: _builtins.int = ...,
-        warm_up_ns: _builtins.int = ...,
+        setup_ns: _builtins.int = ...,
+        turn_ns: _builtins.int = ...,
+        peak_memory: _builtins.int = ...,
         peak_tensor_memory: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ns", b"compute_ns", "peak_memory", b"peak_memory", "peak_tensor_memory", b"peak_tensor_memory", "queue_ns", b"queue_ns", "spans", b"spans", "totals", b"totals", "warm_up_ns", b"warm_up_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ns", b"compute_ns", "peak_memory", b"peak_memory", "peak_tensor_memory", b"peak_tensor_memory", "queue_ns", b"queue_ns", "result", b"result", "rows", b"rows", "setup_ns", b"setup_ns", "spans", b"spans", "turn_ns", b"turn_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,6 +1,7 @@
 """How workers take turns on a device, so that one of them can time a call undisturbed."""
 
 import mmap
+import random
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from farcall_vm.runtime.surroundings import Surroundings
 QUIET_WAIT = 2.0
 LONGEST_HOLD = 5.0
 _POLL = 0.002
+_HEAD_START = 0.1
+_WAITING = 0x80  # added to the mark of a worker that a hold keeps from its device
 
 
 class Board:
@@ -40,12 +43,7 @@ class WorkerSurroundings(Surroundings):
         mark, marks = _mark_of(device), self._marks
         marks[self._busy] = mark[0]
         if marks.find(mark, self._slots) >= 0:
-            self.end_turn()
-            _wait(lambda: marks.find(mark, self._slots) < 0, LONGEST_HOLD, context)
-            # Taking the hold away tells the measurement that it was disturbed.
-            while (holder := marks.find(mark, self._slots)) >= 0:
-                marks[holder] = 0
-            marks[self._busy] = mark[0]
+            self._await_release(mark, time.monotonic() + LONGEST_HOLD, context)
         context.contended = self._others_busy(mark)
 
     def end_turn(self) -> None:
@@ -54,26 +52,56 @@ class WorkerSurroundings(Surroundings):
     @contextmanager
     def alone_on(self, device: Device, context: CallContext) -> Iterator[None]:
         mark = _mark_of(device)
-        self.take_turn(device, context)
-        self._marks[self._holding] = mark[0]
         try:
-            # A call that began as the hold was set shows itself by then.
-            time.sleep(_POLL)
-            context.contended = not _wait(lambda: not self._others_busy(mark), QUIET_WAIT, context)
+            self._take_hold(mark, context)
+            quiet_by = time.monotonic() + QUIET_WAIT
+            context.contended = not _wait(lambda: not self._others_busy(mark), quiet_by, context)
             yield
             context.contended |= not self._marks[self._holding]
         finally:
             self._marks[self._holding] = 0
 
+    @contextmanager
+    def watching_memory(self, report: Callable[[int], None]) -> Iterator[None]:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the kernel's high-water mark.
+        yield
+        report(int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10)
+
+    def _take_hold(self, mark: bytes, context: CallContext) -> None:
+        marks, deadline = self._marks, time.monotonic() + LONGEST_HOLD
+        waiting = bytes([mark[0] | _WAITING])
+        while True:
+            self._await_release(mark, deadline, context)
+            # Those whom the last hold kept waiting go first, or a run of holds would starve them.
+            _wait(lambda: marks.find(waiting, 0) < 0, time.monotonic() + _HEAD_START, context)
+            marks[self._holding] = mark[0]
+            # A call or a hold that began at the same moment shows itself by then.
+            time.sleep(_POLL)
+            if not self._others_hold(mark):
+                return
+            marks[self._holding] = 0
+            time.sleep(random.uniform(0, 4 * _POLL))
+
+    def _await_release(self, mark: bytes, deadline: float, context: CallContext) -> None:
+        marks = self._marks
+        while True:
+            marks[self._busy] = mark[0] | _WAITING
+            if not _wait(lambda: not self._others_hold(mark), deadline, context):
+                # Taking the hold away tells the measurement that it was disturbed.
+                while (holder := marks.find(mark, self._slots)) >= 0:
+                    marks[holder] = 0
+            # Busy first, and then look: a holder does the reverse, so one sees the other.
+            marks[self._busy] = mark[0]
+            if not self._others_hold(mark):
+                return
+
     def _others_busy(self, mark: bytes) -> bool:
         find = self._marks.find
         return find(mark, 0, self._busy) >= 0 or find(mark, self._busy + 1, self._slots) >= 0
 
-    def reset_peak_memory(self) -> None:
-        Path("/proc/self/clear_refs").write_text("5")
-
-    def peak_memory(self) -> int:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+    def _others_hold(self, mark: bytes) -> bool:
+        find = self._marks.find
+        return find(mark, self._slots, self._holding) >= 0 or find(mark, self._holding + 1) >= 0
 
 
 def _mark_of(device: Device) -> bytes:
@@ -81,11 +109,10 @@ def _mark_of(device: Device) -> bytes:
     return b"\x01" if device.device_type == CPU else bytes([2 + device.index])
 
 
-def _wait(condition: Callable[[], bool], seconds: float, context: CallContext) -> bool:
-    end = time.monotonic() + seconds
+def _wait(condition: Callable[[], bool], deadline: float, context: CallContext) -> bool:
     while not condition():
         context.check()
-        if time.monotonic() > end:
+        if time.monotonic() > deadline:
             return False
         time.sleep(_POLL)
     return True

@@ -211,9 +211,7 @@ class Supervisor:
                 if not reply.more:
                     job = self.backlog.finish(reply)
                     if reply.HasField("profile"):
-                        reply.profile.queue_ns = (
-                            time.monotonic_ns() - job.arrived_ns - reply.busy_ns
-                        )
+                        reply.profile.queue_ns = reply.profile.turn_ns - job.arrived_ns
                         frame = ServerFrame(replies=[reply]).SerializeToString()
                 answers.append((reply, frame))
         except (DecodeError, ValueError, KeyError):

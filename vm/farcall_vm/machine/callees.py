@@ -120,6 +120,8 @@ def share_output(share: Callable[[Array], object], value: Any) -> object:
 
 @contextmanager
 def span(context: CallContext, kind: str, name: str) -> Iterator[None]:
+    if context.announce is not None:
+        context.announce(kind, name)
     start = time.perf_counter_ns()
     yield
     if context.record is not None:

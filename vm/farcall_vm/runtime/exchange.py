@@ -50,10 +50,13 @@ class Exchange:
         )
 
     def write(self, values: Sequence[object], reply: Reply) -> None:
+        self.write_into(values, reply.values)
+
+    def write_into(self, values: Sequence[object], message: Values) -> None:
         self.outgoing = Payload()
-        reply.values.SetInParent()
+        message.SetInParent()
         max_nesting = self.workspace.limits.max_nesting
-        encode_values(values, reply.values, self.outgoing, self._convert, max_nesting)
+        encode_values(values, message, self.outgoing, self._convert, max_nesting)
 
     def fail(self, error: BaseException) -> Reply:
         """Replace the reply, and take back the handles that the client will now never see."""

@@ -1,14 +1,14 @@
-"""Timing and profiling a call where it runs."""
+"""Timing a call where it runs."""
 
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
-from farcall_protos.v1.session_pb2 import Call, CallProfile, Timings
-from farcall_vm.context import CallContext, Span
+from farcall_protos.v1.session_pb2 import Call, Timings
+from farcall_vm.bytecode.signature import bind
+from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument
@@ -17,13 +17,11 @@ from farcall_vm.objects.values import Closure
 from farcall_vm.runtime.nested import map_host_tensors
 from farcall_vm.runtime.workspace import Workspace
 
-# Totals go on counting past this, so that a long loop's profile stays small.
-MAX_SPANS = 100_000
 _PAUSE_STEP = 0.02
 
 
 class Invocation:
-    """A call that can be repeated, with its inputs already on the device."""
+    """A call that can be repeated."""
 
     def __init__(
         self,
@@ -35,32 +33,59 @@ class Invocation:
     ) -> None:
         self.machine = machine
         self.context = context
-        self._function = function
-        device, executable = machine.devices[0], machine.executable
-        move = device.to_device
-        kernel = isinstance(function, str) and executable.kernels.get(function or executable.entry)
-        if kernel and kernel.format == "tvm":
-            # Its engine copies read-only arguments, to refuse writes to them. That is done once.
-            machine.invoke(function, args, kwargs, context)
-            move = partial(_writable_on, device)
-        self._args, self._kwargs = map_host_tensors((args, kwargs), move)
+        self._function = function or machine.executable.entry
+        self._args = args
+        self._kwargs = kwargs
 
     def warm_up(self) -> Callable[[], object]:
-        """Run once, and return the cheapest way to run again."""
-        machine, call = self.machine, (self._function, self._args, self._kwargs, self.context)
-        yields = sum(1 for _ in machine.start(*call))
+        """Put the inputs on their devices, run once, and return the cheapest way to run again."""
+        machine, function = self.machine, self._function
+        args, kwargs = self._placed_arguments()
+        yields = sum(1 for _ in machine.start(function, args, kwargs, self.context))
+        kernel = machine.executable.kernels.get(function) if isinstance(function, str) else None
+        if kernel is not None and kernel.format == "tvm":
+            # Its engine copies read-only arguments to catch writes. The warm-up made none.
+            args = map_host_tensors(args, partial(_writable, machine.device))
         self.synchronize()
-        if yields:
-            return lambda: deque(machine.start(*call), maxlen=0)
-        return lambda: machine.invoke(*call)
+        call = function, args, kwargs, self.context
+        return (lambda: _finish(machine.start(*call))) if yields else partial(machine.invoke, *call)
 
     def synchronize(self) -> None:
         for device in self.machine.devices:
             device.synchronize()
 
+    def _placed_arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        """Binding turns Python data into tensors, which is no part of what is timed either."""
+        machine, executable = self.machine, self.machine.executable
+        name = self._function
+        if not isinstance(name, str) or name not in executable.function_indexes:
+            return self._args, self._kwargs
+        info = executable.functions[executable.function_indexes[name]]
+        args = bind(info, executable.signatures.get(name), self._args, self._kwargs)
+        indexes = executable.param_device_indexes.get(name)
+        default = machine.device if name in executable.kernels else machine.devices[0]
+        devices = [machine.devices[at] for at in indexes] if indexes else [default] * len(args)
+        placed = zip(args, devices, strict=True)
+        return [map_host_tensors(value, partial(_settle, device)) for value, device in placed], {}
 
-def _writable_on(device: Device, array: Array) -> Array:
-    return device.to_device(array) if array.flags.writeable else device.copy_in(array)
+
+def _settle(device: Device, array: Array) -> Array:
+    """A tensor inside a request may be unaligned, and an engine would copy it on every run."""
+    if array.flags.writeable:  # A remote tensor, which a kernel may fill.
+        return device.to_device(array)
+    return device.read_only(device.copy_in(array))
+
+
+def _writable(device: Device, array: Array) -> Array:
+    return array if array.flags.writeable else device.copy_in(array)
+
+
+def _finish(stream: Generator[Any, None, Any]) -> Any:
+    try:
+        while True:
+            next(stream)
+    except StopIteration as end:
+        return end.value
 
 
 def measure(call: Invocation, workspace: Workspace, plan: Call.Measure, timings: Timings) -> None:
@@ -68,7 +93,7 @@ def measure(call: Invocation, workspace: Workspace, plan: Call.Measure, timings:
         raise InvalidArgument("number and repeat must be at least 1")
     if not all(0 <= ms < math.inf for ms in (plan.min_repeat_ms, plan.cooldown_interval_ms)):
         raise InvalidArgument("min_repeat_ms and cooldown_interval_ms must be 0 or more")
-    with workspace.surroundings.alone_on(call.machine.devices[0], call.context):
+    with workspace.surroundings.alone_on(call.machine.device, call.context):
         run, number, shortest = call.warm_up(), plan.number, plan.min_repeat_ms / 1000
         for repeat in range(plan.repeat):
             if repeat:
@@ -76,7 +101,7 @@ def measure(call: Invocation, workspace: Workspace, plan: Call.Measure, timings:
             while (elapsed := _time(run, number, call)) < shortest:
                 number = math.ceil(number * max(1.1 * shortest / max(elapsed, 1e-7), 1.5))
             timings.seconds.append(elapsed / number)
-    timings.contended = call.context.contended
+    timings.number, timings.contended = number, call.context.contended
 
 
 def _time(run: Callable[[], object], number: int, call: Invocation) -> float:
@@ -94,34 +119,3 @@ def _pause(seconds: float, context: CallContext) -> None:
     while (left := end - time.monotonic()) > 0:
         context.check()
         time.sleep(min(left, _PAUSE_STEP))
-
-
-def profile(call: Invocation, workspace: Workspace, report: CallProfile) -> None:
-    spans: list[Span] = []
-    calls: Counter[tuple[str, str]] = Counter()
-    total_ns: Counter[tuple[str, str]] = Counter()
-
-    def record(span: Span) -> None:
-        calls[span.kind, span.name] += 1
-        total_ns[span.kind, span.name] += span.end_ns - span.start_ns
-        if len(spans) < MAX_SPANS:
-            spans.append(span)
-
-    # The warm-up records too, so that the machine and the engines build their instrumented forms.
-    call.context.record = lambda span: None
-    began = time.perf_counter_ns()
-    with call.machine.profiling():
-        run = call.warm_up()
-        call.context.record = record
-        workspace.budget.reset_peak()
-        workspace.surroundings.reset_peak_memory()
-        start = time.perf_counter_ns()
-        run()
-        call.synchronize()
-        report.compute_ns, report.warm_up_ns = time.perf_counter_ns() - start, start - began
-        report.peak_memory = workspace.surroundings.peak_memory()
-    report.peak_tensor_memory = workspace.budget.peak
-    for kind, name, start_ns, end_ns in spans:
-        report.spans.add(kind=kind, name=name, start_ns=start_ns - start, end_ns=end_ns - start)
-    for (kind, name), count in calls.items():
-        report.totals.add(kind=kind, name=name, calls=count, total_ns=total_ns[kind, name])

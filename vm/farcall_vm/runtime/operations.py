@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from farcall_protos.v1.session_pb2 import Call, Reply
+from farcall_protos.v1.session_pb2 import Call, Reply, TargetRequest
 from farcall_vm.devices import Device
 from farcall_vm.dtypes import STRING, Array, dtype_from_proto
 from farcall_vm.errors import InvalidArgument
@@ -13,8 +13,9 @@ from farcall_vm.machine import VirtualMachine
 from farcall_vm.objects.registry import type_key
 from farcall_vm.objects.values import ADT, Closure
 from farcall_vm.runtime.exchange import Exchange, Kept
-from farcall_vm.runtime.measuring import Invocation, measure, profile
+from farcall_vm.runtime.measuring import Invocation, measure
 from farcall_vm.runtime.nested import map_host_tensors
+from farcall_vm.runtime.profiling import profile
 from farcall_vm.runtime.workspace import describe_machine
 
 # A streamed call: each `send` of a fresh reply runs it until that reply is filled.
@@ -47,14 +48,15 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
         invocation = Invocation(machine, function, args, kwargs, context)
         measure(invocation, workspace, call.measure, reply.timings)
         return None
-    workspace.surroundings.take_turn(machine.devices[0], context)
+    workspace.surroundings.take_turn(machine.device, context)
     if mode is None:
         _write_result(exchange, machine.invoke(function, args, kwargs, context), reply)
     elif mode == "profile":
-        profile(Invocation(machine, function, args, kwargs, context), workspace, reply.profile)
+        invocation = Invocation(machine, function, args, kwargs, context)
+        exchange.write_into([profile(invocation, workspace, reply.profile)], reply.profile.result)
     else:
         values = machine.start(function, args, kwargs, context)
-        steps = _stream(exchange, machine.devices[0], values, reply)
+        steps = _stream(exchange, machine.device, values, reply)
         next(steps)
         return steps
     return None
@@ -104,7 +106,11 @@ def _mark_kept(result: Any, flags: list[bool]) -> object:
 
 
 def _load(exchange: Exchange, reply: Reply) -> None:
-    reply.loaded.CopyFrom(describe_machine(exchange.workspace.load(exchange.request.load)))
+    load, workspace = exchange.request.load, exchange.workspace
+    # Preparing kernels would disturb a measurement as much as a call does.
+    device = workspace.device(load.targets[0] if load.targets else TargetRequest())
+    workspace.surroundings.take_turn(device, exchange.context)
+    reply.loaded.CopyFrom(describe_machine(workspace.load(load)))
 
 
 def _put(exchange: Exchange, reply: Reply) -> None:

@@ -1,12 +1,15 @@
 """What a session knows of the process and the machine around it."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import psutil
 
 from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
+
+_SAMPLE_PERIOD = 0.005
 
 
 class Surroundings:
@@ -20,8 +23,20 @@ class Surroundings:
         """Hold other sessions off the device, and leave `context.contended` set if that failed."""
         yield
 
-    def reset_peak_memory(self) -> None:
-        """The peak of a local session's process is its user's, and is left alone."""
+    @contextmanager
+    def watching_memory(self, report: Callable[[int], None]) -> Iterator[None]:
+        """Report the block's peak resident memory. Sampled, to leave the user's own peak alone."""
+        process, done = psutil.Process(), threading.Event()
+        peak = process.memory_info().rss
 
-    def peak_memory(self) -> int:
-        return psutil.Process().memory_info().rss
+        def sample() -> None:
+            nonlocal peak
+            while not done.wait(_SAMPLE_PERIOD):
+                peak = max(peak, process.memory_info().rss)
+
+        threading.Thread(target=sample, name="farcall memory", daemon=True).start()
+        try:
+            yield
+            report(max(peak, process.memory_info().rss))
+        finally:
+            done.set()
