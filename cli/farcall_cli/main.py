@@ -1,5 +1,6 @@
 """The `farcall` command: its sub-commands, and the one place where errors become a line."""
 
+import io
 import os
 import sys
 
@@ -31,6 +32,8 @@ app.add_typer(docker.app, name="docker")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may lie outside the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:] == ["--version"]:
         return print(farcall.__version__)
     try:
