@@ -1,5 +1,6 @@
 """Turns whatever bytecode passes for an axis, a shape or a dtype into what numpy expects."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from farcall_vm.dtypes import STRING, DType, parse_dtype
 from farcall_vm.errors import InvalidArgument
+
+_READY = frozenset({bool, int, tuple})
 
 
 def is_array(value: object) -> bool:
@@ -20,7 +23,7 @@ def on_host(value: Any) -> Any:
 
 def as_numbers(value: Any) -> Any:
     """A tensor as a number or a tuple of them. Any other value is left alone."""
-    if not is_array(value):
+    if type(value) in _READY or not is_array(value):
         return value
     if value.ndim > 1:
         raise InvalidArgument(f"wanted a number or a vector, got a tensor of shape {value.shape}")
@@ -29,6 +32,8 @@ def as_numbers(value: Any) -> Any:
 
 def as_number(value: Any) -> Any:
     """Like `as_numbers`, but a vector of one, which is what LoadConsti gives, is a number."""
+    if type(value) in _READY:
+        return value
     return value.item() if is_array(value) and value.size == 1 else as_numbers(value)
 
 
@@ -38,7 +43,12 @@ def as_dtype(value: object) -> DType | None:
         return None
     if not isinstance(value, str | np.dtype | type):
         raise InvalidArgument(f"a dtype is given by name, not as {type(value).__name__}")
-    dtype = parse_dtype(value)
+    return _numeric_dtype(value)
+
+
+@functools.lru_cache(maxsize=128, typed=True)
+def _numeric_dtype(spelling: Any) -> DType:
+    dtype = parse_dtype(spelling)
     if dtype == STRING:
         raise InvalidArgument("kernels make numeric tensors, not strings or objects")
     return dtype

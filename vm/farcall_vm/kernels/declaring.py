@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
+import numpy as np
+
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import CONVERTERS, is_array
 
@@ -19,6 +21,10 @@ Function: TypeAlias = Callable[..., Any]
 # "holder": it is a new container of their members. "any": it may be any of them, or a member.
 Sharing: TypeAlias = Literal["new", "view", "holder", "any"]
 F = TypeVar("F", bound=Function)
+_ALSO_METHODS = {
+    *("all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "max", "mean", "min"),
+    *("prod", "ravel", "repeat", "reshape", "squeeze", "std", "sum", "swapaxes", "take", "var"),
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,8 @@ def numpy_kernels(names: str, stub: Function, *, outputs: int = 1, shares: Shari
     signature = inspect.signature(stub)
 
     def build(name: str, xp: Any) -> tuple[Function, Function]:
-        call = _by_position(name, operator.attrgetter(name)(xp), signature)
+        method = getattr(np.ndarray, name) if name in _ALSO_METHODS else None
+        call = _by_position(name, operator.attrgetter(name)(xp), signature, method)
         return call, _filling(name, call, outputs, xp)
 
     for name in names.split():
@@ -83,30 +90,42 @@ def value_kernel(
     return decorate
 
 
-def _by_position(name: str, function: Function, signature: inspect.Signature) -> Function:
+def _by_position(
+    name: str, function: Function, signature: inspect.Signature, method: Function | None = None
+) -> Function:
+    """`method` does the same as `function` for a numpy array, without numpy's own wrapper."""
     parameters = list(signature.parameters.values())
     required = sum(parameter.default is parameter.empty for parameter in parameters)
-    conversions = [
-        (position, CONVERTERS[parameter.name])
-        for position, parameter in enumerate(parameters[:required])
-        if parameter.name in CONVERTERS
+    # By the number of arguments: the position, keyword, default and converter of each that is
+    # optional or converted.
+    special = [
+        (position, p.name, p.default, CONVERTERS.get(p.name))
+        for position, p in enumerate(parameters)
+        if position >= required or p.name in CONVERTERS
     ]
-    options = [(p.name, p.default, CONVERTERS.get(p.name)) for p in parameters[required:]]
+    plans = {
+        count: [entry for entry in special if entry[0] < count]
+        for count in range(required, len(parameters) + 1)
+    }
 
     def call(*args: Any) -> Any:
-        if not required <= len(args) <= len(parameters):
+        if (plan := plans.get(len(args))) is None:
             names = ", ".join(signature.parameters)
             raise InvalidArgument(f"{name}({names}) cannot take {len(args)} arguments")
-        leading = list(args[:required])
-        for position, convert in conversions:
-            leading[position] = convert(leading[position])
-        # An option at its default is not passed on, since CuPy lacks some of numpy's.
-        keywords = {
-            keyword: value if read is None else read(value)
-            for (keyword, default, read), value in zip(options, args[required:], strict=False)
-            if value is not default
-        }
-        return function(*leading, **keywords)
+        run = method if method and type(args[0]) is np.ndarray else function
+        if not plan:
+            return run(*args)
+        leading, keywords = list(args[:required]), {}
+        for position, keyword, default, convert in plan:
+            value = args[position]
+            # An option at its default is not passed on, since CuPy lacks some of numpy's.
+            if value is not default:
+                value = convert(value) if convert else value
+                if position < required:
+                    leading[position] = value
+                else:
+                    keywords[keyword] = value
+        return run(*leading, **keywords)
 
     return call
 

@@ -13,6 +13,7 @@ from farcall_vm.script.spellings import ATTRIBUTES, METHODS, OPERATORS, kernel_o
 
 # Where these lie in what the kernels finfo and iinfo return.
 _LIMITS = {"min": 0, "max": 1, "eps": 2, "tiny": 3, "smallest_normal": 3}
+_INDEXES = (slice, type(...))
 _REFUSED: dict[type[ast.expr], str] = {
     ast.Dict: "a script cannot make a dict; use a tuple or a list",
     ast.DictComp: "a script cannot make a dict; use a tuple or a list",
@@ -60,7 +61,8 @@ def _evaluate(body: Body, node: ast.expr) -> Operand:
             return item(body, evaluate(body, container), evaluate(body, key), key)
         case ast.Slice(lower, upper, step):
             bounds = [evaluate(body, b) if b else Known(None) for b in (lower, upper, step)]
-            return body.kernel("op.slice", *bounds)
+            fixed = _fixed(bounds)
+            return body.kernel("op.slice", *bounds) if fixed is None else Known(slice(*fixed))
         case ast.Attribute():
             return _attribute(body, node)
         case ast.Call():
@@ -194,8 +196,18 @@ def sequence(body: Body, nodes: list[ast.expr]) -> Operand:
 
 
 def pack(body: Body, operands: list[Operand]) -> Operand:
-    values = [each.value for each in operands if isinstance(each, Known) and is_literal(each.value)]
-    return Known(tuple(values)) if len(values) == len(operands) else body.produce("tuple", operands)
+    fixed = _fixed(operands)
+    return body.produce("tuple", operands) if fixed is None else Known(fixed)
+
+
+def _fixed(operands: list[Operand]) -> tuple[object, ...] | None:
+    """The values, if all are literals or literal parts of an index, and so need building once."""
+    values = tuple(
+        each.value
+        for each in operands
+        if isinstance(each, Known) and (is_literal(each.value) or type(each.value) in _INDEXES)
+    )
+    return values if len(values) == len(operands) else None
 
 
 def item(body: Body, container: Operand, key: Operand, key_node: ast.expr) -> Operand:

@@ -15,11 +15,14 @@ def bind_closure(
     """A closure that has captured all its arguments. A parameter "*name" takes the spare ones."""
     if type(function) is not Closure:
         raise ExecutionError(f"TypeError: a value of type {type(function).__name__} is no function")
+    executable = function.machine.executable  # type: ignore[attr-defined]
+    info = executable.functions[function.func_index]
+    fits = len(function.captured) + len(args) == info.num_args
+    if fits and not names and "*" not in "".join(info.param_names):
+        return Closure(function.machine, function.func_index, function.captured + tuple(args))
     if not all(type(name) is str for name in names):
         raise InvalidArgument("keywords are strings")
     keywords = dict(zip(names, values, strict=True))
-    executable = function.machine.executable  # type: ignore[attr-defined]
-    info = executable.functions[function.func_index]
     if keywords and info.num_args < 0 and info.name in LIBRARY:
         bound = LIBRARY[info.name].signature.bind(*args, **keywords)
         bound.apply_defaults()

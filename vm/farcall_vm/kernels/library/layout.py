@@ -2,17 +2,18 @@
 
 from typing import Any
 
+import numpy as np
+
 from farcall_vm.dtypes import STRING
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import as_number, is_array
 from farcall_vm.kernels.declaring import numpy_kernels, tensor_kernel, value_kernel
 
-numpy_kernels("shape ndim", lambda a: ...)
+numpy_kernels("ndim", lambda a: ...)
 numpy_kernels("size", lambda a, axis=None: ...)
 
 numpy_kernels("reshape", lambda a, shape, order="C": ..., shares="view")
 numpy_kernels("ravel", lambda a, order="C": ..., shares="view")
-numpy_kernels("transpose", lambda a, axes=None: ..., shares="view")
 numpy_kernels("swapaxes", lambda a, axis1, axis2: ..., shares="view")
 numpy_kernels("moveaxis", lambda a, source, destination: ..., shares="view")
 numpy_kernels("expand_dims", lambda a, axis: ..., shares="view")
@@ -37,6 +38,16 @@ numpy_kernels("take", lambda a, indices, axis=None: ...)
 
 # numpy's mode "empty" would show memory that nothing wrote.
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+@value_kernel("shape")
+def shape(a: Any) -> Any:
+    return a.shape if type(a) is np.ndarray else np.shape(a)
+
+
+@tensor_kernel("transpose", shares="view")
+def transpose(xp: Any, a: Any, axes: Any = None) -> Any:
+    return a.transpose(axes) if type(a) is np.ndarray else xp.transpose(a, axes)
 
 
 @tensor_kernel("pad")

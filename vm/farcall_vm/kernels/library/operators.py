@@ -29,7 +29,7 @@ def _check_shift(a: Any, b: Any) -> None:
 
 
 def _check_not_formatting(a: Any, b: Any) -> None:
-    if isinstance(a, str | bytes):
+    if type(a) is not int and isinstance(a, (str, bytes)):
         raise InvalidArgument("% does not format strings here; use an f-string")
 
 
