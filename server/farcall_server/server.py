@@ -88,7 +88,9 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
             session.close(Unavailable("the server has shut down"))
 
 
-async def _serve_health(service: object, host: str, port: int, stack: AsyncExitStack) -> None:
+async def _serve_health(
+    service: health_pb2_grpc.HealthServicer, host: str, port: int, stack: AsyncExitStack
+) -> None:
     """Health alone and in plain text, for probes that cannot use TLS."""
     server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
     health_pb2_grpc.add_HealthServicer_to_server(service, server)

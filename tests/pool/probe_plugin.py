@@ -19,5 +19,6 @@ def crash_on(value, fatal):
     return value
 
 
+farcall.register_func("probe.stamp", lambda size: (bytes(size), time.monotonic()))
 farcall.register_func("probe.nap", nap)
 farcall.register_func("probe.crash_on", crash_on)

@@ -1,5 +1,6 @@
 """A pool on the cluster that it starts itself."""
 
+import gc
 import itertools
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+import trustme
 
 import farcall
 from farcall_vm.importers.onnx_model import import_model
@@ -67,6 +69,17 @@ def test_an_endless_stream_of_large_inputs_is_read_only_a_little_ahead(pool):
     assert [y[0] for y in itertools.islice(results, 5)] == list(range(5))
     results.close()
     assert next(taken) <= 5 + 8
+
+
+def test_results_that_turn_out_large_do_not_pile_up(pool):
+    sizes = [0] * 1500 + [5 << 20] * 100
+    results = pool.map(PROBES, "stamp", sizes)
+    assert [len(data) for data, _ in itertools.islice(results, 1501)] == sizes[:1501]
+    time.sleep(1)
+    resumed = time.monotonic()
+    early = list(itertools.takewhile(lambda stamp: stamp < resumed, (r[1] for r in results)))
+    results.close()
+    assert len(early) < 50
 
 
 def test_one_map_feeds_another(pool):
@@ -196,6 +209,25 @@ def test_a_server_that_dies_is_replaced(pool):
         server.kill()
         wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
     assert list(pool.map(PROBES, "main", [(1, 2)], target="llvm:0")) == [3]
+
+
+@pytest.mark.slow
+def test_servers_may_use_tls_and_a_dropped_pool_stops_them(tmp_path):
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        pem := tmp_path / "server.pem"
+    )
+    tls = farcall.TLS(authority.cert_pem.bytes())
+    pool = farcall.Pool(tls_cert=pem, tls_key=pem, tls=tls, plugin=PLUGIN)
+    assert list(pool.map(PROBES, "main", [(1, 2)])) == [3]
+    with pool.lease() as session:
+        del pool
+        gc.collect()
+        server = psutil.Process(server_of(session)).parent()
+        with pytest.raises(farcall.Unavailable):
+            farcall.connect(session.address, session.token)
+    gc.collect()
+    wait_until(lambda: not server.is_running())
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ ONE_CORE = "llvm -num-cores=1"
 PROBES = farcall.assemble("""
 packed probe.nap
 packed probe.crash_on
+packed probe.stamp
 packed add
 function main(x, y)
     Invoke add, [r0, r1] -> r2
@@ -18,6 +19,9 @@ function main(x, y)
 function nap(value, seconds)
     Invoke probe.nap, [r0, r1] -> r2
     Ret r2
+function stamp(size)
+    Invoke probe.stamp, [r0] -> r1
+    Ret r1
 function crash_on(value, fatal)
     Invoke probe.crash_on, [r0, r1] -> r2
     Ret r2

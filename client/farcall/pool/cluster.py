@@ -1,7 +1,9 @@
 """A pool's use of Dask: joining a cluster, asking its workers, and queueing for a turn."""
 
 import asyncio
+import atexit
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
@@ -32,10 +34,17 @@ class Cluster:
                 stack.callback(self.client.close)
             self._join(recipe, stack)
             self._stack = stack.pop_all()
+        atexit.register(self.close)
 
     def close(self) -> None:
         self.closed = True
-        self._stack.close()
+        atexit.unregister(self.close)
+        self._stack.pop_all().close()
+
+    def close_soon(self) -> None:
+        """For a collection, which may run on Dask's own thread."""
+        if not self.closed:
+            threading.Thread(target=self.close, name="farcall pool closer").start()
 
     def check_open(self) -> None:
         if self.closed:
@@ -50,8 +59,10 @@ class Cluster:
         except OSError as error:
             raise Unavailable(f"the pool has lost its Dask scheduler: {error}") from None
 
-    def ask(self, workers: Iterable[str], method: Callable[..., T], *args: Any) -> dict[str, T]:
-        """Call a method of `Node` on each worker. Those that are lost or silent are left out."""
+    def ask(
+        self, workers: Iterable[str], method: Callable[..., T | None], *args: Any
+    ) -> dict[str, T]:
+        """Call a method of `Node` on each worker. Those that give no answer are left out."""
         answers: dict[str, T] = {}
 
         async def ask_one(worker: str) -> None:

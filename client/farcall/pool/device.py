@@ -12,7 +12,7 @@ from typing import Any
 
 from farcall.functions import Function, Machine
 from farcall.launcher import ServerProcess
-from farcall.pool.parcels import Job, Outcome
+from farcall.pool.parcels import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome
 from farcall.pool.shelf import Shelf
 from farcall.session import Session, connect
 from farcall.transport.channels import TLS, Credentials, call_once
@@ -82,11 +82,15 @@ class Device:
             if (session := self._occupy()) is None:
                 return None
             function = self._load(session, job, shelf)[job.function].options(timeout=job.timeout)
-            start = time.perf_counter()
+            start, size = time.perf_counter(), 0
             for args, kwargs in map(pickle.loads, inputs):
                 result = _call(function, args, kwargs, is_wanted)
                 outcome.results.append(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
-            outcome.seconds = time.perf_counter() - start
+                outcome.seconds = time.perf_counter() - start
+                size += len(outcome.results[-1])
+                # The task was sized by earlier calls, and these have turned out heavier.
+                if outcome.seconds > 5 * CHUNK_SECONDS or size > 2 * CHUNK_BYTES:
+                    break
         except FileNotFoundError:
             return None
         except Unavailable:

@@ -2,12 +2,13 @@
 
 import asyncio
 import concurrent.futures
+import itertools
 import logging
 import pickle
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +17,12 @@ import distributed
 
 from farcall.pool.cluster import Cluster
 from farcall.pool.node import Node, Report, check_some_match, run_chunk
-from farcall.pool.parcels import Job, Outcome, pack_arguments
+from farcall.pool.parcels import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome, pack_arguments
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import Error, Unavailable
 
 log = logging.getLogger(__name__)
 
-# A task costs Dask milliseconds, so quick calls travel several to a task.
-_CHUNK_SECONDS = 0.2
-_CHUNK_BYTES = 4 << 20
 _CHUNK_INPUTS = 256
 _CHUNKS_PER_DEVICE = 4
 _PIECE_SIZE = 16 << 20
@@ -32,7 +30,7 @@ _SURVEY_INTERVAL = 1.0
 _RETRIES = 2
 
 
-@dataclass
+@dataclass(eq=False)
 class _Chunk:
     first: int
     inputs: list[bytes]
@@ -56,7 +54,7 @@ class Spread:
         self._next_survey = 0.0
         self._warned = False
 
-    def results(self) -> Iterator[Any]:
+    def results(self) -> Generator[Any, None, None]:
         check_some_match(self._job.target, self._cluster.workers(), self._survey())
         try:
             while self._inputs is not None or self._window:
@@ -79,9 +77,10 @@ class Spread:
                 self._collect(chunk)
         if time.monotonic() >= self._next_survey:
             self._survey()
-        if has_room := self._inputs and len(self._window) < _CHUNKS_PER_DEVICE * self._devices:
+        capacity = _CHUNKS_PER_DEVICE * self._devices
+        if has_room := self._inputs is not None and len(self._window) < capacity:
             self._take_chunk()
-        for chunk in self._window if self._usable else ():
+        for chunk in itertools.islice(self._window, capacity if self._usable else 0):
             if not (chunk.outcome or chunk.flight):
                 self._submit(chunk)
         if not (has_room or (self._window and self._window[0].outcome)):
@@ -95,9 +94,9 @@ class Spread:
     def _take_chunk(self) -> None:
         assert self._inputs is not None
         packed: list[bytes] = []
-        size, end = 0, time.monotonic() + _CHUNK_SECONDS / 4
+        size, end = 0, time.monotonic() + CHUNK_SECONDS / 4
         try:
-            while len(packed) < self._chunk_inputs and size < _CHUNK_BYTES:
+            while len(packed) < self._chunk_inputs and size < CHUNK_BYTES:
                 packed.append(pack_arguments(next(self._inputs)))
                 size += len(packed[-1])
                 if time.monotonic() > end:
@@ -143,18 +142,25 @@ class Spread:
         if outcome is None:  # The device was leased, or has yet to get the executable.
             self._next_survey = 0.0
         elif count := len(outcome.results):
-            by_time = count * _CHUNK_SECONDS / max(outcome.seconds, 1e-6)
-            by_size = count * _CHUNK_BYTES / sum(map(len, outcome.results))
+            by_time = count * CHUNK_SECONDS / max(outcome.seconds, 1e-6)
+            by_size = count * CHUNK_BYTES / sum(map(len, outcome.results))
             self._chunk_inputs = max(1, int(min(by_time, by_size, 4 * count, _CHUNK_INPUTS)))
+            if outcome.error is None:
+                self._split(chunk, count, self._chunk_inputs)
 
     def _blame(self, chunk: _Chunk, error: Exception) -> None:
         """Dask has run out of retries. Find the input at fault, so that those before it count."""
         if len(chunk.inputs) == 1:
             chunk.outcome = Outcome(error=Unavailable(f"it was lost on every try: {error}"))
             return
-        position, half = self._window.index(chunk), len(chunk.inputs) // 2
-        self._window.insert(position + 1, _Chunk(chunk.first + half, chunk.inputs[half:]))
-        del chunk.inputs[half:]
+        self._split(chunk, len(chunk.inputs) // 2, len(chunk.inputs))
+
+    def _split(self, chunk: _Chunk, keep: int, size: int) -> None:
+        """Move the inputs after the first `keep` into chunks of their own."""
+        for start in reversed(range(keep, len(chunk.inputs), size)):
+            rest = _Chunk(chunk.first + start, chunk.inputs[start : start + size])
+            self._window.insert(self._window.index(chunk) + 1, rest)
+        del chunk.inputs[keep:]
 
     def _survey(self) -> dict[str, Report]:
         workers = self._cluster.workers()
@@ -167,8 +173,8 @@ class Spread:
         for chunk in self._window:
             if chunk.flight and not set(chunk.workers).intersection(workers):
                 self._recall(chunk)
-        if not (workers or self._warned):
-            log.warning("the pool's cluster has no workers; waiting for one")
+        if not (reports or self._warned):
+            log.warning("no worker of the pool has a server running; waiting for one")
             self._warned = True
         return reports
 

@@ -14,6 +14,10 @@ from farcall_vm.importers.dlpack import from_dlpack
 from farcall_vm.target.matching import parse_request, select_target
 from farcall_vm.target.target import Target
 
+# A task costs Dask milliseconds, so quick calls travel several to a task.
+CHUNK_SECONDS = 0.2
+CHUNK_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class Job:
@@ -29,7 +33,7 @@ class Job:
 
 @dataclass
 class Outcome:
-    """The pickled results of a task's inputs, up to the first that failed."""
+    """The pickled results of a task's inputs, up to one that fails or overfills the task."""
 
     results: list[bytes] = field(default_factory=list)
     error: Error | None = None

@@ -44,7 +44,7 @@ class Pool:
         targets = None if target is None else tuple(str(Target(each)) for each in wanted)
         recipe = Recipe(targets, flags, tls)
         self._cluster = Cluster(cluster, None if recipe == Recipe() else recipe)
-        self._close = weakref.finalize(self, self._cluster.close)
+        weakref.finalize(self, self._cluster.close_soon).atexit = False
 
     @property
     def targets(self) -> list[Target]:
@@ -100,7 +100,7 @@ class Pool:
 
     def close(self) -> None:
         """The servers stop, and leases end, unless another pool is open on the cluster."""
-        self._close()
+        self._cluster.close()
 
     def __enter__(self) -> Self:
         return self
