@@ -91,6 +91,8 @@ def test_a_direct_kernel_shares_each_tensor_once(monkeypatch):
     machine.invoke("", [x, out])
     assert out.tolist() == [0, 12, 24, 36]
     assert (kernel.direct, kernel.checked, kernel.shared) == (10, 1, 3)
+    machine.invoke("", [x, out])
+    assert kernel.shared == 4  # the scratch views are kept
     out.setflags(write=False)
     with pytest.raises(ExecutionError, match="is read-only"):
         machine.invoke("", [x, out])

@@ -14,19 +14,19 @@ class MemoryBudget:
         self.lock = threading.RLock()
 
     def take(self, size: int) -> None:
-        with self.lock:
-            if self.limit is not None and self.used + size > self.limit:
-                raise ResourceExhausted(
-                    f"cannot allocate {size:,} bytes: {self.used:,} are in use, "
-                    f"and the memory limit is {self.limit:,}"
-                )
-            self.used += size
-            if self.used > self.peak:
-                self.peak = self.used
+        """The caller holds `lock`, here and for `give_back`."""
+        used = self.used + size
+        if self.limit is not None and used > self.limit:
+            raise ResourceExhausted(
+                f"cannot allocate {size:,} bytes: {self.used:,} are in use, "
+                f"and the memory limit is {self.limit:,}"
+            )
+        self.used = used
+        if used > self.peak:
+            self.peak = used
 
     def give_back(self, size: int) -> None:
-        with self.lock:
-            self.used -= size
+        self.used -= size
 
     def reset_peak(self) -> None:
         self.peak = self.used

@@ -6,6 +6,8 @@ from farcall_vm.devices.base import ALIGNMENT, CPU, Device
 from farcall_vm.devices.pool import lender_of
 from farcall_vm.dtypes import Array, DType
 
+_BYTE = np.dtype(np.uint8)
+
 
 class CpuDevice(Device):
     device_type = CPU
@@ -17,7 +19,7 @@ class CpuDevice(Device):
 
     def wrap_block(self, block: memoryview, size: int) -> Array:
         # numpy points a view at the last array in its chain of bases; the memoryview ends that.
-        return np.frombuffer(block, np.uint8, size)
+        return np.frombuffer(block, _BYTE, size)
 
     def address(self, data: Array) -> int:
         return data.ctypes.data

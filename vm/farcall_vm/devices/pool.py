@@ -55,6 +55,9 @@ class Pool:
         self._new_block = new_block
         self._wrap = wrap
         self._idle: dict[int, list[Any]] = {}
+        # Idle blocks are memory that the limit does not count, so they stay a small part of it.
+        limit = budget.limit
+        self._allowance = MAX_IDLE_BYTES if limit is None else min(MAX_IDLE_BYTES, limit // 4)
 
     def allocate(self, size: int, zeroed: bool = True) -> Array:
         capacity = _capacity(size)
@@ -90,9 +93,7 @@ class Pool:
 
     def _take_back(self, loan: _Loan) -> None:
         del _LOANS[loan.key]
-        # Idle blocks are memory that the limit does not count, so they stay a small part of it.
-        limit = self._budget.limit
-        allowance = MAX_IDLE_BYTES if limit is None else min(MAX_IDLE_BYTES, limit // 4)
+        allowance = self._allowance
         with self._budget.lock:
             self._budget.give_back(loan.size)
             if loan.capacity <= allowance:

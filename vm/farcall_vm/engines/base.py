@@ -41,7 +41,7 @@ class PreparedKernel(Protocol):
 class DirectKernel(Protocol):
     """A prepared kernel that InvokePacked may call with nothing between, on shared tensors."""
 
-    # Takes the inputs and then the outputs, checks them, and writes every byte of the outputs.
+    # Takes the inputs and then the outputs, checks them, and writes the outputs.
     # It keeps none of them and runs no Python. None where only `fill` will do.
     direct_fill: Callable[..., object] | None
 

@@ -122,13 +122,17 @@ class Plan:
             tensors = self._static_tensors(pc, size)
             if tensors is None or not all(pc < tensor < block.end for tensor in tensors):
                 continue
-            if self._is_overwritten(tensors, size, block):
+            filler = self._first_filler(tensors, size, block)
+            if filler and isinstance(filler.bare_fill, np.ufunc):
                 self.overwritten.add(pc)
             last = self._last_private_use(tensors, block)
             if last is None or calls[last - block.start] != calls[pc - block.start]:
                 continue
             aligned = storage.shape or ALIGNMENT % max(storage.alignment, 1) == 0
             if aligned and (slot := slots.take(storage.device_index, size, pc, last)):
+                # Native code may leave gaps, but scratch holds only this executable's own values.
+                if filler and filler.share:
+                    self.overwritten.add(pc)
                 self.scratch[pc] = self._layout.position(View(slot, 0, (size,), _BYTE))
                 for at, tensor in tensors.items():
                     view = View(slot, self.offsets[at], tensor.shape, tensor.dtype)
@@ -156,24 +160,21 @@ class Plan:
         complete = len(tensors) == len(self.flow.uses[pc]) and pc not in self.flow.open
         return tensors if complete else None
 
-    def _is_overwritten(self, tensors: dict[int, op.AllocTensor], size: int, block: Block) -> bool:
+    def _first_filler(
+        self, tensors: dict[int, op.AllocTensor], size: int, block: Block
+    ) -> Kernel | None:
+        """The kernel that gets the whole storage as an output, before anything can read it."""
         if len(tensors) != 1:
-            return False
+            return None
         ((pc, tensor),) = tensors.items()
         first = min((use for use in self.flow.uses[pc] if pc < use < block.end), default=None)
         if first is None or byte_size(tensor.shape, tensor.dtype) != size:
-            return False
+            return None
         call = self._code[first]
-        return (
-            isinstance(call, op.InvokePacked)
-            and self._fills_completely(call)
-            and tensor.dst not in call.packed_args[: -call.output_size]
-        )
-
-    def _fills_completely(self, call: op.InvokePacked) -> bool:
-        fill = self.direct_fill(call)
-        is_native = self._kernels[call.packed_index].share is not None
-        return fill is not None and (is_native or isinstance(fill, np.ufunc))
+        if not isinstance(call, op.InvokePacked) or self.direct_fill(call) is None:
+            return None
+        is_input = tensor.dst in call.packed_args[: -call.output_size]
+        return None if is_input else self._kernels[call.packed_index]
 
     def _last_private_use(self, tensors: dict[int, op.AllocTensor], block: Block) -> int | None:
         """Where the tensors die, if only trusted kernels in this block ever see them."""

@@ -1,8 +1,8 @@
 """Memory for the tensors that never leave a straight run of kernels, with views made ahead."""
 
 import threading
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from farcall_vm.devices import Device
@@ -60,3 +60,9 @@ class Scratch(threading.local):
             devices[slot.device].view(memory[slot], offset, shape, dtype)
             for slot, offset, shape, dtype in self._layout.views
         ]
+
+    @cached_property
+    def shared(self) -> Callable[[Callable[[Array], object], int], object]:
+        """Gives a view in an engine's form, which is made once."""
+        views = self.views
+        return cache(lambda share, position: share(views[position]))

@@ -264,8 +264,7 @@ class Statements:
             operand = operands[position]
             may_be_unfit = position >= inputs and not self._plan.is_new_tensor(pc, register)
             if kernel.share:
-                share = share_output if may_be_unfit else share_input
-                making = self._apply(share, self._scope.name(kernel.share), operand)
+                making = self._share(pc, register, self._scope.name(kernel.share), may_be_unfit)
                 operands[position] = self._shared.variable(operand, making, lines)
                 guards.append(f"{operands[position]} is not None")
                 continue
@@ -277,3 +276,10 @@ class Statements:
         if not guards:
             return [direct]
         return [*lines, f"if {' and '.join(guards)}: {direct}", f"else: {checked}"]
+
+    def _share(self, pc: int, register: int, share: str, may_be_unfit: bool) -> str:
+        view = self._plan.scratch.get(self._plan.flow.sources.get((pc, register), -1))
+        if view is not None and not may_be_unfit:
+            return f"scratch.shared({share}, {view:d})"
+        function = share_output if may_be_unfit else share_input
+        return self._apply(function, share, self.read(pc, register))
