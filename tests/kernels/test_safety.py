@@ -2,7 +2,10 @@
 
 import contextlib
 import random
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +14,8 @@ from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import find_packed
 from farcall_vm.objects.values import ADT
+
+ROOT = Path(__file__).parents[2]
 
 
 def call(name, *args):
@@ -81,3 +86,11 @@ def test_deep_and_cyclic_values_do_not_crash():
     cycle.append(cycle)
     with pytest.raises(InvalidArgument, match="contains itself"):
         call("op.own", cycle, True, True)
+
+
+def test_no_kernel_reaches_files_processes_or_pythons_own_objects(tmp_path):
+    """In a process of its own, since an audit hook stays and a stack overflow is fatal."""
+    command = [sys.executable, "-m", "tests.kernels.odd_arguments", str(tmp_path / "file")]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout[-200:] + done.stderr[-2000:]
+    assert not list(tmp_path.iterdir())

@@ -124,7 +124,7 @@ def numpy_signatures():
 
 def test_a_position_means_what_it_means_to_numpy():
     """Otherwise np.sum(x, 0, None, out) would take `out` for `keepdims`."""
-    spelled_otherwise = {"clip", "einsum", "atleast_1d", "atleast_2d", "pad", "arange"}
+    spelled_otherwise = {"clip", "einsum", "atleast_1d", "atleast_2d", "pad", "arange", "astype"}
     compared = 0
     for name, theirs in numpy_signatures():
         ours = LIBRARY[name].signature

@@ -1,5 +1,6 @@
 """What compiled scripts need for loops, variables, calls and errors."""
 
+import string
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -63,6 +64,7 @@ def fail(kind: str, message: Any = "") -> NoReturn:
     raise ExecutionError(f"{to_text(kind)}: {text}" if text else to_text(kind))
 
 
+_FORMATTER = string.Formatter()
 _PRINTABLE = (str, bytes, int, float, complex, type(None), np.generic, np.dtype)
 
 
@@ -72,9 +74,7 @@ def to_text(value: Any, spec: str = "", conversion: str = "") -> str:
     for item in value if isinstance(value, tuple | list) else [value]:
         if not (isinstance(item, _PRINTABLE) or is_array(item)):
             raise InvalidArgument(f"a value of type {type(item).__name__} cannot be formatted")
-    return format(
-        {"r": repr, "a": ascii, "s": str}[conversion](value) if conversion else value, spec
-    )
+    return format(_FORMATTER.convert_field(value, conversion or None), spec)
 
 
 def _members(value: object) -> Any:

@@ -4,6 +4,8 @@ import functools
 import inspect
 from typing import Any
 
+import numpy as np
+
 from farcall_vm.kernels.declaring import Function, Kernel, declare, numpy_kernels, tensor_kernel
 
 UNARY = """
@@ -55,7 +57,6 @@ numpy_kernels("array_equal", lambda a1, a2, equal_nan=False: ...)
 numpy_kernels("isin", lambda element, test_elements, *, invert=False: ...)
 numpy_kernels("where", lambda condition, x, y: ...)
 numpy_kernels("dot inner outer vdot kron linalg.solve", lambda a, b: ...)
-numpy_kernels("tensordot", lambda a, b, axes=2: ...)
 numpy_kernels("linalg.inv linalg.det linalg.cholesky", lambda a: ...)
 numpy_kernels("convolve", lambda a, v, mode="full": ...)
 numpy_kernels("interp", lambda x, xp, fp, left=None, right=None: ...)
@@ -64,6 +65,14 @@ numpy_kernels("interp", lambda x, xp, fp, left=None, right=None: ...)
 @tensor_kernel("clip")
 def clip(xp: Any, a: Any, min: Any = None, max: Any = None) -> Any:
     return xp.clip(a, min, max)
+
+
+@tensor_kernel("tensordot")
+def tensordot(xp: Any, a: Any, b: Any, axes: Any = 2) -> Any:
+    # numpy hashes the axes, which overflows the C stack if they are deeply nested tuples.
+    if isinstance(axes, tuple | list):
+        axes = [np.asarray(side).tolist() for side in axes]
+    return xp.tensordot(a, b, axes)
 
 
 @tensor_kernel("einsum", shares="any")

@@ -1,6 +1,7 @@
 """numpy's own random draws. They are made on the host, so a seed means the same on any device."""
 
 import inspect
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,11 @@ from farcall_vm.kernels.declaring import Function, tensor_kernel, value_kernel
 
 @value_kernel("random.default_rng")
 def default_rng(seed: Any = None) -> np.random.Generator:
-    return np.random.default_rng(as_numbers(seed))
+    seed = as_numbers(seed)
+    # numpy flattens nested seeds by recursion in C, with no limit.
+    if isinstance(seed, tuple | list):
+        seed = [operator.index(part) for part in seed]
+    return np.random.default_rng(seed)
 
 
 def _generator(rng: Any) -> np.random.Generator:
