@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from farcall_vm import engines
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import VirtualDevice
@@ -15,8 +16,10 @@ from farcall_vm.errors import ExecutionError, InvalidArgument, InvalidExecutable
 from farcall_vm.kernels.registry import register_func
 from farcall_vm.limits import Limits
 from tests.support.machines import (
+    DirectAdd,
     across_devices,
     countdown,
+    declare_direct_add,
     emit,
     load,
     machine_of,
@@ -50,6 +53,20 @@ def test_kill_register_returns_storage_once_its_last_view_is_gone():
     machine = machine_of(body)
     machine.invoke()
     assert used == [MIB, MIB, 0]
+
+
+def test_an_engines_form_of_a_tensor_dies_with_its_register(monkeypatch):
+    monkeypatch.setattr(engines, "prepare", DirectAdd)
+    builder = Builder()
+    add, f = declare_direct_add(builder), builder.function("main", ["x"])
+    for _ in range(3):
+        memory = storage(f, MIB)
+        f.fill(add, [0, 0], [out := tensor(f, (MIB // 8,), within=memory)])
+        f.kill(memory, out)
+    f.ret(0)
+    machine = load(builder)
+    machine.invoke("", [read_only(machine.device.empty((), int))])
+    assert machine.device.budget.peak == MIB + 8
 
 
 def test_the_memory_limit_refuses_a_call_and_the_next_one_works():

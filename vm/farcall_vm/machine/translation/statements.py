@@ -258,24 +258,37 @@ class Statements:
         # A long chain of conditions would be slow to compile, and no faster to run.
         if fill is None or call.arity > 16:
             return [checked]
-        lines: list[str] = []
+        # For each operand: whether it is an output that could be read-only or empty.
+        doubts = [
+            position >= inputs and not self._plan.is_new_tensor(pc, register)
+            for position, register in enumerate(call.packed_args)
+        ]
+        if kernel.share:
+            lines: list[str] = []
+            shared = self._share_all(pc, call, self._scope.name(kernel.share), doubts, lines)
+            return [*lines, f"if {shared}: {self._apply(fill, f'*{shared}')}", f"else: {checked}"]
         guards = []
-        for position, register in enumerate(call.packed_args):
-            operand = operands[position]
-            may_be_unfit = position >= inputs and not self._plan.is_new_tensor(pc, register)
-            if kernel.share:
-                making = self._share(pc, register, self._scope.name(kernel.share), may_be_unfit)
-                operands[position] = self._shared.variable(operand, making, lines)
-                guards.append(f"{operands[position]} is not None")
-                continue
+        for register, operand, may_be_unfit in zip(call.packed_args, operands, doubts, strict=True):
             if may_be_unfit or not self._plan.is_array(pc, register):
                 guards.append(f"type({operand}) is ndarray")
             if may_be_unfit:
                 guards.append(f"{operand}.flags.writeable and {operand}.size")
         direct = self._apply(fill, *operands)
-        if not guards:
-            return [direct]
-        return [*lines, f"if {' and '.join(guards)}: {direct}", f"else: {checked}"]
+        return [f"if {' and '.join(guards)}: {direct}", f"else: {checked}"] if guards else [direct]
+
+    def _share_all(
+        self, pc: int, call: op.InvokePacked, share: str, doubts: list[bool], lines: list[str]
+    ) -> str:
+        """A variable with the tuple of an engine's operands, or False if one cannot be shared."""
+        operands = self._reads(pc, call.packed_args)
+        tensors = [
+            self._shared.variable(self._share(pc, register, share, may_be_unfit), [operand], lines)
+            for register, operand, may_be_unfit in zip(
+                call.packed_args, operands, doubts, strict=True
+            )
+        ]
+        making = " and ".join([*(f"{tensor} is not None" for tensor in tensors), _tuple(tensors)])
+        return self._shared.variable(making, operands, lines)
 
     def _share(self, pc: int, register: int, share: str, may_be_unfit: bool) -> str:
         view = self._plan.scratch.get(self._plan.flow.sources.get((pc, register), -1))
