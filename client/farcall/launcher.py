@@ -66,9 +66,15 @@ def launch(
 class ServerProcess:
     """It ends when its standard input closes, and so with this process, however that dies."""
 
-    def __init__(self, flags: Mapping[str, Any], token: str | None) -> None:
+    def __init__(
+        self,
+        flags: Mapping[str, Any],
+        token: str | None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         # A private server takes no settings from the environment; nor may `ps` show its token.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("FARCALL_")}
+        environment.update(variables or {})
         command = [sys.executable, "-P", "-m", "farcall_cli", "serve", "--private"]
         self.process = subprocess.Popen(
             [*command, *command_line(flags)],

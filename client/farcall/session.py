@@ -12,7 +12,7 @@ from farcall.transport.channels import TLS, Credentials
 from farcall.transport.connection import Connection
 from farcall.transport.remote import RemoteConnection
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.target.detect import complete_target
+from farcall_vm.target.gpus import offered_targets
 from farcall_vm.target.messages import target_from_proto
 from farcall_vm.target.target import Target, TargetLike
 
@@ -107,4 +107,4 @@ def local(target: TargetLike | Sequence[TargetLike] = "llvm") -> Session:
     wanted: Any = target if isinstance(target, list | tuple) else [target]
     if not wanted:
         raise InvalidArgument("a session needs at least one Target")
-    return Session(InProcessConnection([complete_target(Target(each)) for each in wanted]))
+    return Session(InProcessConnection(offered_targets(wanted)))

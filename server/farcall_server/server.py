@@ -28,7 +28,8 @@ from farcall_server.workers.crew import Crew
 from farcall_server.workers.spawner import Spawner
 from farcall_vm import __version__
 from farcall_vm.errors import Unavailable
-from farcall_vm.target.detect import complete_target, usable_cores
+from farcall_vm.target.detect import usable_cores
+from farcall_vm.target.gpus import offered_targets
 from farcall_vm.target.messages import target_to_proto
 from farcall_vm.target.target import Target
 from farcall_vm.wire.frames import MAX_FRAME_SIZE, PROTOCOL_VERSION
@@ -49,7 +50,7 @@ def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
 async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     check_exposure(settings)
     credentials = tls_credentials(settings)
-    targets = [complete_target(Target(text)) for text in settings.targets]
+    targets = offered_targets(settings.targets or None)
     stop_requests = asyncio.Semaphore(0)
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop_requests.release)

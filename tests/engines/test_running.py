@@ -186,5 +186,5 @@ assert {"onnx", "onnxruntime"} <= set(sys.modules)
 def test_onnx_runtime_does_not_pretend_to_lower_precision():
     with pytest.raises(InvalidArgument, match="-libs=openvino"):
         prepare(dense_layer(WEIGHT), precision="bfloat16")
-    with pytest.raises(InvalidArgument, match="'float32' or 'bfloat16', not 'int8'"):
+    with pytest.raises(InvalidArgument, match="'float32', 'bfloat16', 'tf32', not 'int8'"):
         EngineOptions(precision="int8")

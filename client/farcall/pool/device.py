@@ -47,7 +47,10 @@ class Device:
     access: Access
     target: Target
 
-    def __init__(self, flags: Mapping[str, Any], tls: bool | TLS | None) -> None:
+    def __init__(
+        self, flags: Mapping[str, Any], tls: bool | TLS | None, variables: Mapping[str, str]
+    ) -> None:
+        self._variables = variables
         self._flags = {**flags, "port": 0, "max_sessions": 1}
         self._tls = tls
         self._lock = threading.RLock()
@@ -108,7 +111,7 @@ class Device:
 
     def _start(self) -> None:
         token = secrets.token_hex()
-        self._server = ServerProcess(self._flags, token)
+        self._server = ServerProcess(self._flags, token, self._variables)
         self.access = Access(self._server.address, token, self._tls)
         try:
             self.target = target_from_proto(self.access.status().targets[0])

@@ -22,6 +22,7 @@ from farcall.pool.shelf import Shelf
 from farcall.transport.channels import TLS
 from farcall_vm.errors import NotFound
 from farcall_vm.target.detect import usable_cores
+from farcall_vm.target.gpus import one_by_one
 from farcall_vm.target.target import Target
 
 T = TypeVar("T")
@@ -64,11 +65,12 @@ class Node:
         self._devices: list[Device] = []
         with ExitStack() as stack:
             stack.callback(self._shelf.close)
-            for index, target in enumerate(_targets(recipe, threads)):
+            for index, (target, variables) in enumerate(one_by_one(_targets(recipe, threads))):
                 store = scratch / f"farcall-store-{index}"
                 stack.callback(shutil.rmtree, store, ignore_errors=True)
                 flags = {**_DEFAULT_FLAGS, "host": host, **recipe.flags}
-                self._devices.append(Device(flags | {"target": target, "store": store}, recipe.tls))
+                flags |= {"target": target, "store": store}
+                self._devices.append(Device(flags, recipe.tls, variables))
                 stack.callback(self._devices[-1].stop)
             self.close = stack.pop_all().close
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy.typing as npt
 
+from farcall_vm.devices.access import on_host
 from farcall_vm.devices.budget import MemoryBudget
 from farcall_vm.devices.pool import Pool
 from farcall_vm.dtypes import STRING, Array, DType, parse_dtype
@@ -61,16 +62,19 @@ class Device(ABC):
         return self.view(data, 0, tuple(shape), dtype)
 
     def copy_in(self, array: Array) -> Array:
-        """A counted copy on this device of a host array, or of one on this device."""
+        """A counted copy on this device of an array on any device."""
         if array.dtype == STRING:
             return array.copy()
         copy = self.empty(array.shape, array.dtype, zeroed=False)
-        copy[...] = self.xp.asarray(array)
+        copy[...] = self.xp.asarray(on_host(array))
         return copy
 
     def to_device(self, array: Array) -> Array:
         """The array itself if this device can use it where it lies, and otherwise a copy."""
         return array if self.holds(array) else self.copy_in(array)
+
+    def select(self) -> None:  # noqa: B027
+        """Make this the device on which the calling thread's kernels run."""
 
     @abstractmethod
     def new_block(self, capacity: int) -> Any:

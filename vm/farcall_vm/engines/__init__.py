@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import importlib
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from farcall_vm.engines.base import EngineOptions, PreparedKernel
-from farcall_vm.errors import InvalidExecutable, PermissionDenied
+from farcall_vm.errors import InvalidArgument, PermissionDenied
 from farcall_vm.target.kinds import CPU
 
 if TYPE_CHECKING:
     from farcall_vm.bytecode.executable import CompiledKernel, VMFuncInfo
     from farcall_vm.devices.base import Device
+    from farcall_vm.devices.cuda import CudaDevice
 
 
 def prepare(
@@ -21,14 +22,16 @@ def prepare(
     """Check a kernel from anyone, and make it ready on the engine that suits the device."""
     if kernel.format == "tvm":
         return _prepare_native(kernel, info, device, options)
-    if device.target.device_type != CPU:
-        raise InvalidExecutable(
-            f"{info.name}: no engine runs {kernel.format} kernels on {device.target.kind}"
-        )
 
     from farcall_vm.engines.graphs.checked import check_graph
 
     graph = check_graph(kernel, info)
+    if device.device_type != CPU:
+        from farcall_vm.engines.ort.cuda import CudaKernel
+
+        return CudaKernel(graph, cast("CudaDevice", device), options)
+    if options.precision == "tf32":
+        raise InvalidArgument(f"the precision 'tf32' is for cuda Targets, and not {device}")
     if "openvino" in device.target.libs:
         from farcall_vm.engines.openvino_cpu import OpenVinoKernel
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 from farcall_vm.context import CallContext
 from farcall_vm.errors import InvalidArgument
 
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "bfloat16", "tf32")
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class EngineOptions:
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise InvalidArgument(
-                f"precision must be {' or '.join(map(repr, PRECISIONS))}, not {self.precision!r}"
+                f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {self.precision!r}"
             )
 
 

@@ -17,10 +17,6 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or hasattr(value, "__cuda_array_interface__")
 
 
-def on_host(value: Any) -> Any:
-    return value.get() if hasattr(value, "__cuda_array_interface__") else value
-
-
 def as_numbers(value: Any) -> Any:
     """A tensor as a number or a tuple of them. Any other value is left alone."""
     if type(value) in _READY or not is_array(value):

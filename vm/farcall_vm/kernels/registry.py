@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from farcall_vm.errors import InvalidArgument, NotFound
+from farcall_vm.kernels.accelerated import build_for
 from farcall_vm.kernels.declaring import Function
 from farcall_vm.kernels.library import LIBRARY
 
@@ -102,7 +103,8 @@ def packed_signature(name: str) -> inspect.Signature | None:
 @functools.cache
 def _built_in(name: str, xp: Any) -> PackedFunction:
     try:
-        return PackedFunction(name, *LIBRARY[name].build(xp), trusted=True)
+        forms = LIBRARY[name].build(xp) if xp is np else build_for(LIBRARY[name], xp)
+        return PackedFunction(name, *forms, trusted=True)
     except AttributeError:
         raise NotFound(f"the packed function {name!r} is not available in {xp.__name__}") from None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from farcall_vm.devices.access import is_read_only, read_only_view
 from farcall_vm.devices.pool import lender_of
 from farcall_vm.dtypes import Array
 from farcall_vm.objects import ADT, Closure, NDArray, ShapeTuple, Storage, is_instance
@@ -21,12 +22,13 @@ def is_array(value: object) -> bool:
 
 
 def is_writable(array: Array) -> bool:
-    # Only numpy can mark an array read-only.
-    return not isinstance(array, np.ndarray) or array.flags.writeable
+    return array.flags.writeable if isinstance(array, np.ndarray) else not is_read_only(array)
 
 
 def frozen(array: Array) -> Array:
-    if isinstance(array, np.ndarray) and array.flags.writeable:
+    if not isinstance(array, np.ndarray):
+        return read_only_view(array)
+    if array.flags.writeable:
         array = array.view()
         array.setflags(write=False)
     return array

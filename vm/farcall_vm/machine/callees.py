@@ -43,8 +43,8 @@ class Kernel:
 
 def _writes_only_outputs(fill: Callable[..., Any], inputs: int, outputs: int) -> bool:
     """A trusted function writes its last operands, whatever the instruction calls them."""
-    if isinstance(fill, np.ufunc):
-        return (fill.nin, fill.nout) == (inputs, outputs)
+    if hasattr(fill, "nin") and hasattr(fill, "nout"):  # a ufunc, on any device
+        return bool((fill.nin, fill.nout) == (inputs, outputs))
     return outputs > 0
 
 
@@ -57,7 +57,7 @@ def packed_kernel(name: str, packed: PackedFunction, device: Device) -> Kernel:
 
     def fill(context: CallContext, inputs: list[Any], outputs: list[Array]) -> None:
         if not (trusted and _writes_only_outputs(bare_fill, len(inputs), len(outputs))):
-            if isinstance(bare_fill, np.ufunc):
+            if hasattr(bare_fill, "nin") and hasattr(bare_fill, "nout"):
                 raise ExecutionError(
                     f"{name} takes {bare_fill.nin} inputs and {bare_fill.nout} outputs, "
                     f"but got {len(inputs)} and {len(outputs)}"

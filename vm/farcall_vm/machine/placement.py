@@ -49,4 +49,10 @@ def main_device(devices: Sequence[Device]) -> Device:
 
 def place(value: Any, device: Device, protect: Callable[[Array], Array] = frozen) -> Any:
     """The value with its tensors on the device, and read-only."""
-    return rebuild(value, lambda array: protect(device.to_device(array)))
+
+    def placed(array: Array) -> Array:
+        moved = device.to_device(array)
+        # What a kernel wrote to a copy would be lost, so a copy is never lent for writing.
+        return protect(array) if moved is array else frozen(moved)
+
+    return rebuild(value, placed)

@@ -156,6 +156,8 @@ class VirtualMachine:
             signature = executable.signatures.get(info.name)
             args = bind(*after_captured(len(captured), info, signature), args, kwargs)
 
+        if self._moves_arguments:
+            self.device.select()
         entry, lease = program.entries[index], None
         if entry.name == YIELD and (count := len(captured) + len(args)) != entry.num_args:
             raise InvalidArgument(f"{YIELD} takes 1 argument, but {count} came")
@@ -214,6 +216,7 @@ class VirtualMachine:
             while streamed := quietly(_advance, program, entry, stack, context):
                 # The function goes on, and may write to what it has yielded.
                 yield rebuild(streamed[0], (lease or Lease()).snapshot)
+                self.device.select()
         finally:
             release(stack, context)
             if lease:

@@ -7,9 +7,12 @@ import numpy as np
 
 from farcall_protos.v1.session_pb2 import Call, Reply, TargetRequest
 from farcall_vm.devices import Device
+from farcall_vm.devices.access import on_host
+from farcall_vm.devices.base import CPU
 from farcall_vm.dtypes import STRING, Array, dtype_from_proto
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
+from farcall_vm.machine.boundary import frozen, is_writable, rebuild
 from farcall_vm.objects.registry import type_key
 from farcall_vm.objects.values import ADT, Closure
 from farcall_vm.runtime.exchange import Exchange, Kept
@@ -42,6 +45,8 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
     else:
         machine, function = workspace.machine(call.machine), call.function
     args = exchange.read(call.arguments)
+    if workspace.has_gpu and machine.device.device_type == CPU:
+        args = rebuild(args, _fetched)
     kwargs = take_keywords(call, args) if call.keywords else {}
     mode = call.WhichOneof("mode")
     if mode == "measure":
@@ -60,6 +65,11 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
         next(steps)
         return steps
     return None
+
+
+def _fetched(array: Array) -> Array:
+    """A machine on the CPU sees a GPU's tensor as a read-only copy."""
+    return array if isinstance(array, np.ndarray) else frozen(on_host(array))
 
 
 def take_keywords(call: Call, args: list[Any]) -> dict[str, Any]:
@@ -132,7 +142,7 @@ def _write(exchange: Exchange, reply: Reply) -> None:
     data = np.frombuffer(exchange.incoming or b"", np.uint8)
     tensor = exchange.workspace.handles.resolve(write.handle)
     device = _device_of(tensor, exchange)
-    if not (tensor.flags.c_contiguous and getattr(tensor.flags, "writeable", True)):
+    if not (tensor.flags.c_contiguous and is_writable(tensor)):
         raise InvalidArgument("only a tensor made by Allocate or Put can be written")
     _byte_range(tensor, write.offset, len(data))[...] = device.xp.asarray(data)
     exchange.write([], reply)
@@ -150,6 +160,7 @@ def _fetch(exchange: Exchange, reply: Reply) -> None:
 def _device_of(tensor: Any, exchange: Exchange) -> Device:
     for device in exchange.workspace.devices.values():
         if device.holds(tensor) and tensor.dtype != STRING:
+            device.select()
             return device
     raise InvalidArgument(f"only a numeric tensor has bytes, and this is a {type_key(tensor)}")
 

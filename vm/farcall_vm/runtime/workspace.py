@@ -37,6 +37,7 @@ class Workspace:
         self.budget = MemoryBudget(limits.max_memory)
         self.handles = HandleTable(generation, lost)
         self.devices: dict[tuple[int, Target], Device] = {}
+        self.has_gpu = False  # whether one has been opened
         self._targets = targets
         self._fetch = fetch
         self._options = options
@@ -53,6 +54,7 @@ class Workspace:
         if key not in self.devices:
             index = sum(other.kind == target.kind for other in self._targets[:position])
             self.devices[key] = open_device(target, index, self.budget)
+            self.has_gpu |= target.kind == "cuda"
         return self.devices[key]
 
     def load(self, load: Load) -> VirtualMachine:

@@ -53,7 +53,7 @@ class _Function:
     def _normalised(self, args: Sequence[Any]) -> list[Any]:
         values = list(args)
         for position, wanted in self._takes.items():
-            value = values[position] if position < len(values) else None
+            value: Any = values[position] if position < len(values) else None
             if isinstance(value, np.generic) or is_array(value):
                 if wanted == "number" and value.size == 1:
                     value = values[position] = value.item()

@@ -121,7 +121,7 @@ def _load(code: Blob) -> Any:
         link.symlink_to(f"/proc/self/fd/{file.fileno()}")
         try:
             # TVM binds symbols lazily, so a missing one would end the process in a later call.
-            probe = ctypes.CDLL(link, os.RTLD_NOW)
+            probe = ctypes.CDLL(str(link), os.RTLD_NOW)
         except OSError as error:
             raise OSError(str(error).removeprefix(f"{link}: ")) from None
         try:

@@ -40,15 +40,13 @@ def _wrap_as_integers(array: Array, dtype: DType) -> Any:
     return _view_as(bits, tvm_ffi.Shape(array.shape), tvm_ffi.dtype(dtype.name), 0)
 
 
-def unwrap(tensor: Any, device: Device) -> Array:
+def unwrap(tensor: Any, device: Device) -> Any:
     """An array on the tensor's memory. A GPU's library may also return tensors on the host."""
     xp = device.xp if tensor.__dlpack_device__()[0] == device.device_type else np
     name = str(tensor.dtype)
     dtype = _PLAIN_DTYPES.get(name)
-    array: Array
     if dtype is not None:
-        array = xp.from_dlpack(tensor)
-        return array
+        return xp.from_dlpack(tensor)
     try:
         dtype = parse_dtype(name)
     except InvalidArgument:
@@ -56,8 +54,7 @@ def unwrap(tensor: Any, device: Device) -> Array:
     if _is_unsupported(dtype):
         raise ExecutionError(f"a compiled library cannot return {name} tensors")
     integers = tvm_ffi.dtype(f"uint{8 * dtype.itemsize}")
-    array = xp.from_dlpack(_view_as(tensor, tvm_ffi.Shape(tensor.shape), integers, 0))
-    return array.view(dtype)
+    return xp.from_dlpack(_view_as(tensor, tvm_ffi.Shape(tensor.shape), integers, 0)).view(dtype)
 
 
 def _is_unsupported(dtype: DType) -> bool:

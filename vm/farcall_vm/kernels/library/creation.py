@@ -5,9 +5,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from farcall_vm.devices.access import on_host
 from farcall_vm.dtypes import STRING
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.kernels.arguments import as_number, is_array, on_host
+from farcall_vm.kernels.arguments import as_number, is_array
 from farcall_vm.kernels.declaring import numpy_kernels, tensor_kernel
 
 numpy_kernels("zeros ones", lambda shape, dtype=None: ...)

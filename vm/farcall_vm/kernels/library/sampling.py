@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from farcall_vm.devices.access import on_host
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.kernels.arguments import as_number, as_numbers, on_host
+from farcall_vm.kernels.arguments import as_number, as_numbers
 from farcall_vm.kernels.declaring import Function, tensor_kernel, value_kernel
 
 

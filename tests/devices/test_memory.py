@@ -8,12 +8,13 @@ from farcall_vm.errors import InvalidArgument, ResourceExhausted
 from farcall_vm.target.target import Target
 
 
-def cpu(budget=None, index=0):
-    return open_device(Target("llvm"), index, budget)
+@pytest.fixture
+def new_device(kind):
+    return lambda budget=None: open_device(Target(kind), 0, budget)
 
 
-def test_memory_is_counted_until_the_last_view_dies():
-    device = cpu()
+def test_memory_is_counted_until_the_last_view_dies(new_device):
+    device = new_device()
     tensor = device.empty((10, 25), "float32")
     corner = tensor.T[2:].view(np.int32)[0]
     del tensor
@@ -24,36 +25,37 @@ def test_memory_is_counted_until_the_last_view_dies():
     assert device.budget.peak == 0
 
 
-def test_a_freed_block_is_reused_and_cleared():
-    device = cpu()
+def test_a_freed_block_is_reused_and_cleared(new_device):
+    device = new_device()
     first = device.empty((1000,), "uint8")
     first[:] = 7
-    address = first.ctypes.data
-    assert device.empty((1000,), "uint8").ctypes.data != address
+    address = device.address(first)
+    assert device.address(device.empty((1000,), "uint8")) != address
     del first
     again = device.empty((990,), "uint8")
-    assert again.ctypes.data == address
+    assert device.address(again) == address
     assert not again.any()
 
 
 @pytest.mark.parametrize("alignment", [0, 1, 64, 256, 4096, 48])
-def test_alignment(alignment):
-    data = cpu().allocate(100, alignment)
+def test_alignment(new_device, alignment):
+    device = new_device()
+    data = device.allocate(100, alignment)
     assert data.size == 100
-    assert data.ctypes.data % (alignment or 1) == 0
+    assert device.address(data) % (alignment or 1) == 0
 
 
-def test_devices_share_a_limit():
+def test_devices_share_a_limit(new_device):
     budget = MemoryBudget(1000)
-    held = cpu(budget).empty((600,), "uint8")
+    held = new_device(budget).empty((600,), "uint8")
     with pytest.raises(ResourceExhausted, match=r"500 bytes: 600 are in use.*1,000"):
-        cpu(budget, 1).empty((500,), "uint8")
+        new_device(budget).empty((500,), "uint8")
     assert budget.used == held.nbytes
 
 
 @pytest.mark.parametrize("shape", [(2**62,), (2**40, 2**40)])
-def test_an_impossible_size_is_refused_without_a_limit(shape):
-    device = cpu()
+def test_an_impossible_size_is_refused_without_a_limit(new_device, shape):
+    device = new_device()
     with pytest.raises(ResourceExhausted):
         device.empty(shape, "uint8")
     assert device.budget.used == 0
@@ -63,20 +65,20 @@ def test_an_impossible_size_is_refused_without_a_limit(shape):
     ("shape", "dtype"),
     [((-1,), "int8"), ((1,) * 65, "int8"), ((0, 2**62, 8), "int8"), ((2,), "string")],
 )
-def test_bad_tensors_are_refused(shape, dtype):
+def test_bad_tensors_are_refused(new_device, shape, dtype):
     with pytest.raises(InvalidArgument):
-        cpu().empty(shape, dtype)
+        new_device().empty(shape, dtype)
 
 
-def test_idle_blocks_stay_a_small_part_of_the_limit():
-    device = cpu(MemoryBudget(1 << 20))
+def test_idle_blocks_stay_a_small_part_of_the_limit(new_device):
+    device = new_device(MemoryBudget(1 << 20))
     for size in range(1000, 1_000_000, 7000):
         device.allocate(size)
         assert device.pool.idle_bytes <= 1 << 18
 
 
 def test_cpu_devices_are_distinct():
-    first, second = cpu(), cpu(index=1)
+    first, second = (open_device(Target("llvm"), index) for index in (0, 1))
     tensor = first.copy_in(np.arange(4))
     assert first.to_device(tensor) is tensor
     assert not second.holds(tensor[1:])
@@ -86,8 +88,8 @@ def test_cpu_devices_are_distinct():
     assert second.holds(np.zeros(1))
 
 
-def test_threads_never_get_the_same_block():
-    device = cpu()
+def test_threads_never_get_the_same_block(new_device):
+    device = new_device()
 
     def churn(mark):
         for _ in range(500):
