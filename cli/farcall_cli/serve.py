@@ -48,13 +48,17 @@ def serve(
     allow_native: Annotated[bool, _flag("Run compiled libraries, which can do anything.")] = False,
     shared_memory: Annotated[bool, _flag("Offer it to clients on this host.")] = True,
     token_file: Annotated[Path | None, _flag("Holds the token; or set FARCALL_TOKEN.")] = None,
+    publish_token_file: Annotated[
+        Path | None, _flag("Holds the only token that may publish; or set FARCALL_PUBLISH_TOKEN.")
+    ] = None,
     tls_cert: Annotated[Path | None, _flag("The server's certificate, as PEM.")] = None,
     tls_key: Annotated[Path | None, _flag("Its private key.")] = None,
     tls_client_ca: Annotated[Path | None, _flag("Want client certificates signed by this.")] = None,
     insecure: Annotated[bool, _flag("Let in anyone who reaches the port.")] = False,
     max_session_memory: Annotated[int, _size("Engines' included.")] = _DEFAULT.max_session_memory,
     max_sessions: int = _DEFAULT.max_sessions,
-    max_queued_calls: Annotated[int, _flag("In one session.")] = _DEFAULT.max_queued_calls,
+    max_models: int = _DEFAULT.max_models,
+    max_queued_calls: Annotated[int, _flag("In one session or model.")] = _DEFAULT.max_queued_calls,
     max_queued_bytes: Annotated[int, _size("In all sessions.")] = _DEFAULT.max_queued_bytes,
     max_call_time: Annotated[float, _flag("Seconds.")] = _DEFAULT.max_call_time,
     max_upload_size: Annotated[int, _size("Of one blob.")] = _DEFAULT.max_upload_size,
@@ -83,6 +87,7 @@ def serve(
         targets=_rejoin(target or []) or _DEFAULT.targets,
         plugins=tuple(plugin or ()),
         token=find_token(token_file),
+        publish_token=find_token(publish_token_file, "FARCALL_PUBLISH_TOKEN"),
     )
     logging.basicConfig(level=logging.WARNING if private else logging.INFO)
     with ExitStack() as stack:

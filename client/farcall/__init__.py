@@ -4,9 +4,10 @@ The names listed here, and those in `farcall.aio`, are the public interface.
 """
 
 from farcall import aio
-from farcall.functions import Function, Machine
+from farcall.functions import Function, Machine, Model
 from farcall.launcher import launch
 from farcall.measurements import Profile, Timings
+from farcall.models import ModelInfo
 from farcall.pool.pool import Pool
 from farcall.remote_values import RemoteClosure, RemoteTensor, RemoteTuple, RemoteValue
 from farcall.session import Session, connect, local
@@ -50,6 +51,8 @@ __all__ = [
     "InvalidArgument",
     "InvalidExecutable",
     "Machine",
+    "Model",
+    "ModelInfo",
     "NotFound",
     "PermissionDenied",
     "Pool",

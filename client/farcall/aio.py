@@ -14,6 +14,15 @@ from farcall.callees import Callee, FunctionTable, closure_function, measuring
 from farcall.client import Client, Loadable
 from farcall.handles import Held, HeldFields, HeldTensor, kind_of
 from farcall.measurements import Profile, Timings
+from farcall.models import (
+    ModelInfo,
+    ModelTable,
+    Pad,
+    batching_request,
+    list_models,
+    publish,
+    remove_model,
+)
 from farcall.transport.channels import TLS
 from farcall.transport.connection import Connection, Pending
 from farcall.waiters import Decode, Future, StreamItem, StreamState
@@ -85,6 +94,14 @@ class Function(Callee):
         return asyncio.wrap_future(
             Future(self._client.connection, self._request(args, kwargs), decode)
         )
+
+
+class Model(ModelTable, Function):
+    def __getitem__(self, name: str) -> Function:
+        return self._look_up(name, Function)
+
+    async def invoke(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return await self[name](*args, **kwargs)
 
 
 class Machine(FunctionTable, Function):
@@ -185,6 +202,33 @@ class Session(farcall.session.SessionState):
         target: TargetLike | None = None,
     ) -> Any:
         return await asyncio.to_thread(self._client.empty, shape, dtype, target)
+
+    async def publish(
+        self,
+        name: str,
+        executable: Loadable,
+        target: TargetLike | Sequence[TargetLike] | None = None,
+        *,
+        precision: str = "float32",
+        max_batch: int | None = None,
+        max_delay: float = 0,
+        pad: Pad | None = None,
+        progress: bool = False,
+    ) -> ModelInfo:
+        batching = batching_request(max_batch, max_delay, pad)
+        return await asyncio.to_thread(
+            publish, self._client, name, executable, target, precision, batching, progress
+        )
+
+    def model(self, name: str, version: int | None = None) -> Model:
+        """Not awaited, since it asks the server nothing."""
+        return Model(self._client, name, version)
+
+    async def models(self) -> list[ModelInfo]:
+        return await asyncio.to_thread(list_models, self._client)
+
+    async def remove_model(self, name: str) -> None:
+        await asyncio.to_thread(remove_model, self._client, name)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._client.connection.close)

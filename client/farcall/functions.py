@@ -5,6 +5,7 @@ from typing import Any
 
 from farcall.callees import Callee, FunctionTable, measuring
 from farcall.measurements import Profile, Timings
+from farcall.models import ModelTable
 from farcall.waiters import Future, Stream
 from farcall_protos.v1.session_pb2 import Call
 
@@ -25,6 +26,16 @@ class Function(Callee):
         """Start a function that yields, and get each value as it is made."""
         client = self._client
         return Stream(client.connection, self._request(args, kwargs), client.value)
+
+
+class Model(ModelTable, Function):
+    """A published model. Calling it calls the default entry."""
+
+    def __getitem__(self, name: str) -> Function:
+        return self._look_up(name, Function)
+
+    def invoke(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self[name](*args, **kwargs)
 
 
 class Machine(FunctionTable, Function):

@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy.typing as npt
 
 from farcall.client import Client, Loadable, check_seconds
-from farcall.functions import Machine
+from farcall.functions import Machine, Model
+from farcall.models import ModelInfo, Pad, batching_request, list_models, publish, remove_model
 from farcall.remote_values import RemoteTensor, wrap_handle
 from farcall.transport.channels import TLS, Credentials
 from farcall.transport.connection import Connection
@@ -74,6 +75,37 @@ class Session(SessionState):
         """A tensor of zeros on a device, for a kernel to fill."""
         tensor: RemoteTensor = self._client.empty(shape, dtype, target)
         return tensor
+
+    def publish(
+        self,
+        name: str,
+        executable: Loadable,
+        target: TargetLike | Sequence[TargetLike] | None = None,
+        *,
+        precision: str = "float32",
+        max_batch: int | None = None,
+        max_delay: float = 0,
+        pad: Pad | None = None,
+        progress: bool = False,
+    ) -> ModelInfo:
+        """Serve an executable to every client under a name, replacing any model of that name.
+
+        With `max_batch`, concurrent calls of the default entry are joined, up to that many rows.
+        A call waits up to `max_delay` seconds for others. `pad` is `{input: (axis, value)}`.
+        """
+        batching = batching_request(max_batch, max_delay, pad)
+        return publish(self._client, name, executable, target, precision, batching, progress)
+
+    def model(self, name: str, version: int | None = None) -> Model:
+        """A published model. Each call goes to the newest version, unless `version` is given."""
+        return Model(self._client, name, version)
+
+    def models(self) -> list[ModelInfo]:
+        return list_models(self._client)
+
+    def remove_model(self, name: str) -> None:
+        """Delete a published model. The calls that it has accepted still finish."""
+        remove_model(self._client, name)
 
     def close(self) -> None:
         """Stop the session's calls, and free all that it holds."""

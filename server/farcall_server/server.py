@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 
 import grpc
 import platformdirs
@@ -17,6 +17,8 @@ from grpc_reflection.v1alpha import reflection
 
 from farcall_protos.v1 import service_pb2
 from farcall_protos.v1.session_pb2 import ServerDescription
+from farcall_server.models.catalog import Catalog
+from farcall_server.models.shelf import Shelf
 from farcall_server.rpc.handlers import service_handler
 from farcall_server.rpc.security import TokenGuard, check_exposure, tls_credentials
 from farcall_server.rpc.service import FarcallService
@@ -56,16 +58,20 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(signal_number, stop_requests.release)
 
     async with AsyncExitStack() as stack:
-        guards = [TokenGuard(settings.token)] if settings.token else []
+        tokens = filter(None, (settings.token, settings.publish_token))
+        guards = [TokenGuard(*tokens)] if settings.token else []
         server = grpc.aio.server(interceptors=guards, options=_grpc_options(settings))
         port = _bind(server, settings.host, settings.port, credentials)
         crew = await _assemble_crew(settings, targets, stack)
-        sessions = SessionTable(crew)
+        data_folder = settings.store or platformdirs.user_data_path("farcall")
+        shelf = stack.enter_context(closing(Shelf(data_folder.absolute() / "models")))
+        models = stack.enter_context(closing(Catalog(crew, shelf)))
+        sessions = SessionTable(crew, models)
         local = LocalListener(sessions) if settings.shared_memory else None
         if local is not None:
             stack.callback(local.close)
 
-        service = FarcallService(crew, sessions, local, port)
+        service = FarcallService(crew, models, sessions, local, port)
         server.add_generic_rpc_handlers([service_handler(_FARCALL, service, service.UNPARSED)])
         health_service = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)

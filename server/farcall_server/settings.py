@@ -29,6 +29,7 @@ class Settings:
     shared_memory: bool = True
 
     token: str | None = field(default=None, repr=False)
+    publish_token: str | None = field(default=None, repr=False)
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
@@ -36,6 +37,7 @@ class Settings:
 
     max_session_memory: int = _share_of_memory(0.75)
     max_sessions: int = 256
+    max_models: int = 256
     max_queued_calls: int = 65_536
     max_queued_bytes: int = _share_of_memory(0.5)
     max_call_time: float = 3600.0

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from farcall_protos.v1.session_pb2 import ClientFrame, Load, Reply, ServerDescription
 from farcall_protos.v1.values_pb2 import Handle
@@ -182,6 +182,10 @@ class Connection(ABC):
     @abstractmethod
     def upload(self, executable: Executable, progress: Progress | None = None) -> bool:
         """Make the executable's blobs available, and say whether any were missing."""
+
+    @abstractmethod
+    def manage_models(self, method: str, request: Any) -> Any:
+        """Call one of the service's unary methods for published models."""
 
     @abstractmethod
     def _stage(self, pending: Pending, detach: bool) -> None:

@@ -8,8 +8,10 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from farcall.transport.connection import Connection, Pending, Progress
+from farcall.transport.local_models import LocalModels
 from farcall_protos.v1.session_pb2 import ServerDescription, ServerFrame, ServerLimits
 from farcall_vm import __version__
 from farcall_vm.bytecode.blobs import Blob
@@ -42,7 +44,8 @@ class InProcessConnection(Connection):
         )
         self._executables: weakref.WeakValueDictionary[int, Executable]
         self._executables = weakref.WeakValueDictionary()
-        workspace = Workspace(
+        new_workspace = partial(
+            Workspace,
             targets,
             self._find_blob,
             limits=DEFAULT_LIMITS,
@@ -53,7 +56,8 @@ class InProcessConnection(Connection):
             lost={},
         )
         self._profiles_queued_ns: dict[int, int] = {}
-        self._executor = Executor(workspace, self._take_frame)
+        self._executor = Executor(new_workspace(), self._take_frame)
+        self._models = LocalModels(new_workspace, self._take_frame)
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="farcall session", daemon=True)
         self._thread.start()
@@ -62,6 +66,11 @@ class InProcessConnection(Connection):
     def upload(self, executable: Executable, progress: Progress | None = None) -> bool:
         self._executables[id(executable)] = executable
         return False
+
+    def manage_models(self, method: str, request: Any) -> Any:
+        self.check_open()
+        self.check_may_wait()
+        return getattr(self._models, method)(request)
 
     def _find_blob(self, digest: str) -> Blob:
         for reference in self._executables.valuerefs():
@@ -75,21 +84,30 @@ class InProcessConnection(Connection):
 
     def _transmit(self, pending: Pending) -> None:
         payload = pending.payload.parts[0][1].data if pending.payload else None
-        if pending.frame.requests[0].call.HasField("profile"):
+        request = pending.frame.requests[0]
+        if request.call.HasField("profile"):
             self._profiles_queued_ns[pending.id] = time.monotonic_ns()
-        self._inbox.put(partial(self._executor.submit, pending.frame.requests[0], payload))
+        if not request.call.HasField("model"):
+            self._inbox.put(partial(self._executor.submit, request, payload))
+        elif (refusal := self._models.submit(request, payload)) is not None:
+            self._inbox.put(partial(self._take_frame, refusal, None))
 
     def _transmit_cancel(self, pending: Pending) -> None:
         assert pending.stopped is not None
-        self._executor.cancel(pending.id, copy.copy(pending.stopped))
+        for_model = pending.frame.requests[0].call.HasField("model")
+        (self._models if for_model else self._executor).cancel(
+            pending.id, copy.copy(pending.stopped)
+        )
         self._transmit_credit(pending)
 
     def _transmit_credit(self, pending: Pending) -> None:
         self._inbox.put(partial(self._executor.wake, pending.id, pending.credit))
+        self._models.wake(pending.id, pending.credit)
 
     def _shut_down(self) -> None:
         self._fail_pending(Unavailable("the session was closed"), lambda pending: True)
         self._inbox.put(None)
+        self._models.close()
         self._executor.cancel_all(Cancelled("the session was closed"))
         if self._thread is not threading.current_thread():
             self._thread.join(_STOP_WAIT)

@@ -3,13 +3,16 @@
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
-from farcall.transport.channels import Credentials, Endpoint, on_first_reachable
+from farcall.transport.channels import Credentials, Endpoint, T, on_first_reachable
 from farcall.transport.connection import Connection, Pending, Progress
 from farcall.transport.grpc_link import GrpcLink, SessionEnded
 from farcall.transport.local_link import LocalLink, SharedMemory
 from farcall.transport.uploads import upload_missing
+from farcall_protos.v1.service_pb2 import DescribeRequest
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit, Open, Reply
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import Error, NotFound, Unavailable
@@ -50,11 +53,19 @@ class RemoteConnection(Connection):
         return isinstance(self._link, LocalLink)
 
     def upload(self, executable: Executable, progress: Progress | None = None) -> bool:
+        return self._patiently(lambda: upload_missing(self.endpoint, executable.blobs(), progress))
+
+    def manage_models(self, method: str, request: Any) -> Any:
+        # This waits out a restart, and can be repeated safely, as the request cannot.
+        self._patiently(lambda: self.endpoint.call("Describe", DescribeRequest(), self._timeout))
+        return self.endpoint.call(method, request)
+
+    def _patiently(self, action: Callable[[], T]) -> T:
         deadline = None
         while True:
             self.check_open()
             try:
-                return upload_missing(self.endpoint, executable.blobs(), progress)
+                return action()
             except Unavailable:
                 deadline = deadline or time.monotonic() + self._timeout
                 if time.monotonic() > deadline:

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from farcall_protos.v1 import models_pb2 as _models_pb2
 from farcall_protos.v1 import session_pb2 as _session_pb2
 from farcall_protos.v1 import target_pb2 as _target_pb2
 from farcall_protos.v1 import values_pb2 as _values_pb2
@@ -110,12 +111,15 @@ class ServerStatus(_message.Message):
     TARGETS_FIELD_NUMBER: _builtins.int
     SESSIONS_FIELD_NUMBER: _builtins.int
     STORE_SIZE_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     farcall_version: _builtins.str
     store_size: _builtins.int
     @_builtins.property
     def targets(self) -> _containers.RepeatedCompositeFieldContainer[_target_pb2.Target]: ...
     @_builtins.property
     def sessions(self) -> _containers.RepeatedCompositeFieldContainer[Global___ServerStatus.Session]: ...
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[_models_pb2.ModelStatus]: ...
     def __init__(
         self,
         *,
@@ -123,10 +127,11 @@ class ServerStatus(_message.Message):
         targets: _abc.Iterable[_target_pb2.Target] | None = ...,
         sessions: _abc.Iterable[Global___ServerStatus.Session] | None = ...,
         store_size: _builtins.int = ...,
+        models: _abc.Iterable[_models_pb2.ModelStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["farcall_version", b"farcall_version", "sessions", b"sessions", "store_size", b"store_size", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["farcall_version", b"farcall_version", "models", b"models", "sessions", b"sessions", "store_size", b"store_size", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -278,6 +283,7 @@ class InvokeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     EXECUTABLE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     FUNCTION_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     KEYWORDS_FIELD_NUMBER: _builtins.int
@@ -288,6 +294,8 @@ class InvokeRequest(_message.Message):
         """Loaded in a worker of its own for this one call. `machine` is ignored."""
 
     @_builtins.property
+    def model(self) -> _session_pb2.ModelName: ...
+    @_builtins.property
     def arguments(self) -> _values_pb2.Values: ...
     @_builtins.property
     def keywords(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -297,15 +305,16 @@ class InvokeRequest(_message.Message):
         self,
         *,
         executable: _session_pb2.Load | None = ...,
+        model: _session_pb2.ModelName | None = ...,
         function: _builtins.str = ...,
         arguments: _values_pb2.Values | None = ...,
         keywords: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "executable", b"executable"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "executable", b"executable", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "executable", b"executable", "function", b"function", "keywords", b"keywords"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "executable", b"executable", "function", b"function", "keywords", b"keywords", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_callee: _TypeAlias = _typing.Literal["executable"]  # noqa: Y015
+    _WhichOneofReturnType_callee: _TypeAlias = _typing.Literal["executable", "model"]  # noqa: Y015
     _WhichOneofArgType_callee: _TypeAlias = _typing.Literal["callee", b"callee"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_callee) -> _WhichOneofReturnType_callee | None: ...
 

@@ -301,6 +301,31 @@ class Loaded(_message.Message):
 Global___Loaded: _TypeAlias = Loaded  # noqa: Y015
 
 @_typing.final
+class ModelName(_message.Message):
+    """A published model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    version: _builtins.int
+    """0 for whichever is being served. Any other fails with NOT_FOUND unless it is that one."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelName: _TypeAlias = ModelName  # noqa: Y015
+
+@_typing.final
 class Call(_message.Message):
     """Calls a function. By default the reply holds its result."""
 
@@ -393,6 +418,7 @@ class Call(_message.Message):
 
     MACHINE_FIELD_NUMBER: _builtins.int
     CLOSURE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     FUNCTION_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     KEYWORDS_FIELD_NUMBER: _builtins.int
@@ -405,6 +431,12 @@ class Call(_message.Message):
     """Empty for the default entry."""
     @_builtins.property
     def closure(self) -> _values_pb2.Handle: ...
+    @_builtins.property
+    def model(self) -> Global___ModelName:
+        """Runs in the model's own worker, and so out of turn with the session's other requests.
+        It takes and gives no handles, and cannot be measured or profiled.
+        """
+
     @_builtins.property
     def arguments(self) -> _values_pb2.Values: ...
     @_builtins.property
@@ -424,6 +456,7 @@ class Call(_message.Message):
         *,
         machine: _builtins.int = ...,
         closure: _values_pb2.Handle | None = ...,
+        model: Global___ModelName | None = ...,
         function: _builtins.str = ...,
         arguments: _values_pb2.Values | None = ...,
         keywords: _abc.Iterable[_builtins.str] | None = ...,
@@ -432,11 +465,11 @@ class Call(_message.Message):
         measure: Global___Call.Measure | None = ...,
         profile: Global___Call.Profile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "closure", b"closure", "keep", b"keep", "machine", b"machine", "measure", b"measure", "mode", b"mode", "profile", b"profile", "stream", b"stream"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "closure", b"closure", "keep", b"keep", "machine", b"machine", "measure", b"measure", "mode", b"mode", "model", b"model", "profile", b"profile", "stream", b"stream"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "closure", b"closure", "function", b"function", "keep", b"keep", "keywords", b"keywords", "machine", b"machine", "measure", b"measure", "mode", b"mode", "profile", b"profile", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "closure", b"closure", "function", b"function", "keep", b"keep", "keywords", b"keywords", "machine", b"machine", "measure", b"measure", "mode", b"mode", "model", b"model", "profile", b"profile", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_callee: _TypeAlias = _typing.Literal["machine", "closure"]  # noqa: Y015
+    _WhichOneofReturnType_callee: _TypeAlias = _typing.Literal["machine", "closure", "model"]  # noqa: Y015
     _WhichOneofArgType_callee: _TypeAlias = _typing.Literal["callee", b"callee"]  # noqa: Y015
     _WhichOneofReturnType_mode: _TypeAlias = _typing.Literal["stream", "measure", "profile"]  # noqa: Y015
     _WhichOneofArgType_mode: _TypeAlias = _typing.Literal["mode", b"mode"]  # noqa: Y015
@@ -824,11 +857,17 @@ class Reply(_message.Message):
     LOADED_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    BATCH_ROWS_FIELD_NUMBER: _builtins.int
+    BATCHING_REFUSED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     more: _builtins.bool
     """Set on a stream's yielded values. Each request has exactly one reply without it."""
     busy_ns: _builtins.int
     """The worker's time on this reply."""
+    batch_rows: _builtins.int
+    """On the first reply of each of a published model's batches: how many rows it had."""
+    batching_refused: _builtins.str
+    """On the first reply after a published model has given up batching: why."""
     @_builtins.property
     def payload(self) -> _values_pb2.Extent: ...
     @_builtins.property
@@ -853,10 +892,12 @@ class Reply(_message.Message):
         loaded: Global___Loaded | None = ...,
         timings: Global___Timings | None = ...,
         profile: Global___CallProfile | None = ...,
+        batch_rows: _builtins.int = ...,
+        batching_refused: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "loaded", b"loaded", "outcome", b"outcome", "payload", b"payload", "profile", b"profile", "timings", b"timings", "values", b"values"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_ns", b"busy_ns", "failure", b"failure", "id", b"id", "loaded", b"loaded", "more", b"more", "outcome", b"outcome", "payload", b"payload", "profile", b"profile", "timings", b"timings", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_rows", b"batch_rows", "batching_refused", b"batching_refused", "busy_ns", b"busy_ns", "failure", b"failure", "id", b"id", "loaded", b"loaded", "more", b"more", "outcome", b"outcome", "payload", b"payload", "profile", b"profile", "timings", b"timings", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["failure", "values", "loaded", "timings", "profile"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015

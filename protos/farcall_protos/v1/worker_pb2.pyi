@@ -4,6 +4,7 @@ isort:skip_file
 Between a server's own processes. This is no part of the public protocol, and may change."""
 
 from collections import abc as _abc
+from farcall_protos.v1 import models_pb2 as _models_pb2
 from farcall_protos.v1 import session_pb2 as _session_pb2
 from farcall_protos.v1 import values_pb2 as _values_pb2
 from google.protobuf import descriptor as _descriptor
@@ -85,11 +86,15 @@ class WorkerSetup(_message.Message):
     RESTORE_FIELD_NUMBER: _builtins.int
     UNREAD_FIELD_NUMBER: _builtins.int
     BOARD_SLOT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    CHECK_BLOBS_FIELD_NUMBER: _builtins.int
     blob_folder: _builtins.str
     cache_folder: _builtins.str
     allow_native: _builtins.bool
     generation: _builtins.int
     board_slot: _builtins.int
+    check_blobs: _builtins.bool
+    """Whether blobs are hashed before use, since they may have been damaged while no server ran."""
     @_builtins.property
     def server(self) -> _session_pb2.ServerDescription: ...
     @_builtins.property
@@ -99,6 +104,10 @@ class WorkerSetup(_message.Message):
     @_builtins.property
     def unread(self) -> _containers.RepeatedCompositeFieldContainer[_values_pb2.Extent]:
         """Replies of an earlier worker that the client has yet to read."""
+
+    @_builtins.property
+    def model(self) -> _models_pb2.ModelSpec:
+        """Set for a published model's worker."""
 
     def __init__(
         self,
@@ -112,10 +121,12 @@ class WorkerSetup(_message.Message):
         restore: _abc.Iterable[_session_pb2.Load] | None = ...,
         unread: _abc.Iterable[_values_pb2.Extent] | None = ...,
         board_slot: _builtins.int = ...,
+        model: _models_pb2.ModelSpec | None = ...,
+        check_blobs: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "server", b"server"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "board_slot", b"board_slot", "cache_folder", b"cache_folder", "generation", b"generation", "lost", b"lost", "restore", b"restore", "server", b"server", "unread", b"unread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "board_slot", b"board_slot", "cache_folder", b"cache_folder", "check_blobs", b"check_blobs", "generation", b"generation", "lost", b"lost", "model", b"model", "restore", b"restore", "server", b"server", "unread", b"unread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

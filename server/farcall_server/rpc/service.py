@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import closing
 
+from farcall_protos.v1 import models_pb2
 from farcall_protos.v1 import service_pb2 as pb
 from farcall_protos.v1.session_pb2 import (
     Call,
@@ -13,13 +14,16 @@ from farcall_protos.v1.session_pb2 import (
     ServerDescription,
     ServerFrame,
 )
+from farcall_server.models.calls import ask_model
+from farcall_server.models.catalog import Catalog
 from farcall_server.rpc.handlers import Context
+from farcall_server.rpc.security import bears_token
 from farcall_server.sessions.grpc_link import GrpcLink
 from farcall_server.sessions.local_link import LocalListener
 from farcall_server.sessions.table import SessionTable
 from farcall_server.workers.caller import Caller
 from farcall_server.workers.crew import Crew
-from farcall_vm.errors import InvalidArgument, Timeout
+from farcall_vm.errors import InvalidArgument, PermissionDenied, Timeout
 
 _FIRST_MESSAGE_WAIT = 30.0
 # An upload holds room in the store, so one that stalls must end.
@@ -30,10 +34,16 @@ class FarcallService:
     UNPARSED = ("Session", "UploadBlob")
 
     def __init__(
-        self, crew: Crew, sessions: SessionTable, local: LocalListener | None, port: int
+        self,
+        crew: Crew,
+        models: Catalog,
+        sessions: SessionTable,
+        local: LocalListener | None,
+        port: int,
     ) -> None:
         self._port = port
         self._crew = crew
+        self._models = models
         self._sessions = sessions
         self._local = local
 
@@ -46,6 +56,7 @@ class FarcallService:
             targets=self._crew.description.targets,
             sessions=[session.status() for session in self._sessions],
             store_size=self._crew.store.size,
+            models=self._models.statuses(),
         )
 
     async def FindMissingBlobs(
@@ -100,10 +111,36 @@ class FarcallService:
             arguments=request.arguments,
             keywords=request.keywords,
         )
+        if request.HasField("model"):
+            call.model.CopyFrom(request.model)
+            return pb.InvokeResponse(result=await ask_model(self._models, call))
         await self._crew.store.verify([load.digest, *load.blobs])
         with self._sessions.slot(), closing(Caller(self._crew)) as caller:
             await caller.ask(Request(load=load))
             return pb.InvokeResponse(result=(await caller.ask(Request(call=call))).values)
+
+    async def Publish(
+        self, request: models_pb2.ModelSpec, context: Context
+    ) -> models_pb2.ModelStatus:
+        self._check_may_publish(context)
+        return await self._models.publish(request)
+
+    async def ListModels(self, request: object, context: Context) -> models_pb2.ListModelsResponse:
+        return models_pb2.ListModelsResponse(models=self._models.statuses())
+
+    async def RemoveModel(
+        self, request: models_pb2.RemoveModelRequest, context: Context
+    ) -> models_pb2.RemoveModelResponse:
+        self._check_may_publish(context)
+        await self._models.remove(request.name)
+        return models_pb2.RemoveModelResponse()
+
+    def _check_may_publish(self, context: Context) -> None:
+        token = self._crew.settings.publish_token
+        if token and not bears_token(context.invocation_metadata() or (), token):
+            raise PermissionDenied(
+                "publishing and removing models takes the server's publish token"
+            )
 
 
 async def _next_message(context: Context, seconds: float) -> bytes | None:

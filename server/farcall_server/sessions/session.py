@@ -12,6 +12,8 @@ from google.protobuf.message import DecodeError
 
 from farcall_protos.v1.service_pb2 import ServerStatus
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Failure, Load, Reply, Request
+from farcall_server.models.catalog import Catalog
+from farcall_server.sessions.model_calls import ModelCalls
 from farcall_server.sessions.outbox import Outbox
 from farcall_server.workers.backlog import Job
 from farcall_server.workers.crew import Crew
@@ -25,7 +27,7 @@ from farcall_vm.errors import (
     Timeout,
     Unavailable,
 )
-from farcall_vm.wire.arena import CLIENT_HALF
+from farcall_vm.wire.arena import CLIENT_HALF, FRONT_HALF
 from farcall_vm.wire.frames import MAX_FRAME_SIZE, bare_chunk
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ class Session:
     def __init__(
         self,
         crew: Crew,
+        models: Catalog,
         number: int,
         peer: str,
         restore: Iterable[Load],
@@ -65,7 +68,8 @@ class Session:
         self.id = secrets.token_urlsafe(24)
         self.number = number
         self.supervisor = Supervisor(crew, self._deliver, restore)
-        self.outbox = Outbox(self.supervisor.release)
+        self.outbox = Outbox(self._release)
+        self._model_calls = ModelCalls(crew, models, self.supervisor, self.outbox, self._deliver)
         self.last_id = 0
         self.link: Link | None = None
         self.ticket: bytes | None = None  # for the local socket
@@ -97,7 +101,7 @@ class Session:
         transfer, self._transfer = self._transfer, None
         if transfer is not None and transfer.job is not None:
             # It never arrived whole, so the client sends it again.
-            self.supervisor.withdraw(transfer.job, Cancelled())
+            self._runner(transfer.job.request).withdraw(transfer.job, Cancelled())
             self.last_id = transfer.previous_id
         grace = self._crew.settings.resume_grace
         self._expiry = asyncio.get_running_loop().call_later(grace, self.close)
@@ -109,6 +113,7 @@ class Session:
         link, self.link = self.link, None
         if self._expiry is not None:
             self._expiry.cancel()
+        self._model_calls.close()
         self.supervisor.close()
         self._on_close(self)
         log.info("session closed", extra={"session": self.number, "reason": str(error or "")})
@@ -136,6 +141,7 @@ class Session:
             reason = Cancelled("the call was cancelled")
         if cancellation.id <= self.last_id:
             self.supervisor.cancel(cancellation.id, reason)
+            self._model_calls.cancel(cancellation.id, reason)
             return
         early = self._cancelled_early
         early[cancellation.id] = reason
@@ -150,7 +156,7 @@ class Session:
             transport="" if link is None else "shared memory" if link.shares_memory else "grpc",
             age_seconds=time.monotonic() - self._opened_at,
             calls=self._calls,
-            queued_calls=len(supervisor.backlog.jobs),
+            queued_calls=len(supervisor.backlog.jobs) + len(self._model_calls.jobs),
             machines=len(supervisor.backlog.loads),
             memory=supervisor.measure_memory(),
         )
@@ -174,10 +180,13 @@ class Session:
         if frame.abandon and self._transfer is not None:
             job, self._transfer = self._transfer.job, None
             if job is not None:
-                self._deliver([self.supervisor.withdraw(job, Cancelled("the call was cancelled"))])
+                reason = Cancelled("the call was cancelled")
+                self._deliver([self._runner(job.request).withdraw(job, reason)])
         forwarded = bool(frame.requests) and self._take_requests(frame, data, shares_memory)
-        if not forwarded and frame.credits:
-            self._take_credits(frame)
+        if frame.credits:
+            self._model_calls.grant(frame.credits)
+            if not forwarded:
+                self._take_credits(frame)
         if chunk := frame.chunk:
             self._take_chunk(chunk)
 
@@ -197,11 +206,15 @@ class Session:
                 self._transfer = _Transfer(job, request.payload.size, previous_id)
             elif job is not None:
                 complete.append(job)
-        if len(complete) == len(frame.requests) and all(j.staged_at is None for j in complete):
+        for_models = self._model_calls.jobs
+        if len(complete) == len(frame.requests) and all(
+            j.staged_at is None and not (for_models and j.request.id in for_models)
+            for j in complete
+        ):
             self.supervisor.forward(data, self.last_id)
             return True
         for job in complete:
-            self.supervisor.dispatch(job)
+            self._runner(job.request).dispatch(job)
         return False
 
     def _admit(self, request: Request, message_size: int, chunked: bool) -> Job | None:
@@ -213,7 +226,7 @@ class Session:
                 end = request.payload.offset + request.payload.size
                 if end not in CLIENT_HALF:
                     raise InvalidArgument(f"a payload ends at {end}, outside the client's memory")
-            return self.supervisor.admit(request, message_size, stage=chunked)
+            return self._runner(request).admit(request, message_size, stage=chunked)
         except Error as error:
             if self.outbox.size > 2 * MAX_FRAME_SIZE:
                 raise ResourceExhausted("the client does not acknowledge its replies") from None
@@ -241,7 +254,13 @@ class Session:
             self._transfer = None
             if job is not None:
                 job.arrived_ns = time.monotonic_ns()
-                self.supervisor.dispatch(job)
+                self._runner(job.request).dispatch(job)
+
+    def _runner(self, request: Request) -> Supervisor | ModelCalls:
+        return self._model_calls if request.call.HasField("model") else self.supervisor
+
+    def _release(self, offset: int) -> None:
+        (self._model_calls if offset in FRONT_HALF else self.supervisor).release(offset)
 
     def _deliver(self, answers: list[tuple[Reply, bytes]]) -> None:
         for reply, frame in answers:

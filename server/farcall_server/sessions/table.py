@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from farcall_protos.v1.session_pb2 import Open
+from farcall_server.models.catalog import Catalog
 from farcall_server.sessions.session import Session
 from farcall_server.workers.crew import Crew
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted, Unavailable
@@ -15,8 +16,9 @@ log = logging.getLogger(__name__)
 
 
 class SessionTable:
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: Crew, models: Catalog) -> None:
         self._crew = crew
+        self._models = models
         self._sessions: dict[str, Session] = {}
         self._numbers = itertools.count(1)
         self._borrowed_slots = 0
@@ -38,7 +40,8 @@ class SessionTable:
         if request.session_id:
             return self.find(request.session_id)
         self._check_room()
-        session = Session(self._crew, next(self._numbers), peer, request.restore, self._forget)
+        number = next(self._numbers)
+        session = Session(self._crew, self._models, number, peer, request.restore, self._forget)
         self._sessions[session.id] = session
         log.info("session opened", extra={"session": session.number, "peer": peer})
         return session

@@ -6,7 +6,7 @@ import time
 from farcall_protos.v1.session_pb2 import Load, Reply, Request
 from farcall_server.workers.crew import Crew
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
-from farcall_vm.wire.arena import FRONT_HALF, Allocator, Arena, warm_size
+from farcall_vm.wire.arena import Allocator
 
 
 class Job:
@@ -24,12 +24,12 @@ class Job:
 class Backlog:
     """Bounds the queue, and keeps loaded executables in the store."""
 
-    def __init__(self, crew: Crew, requests: Arena) -> None:
+    def __init__(self, crew: Crew, space: Allocator) -> None:
         self.jobs: dict[int, Job] = {}
         self.loads: dict[int, Load] = {}
         self.queued_bytes = 0
         self._crew = crew
-        self._space = Allocator(requests, FRONT_HALF, warm_size(crew.settings.max_session_memory))
+        self._space = space
         self._releases = 0
 
     def add(self, request: Request, message_size: int, *, stage: bool) -> Job:

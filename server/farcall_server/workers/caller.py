@@ -42,13 +42,24 @@ class Caller:
     def _settle(self, answer: asyncio.Future[Reply], reply: Reply) -> None:
         if reply.HasField("failure"):
             answer.set_exception(error_from(reply.failure.kind, reply.failure.message))
-        elif (size := reply.payload.size) > MAX_FRAME_SIZE:
-            message = f"a result of {size:,} bytes passes the limit of {MAX_FRAME_SIZE:,}"
-            answer.set_exception(ResourceExhausted(f"{message} for one message; use a session"))
-        else:
-            payload = self.supervisor.replies.view(reply.payload.offset, size)
-            for value in reply.values.table:
-                if value.tensor.HasField("payload"):
-                    extent = value.tensor.payload
-                    value.tensor.data = bytes(payload[extent.offset : extent.offset + extent.size])
+            return
+        try:
+            inline_payload(
+                reply, self.supervisor.replies.view(reply.payload.offset, reply.payload.size)
+            )
             answer.set_result(reply)
+        except ResourceExhausted as error:
+            answer.set_exception(error)
+
+
+def inline_payload(reply: Reply, payload: memoryview) -> None:
+    """Move the reply's large tensors inside it."""
+    if len(payload) > MAX_FRAME_SIZE:
+        raise ResourceExhausted(
+            f"a result of {len(payload):,} bytes passes the limit of {MAX_FRAME_SIZE:,} "
+            "for one message; use a session"
+        )
+    for value in reply.values.table:
+        if value.tensor.HasField("payload"):
+            extent = value.tensor.payload
+            value.tensor.data = bytes(payload[extent.offset : extent.offset + extent.size])

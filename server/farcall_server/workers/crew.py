@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from farcall_server.workers.supervisor import Supervisor
 
 _WATCH_PERIOD = 0.05
-# Beyond one worker for each session: published models, and workers on their way out.
+# Beyond one worker for each session and each model: those on their way in or out.
 _SPARE_SLOTS = 1024
 
 
@@ -31,7 +31,7 @@ class Crew:
         self.supervisors: set[Supervisor] = set()
         self.queued_bytes = 0
         self.draining = False
-        slots = settings.max_sessions + _SPARE_SLOTS
+        slots = settings.max_sessions + settings.max_models + _SPARE_SLOTS
         self.board_descriptor = create_memory("board", 2 * slots)
         self._board = Board(self.board_descriptor)
         self._free_slots = list(range(slots))

@@ -35,6 +35,8 @@ class Gauge(IntEnum):
     RUNNING_SINCE = 3  # time.monotonic_ns
     HANDLES = 4
     TENSOR_MEMORY = 5
+    # A model's worker starts requests out of order: how many it started last, and then their ids.
+    STARTED_TOGETHER = 64
 
 
 def map_gauges(descriptor: int) -> memoryview:

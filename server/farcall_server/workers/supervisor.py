@@ -26,7 +26,7 @@ from farcall_server.workers.crew import Crew
 from farcall_server.workers.memory import Gauge, bytes_in_use, create_memory
 from farcall_server.workers.process import WorkerProcess
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Timeout, Unavailable
-from farcall_vm.wire.arena import ARENA_SIZE, WHOLE_ARENA, Allocator, Arena
+from farcall_vm.wire.arena import ARENA_SIZE, FRONT_HALF, WORKER_HALF, Allocator, Arena, warm_size
 from farcall_vm.wire.failures import failure_from
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ class Supervisor:
     It then gets exactly one final reply. A reply's payload lies in `replies` until it is released.
     """
 
+    backlog_type = Backlog
+
     def __init__(self, crew: Crew, deliver: Deliver, restore: Iterable[Load] = ()) -> None:
         self.worker: WorkerProcess | None = None
         self.memory = 0  # as last measured
@@ -50,7 +52,9 @@ class Supervisor:
         self._loop = asyncio.get_running_loop()
         self.descriptors = [create_memory(name, ARENA_SIZE) for name in ("requests", "replies")]
         self.requests, self.replies = map(Arena, self.descriptors)
-        self.backlog = Backlog(crew, self.requests)
+        self.warm_size = warm_size(crew.settings.max_session_memory)
+        self.staging = Allocator(self.requests, FRONT_HALF, self.warm_size)
+        self.backlog = self.backlog_type(crew, self.staging)
         self._last_dispatched = 0
         self._unread: dict[int, int] = {}  # sizes of reply payloads, by offset
         self._lost: deque[WorkerSetup.LostWorker] = deque(maxlen=_REMEMBERED_WORKERS)
@@ -140,7 +144,7 @@ class Supervisor:
                     f"is {settings.max_session_memory:,} (--max-session-memory)"
                 )
             )
-        job = self.backlog.jobs.get(worker.gauges[Gauge.RUNNING])
+        job = self._running_job(worker)
         if job is None:
             return
         since = worker.gauges[Gauge.RUNNING_SINCE]
@@ -173,12 +177,18 @@ class Supervisor:
         while self.descriptors:
             os.close(self.descriptors.pop())
 
-    def _start_worker(self) -> None:
+    def _running_job(self, worker: WorkerProcess) -> Job | None:
+        return self.backlog.jobs.get(worker.gauges[Gauge.RUNNING])
+
+    def _has_started(self, worker: WorkerProcess, request_id: int) -> bool:
+        return request_id <= worker.gauges[Gauge.LAST_STARTED]
+
+    def _worker_setup(self) -> WorkerSetup:
         crew, backlog = self._crew, self.backlog
         loading = {
             j.request.load.machine for j in backlog.jobs.values() if j.request.HasField("load")
         }
-        setup = WorkerSetup(
+        return WorkerSetup(
             server=crew.description,
             blob_folder=str(crew.store.blob_folder),
             cache_folder=str(crew.store.cache_folder),
@@ -189,9 +199,12 @@ class Supervisor:
             unread=[Extent(offset=offset, size=size) for offset, size in self._unread.items()],
             board_slot=crew.take_slot(),
         )
+
+    def _start_worker(self) -> None:
+        crew = self._crew
         self.worker = WorkerProcess(
             crew.spawner,
-            setup,
+            self._worker_setup(),
             requests=self.descriptors[0],
             replies=self.descriptors[1],
             board=crew.board_descriptor,
@@ -229,14 +242,13 @@ class Supervisor:
         self._lost.append(WorkerSetup.LostWorker(generation=worker.generation, reason=str(reason)))
         # If it never came up, the next one may not either, so nothing is retried.
         came_up = worker.gauges[Gauge.READY]
-        started = worker.gauges[Gauge.LAST_STARTED] if came_up else self._last_dispatched
-        jobs = list(self.backlog.jobs.items())
-        answers = [self.withdraw(job, _blame(job, reason)) for i, job in jobs if i <= started]
+        jobs = {i: job for i, job in self.backlog.jobs.items() if i <= self._last_dispatched}
+        started = [jobs.pop(i) for i in list(jobs) if not came_up or self._has_started(worker, i)]
+        answers = [self.withdraw(job, _blame(job, reason)) for job in started]
         self.backlog.discard_free_pages()
-        Allocator(self.replies, WHOLE_ARENA, 0, self._unread.items()).discard_free_pages()
-        for request_id, job in jobs:
-            if started < request_id <= self._last_dispatched:
-                self.dispatch(job)
+        Allocator(self.replies, WORKER_HALF, 0, self._unread.items()).discard_free_pages()
+        for job in jobs.values():
+            self.dispatch(job)
         self._deliver(answers)
 
 

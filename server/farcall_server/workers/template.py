@@ -21,9 +21,10 @@ import psutil
 import threadpoolctl
 
 from farcall_protos.v1.worker_pb2 import TemplateReady
+from farcall_server.models.worker import ModelWorker
 from farcall_server.workers.memory import private_memory
 from farcall_server.workers.orders import MESSAGE, Order, Report
-from farcall_server.workers.worker import Descriptors, Worker
+from farcall_server.workers.worker import Descriptors, Worker, read_setup
 from farcall_vm import engines
 from farcall_vm.kernels.registry import packed_names
 
@@ -118,7 +119,8 @@ def _become_worker(parent: int, descriptors: Descriptors) -> NoReturn:
                 Path("/proc/self/oom_score_adj").write_text("1000")
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
-            Worker(descriptors).run()
+            setup, control = read_setup(descriptors)
+            (ModelWorker if setup.HasField("model") else Worker)(descriptors, setup, control).run()
     except ConnectionError:
         pass
     except BaseException:

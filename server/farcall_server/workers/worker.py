@@ -14,12 +14,12 @@ from farcall_server.workers.board import Board, WorkerSurroundings
 from farcall_server.workers.memory import Gauge, map_gauges
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.engines.base import EngineOptions
-from farcall_vm.errors import NotFound, ResourceExhausted
+from farcall_vm.errors import InvalidExecutable, NotFound, ResourceExhausted
 from farcall_vm.limits import Limits
 from farcall_vm.runtime.executor import Executor
 from farcall_vm.runtime.workspace import Workspace
 from farcall_vm.target.messages import target_from_proto
-from farcall_vm.wire.arena import WHOLE_ARENA, Allocator, Arena, warm_size
+from farcall_vm.wire.arena import WORKER_HALF, Allocator, Arena, warm_size
 from farcall_vm.wire.failures import error_from
 from farcall_vm.wire.frames import MAX_FRAME_SIZE, FrameSplitter, with_length
 from farcall_vm.wire.tensors import Payload
@@ -38,17 +38,24 @@ class Descriptors(NamedTuple):
     board: int
 
 
+def read_setup(descriptors: Descriptors) -> tuple[WorkerSetup, Iterator[bytes]]:
+    """The first message on the control pipe, and those to come."""
+    control = _frames_from(socket.socket(fileno=descriptors.control))
+    return WorkerSetup.FromString(next(control)), control
+
+
 class Worker:
-    def __init__(self, descriptors: Descriptors) -> None:
+    def __init__(
+        self, descriptors: Descriptors, setup: WorkerSetup, control: Iterator[bytes]
+    ) -> None:
         self._calls = socket.socket(fileno=descriptors.calls)
         self._splitter = FrameSplitter()
-        self._control = _frames_from(socket.socket(fileno=descriptors.control))
-        setup = WorkerSetup.FromString(next(self._control))
+        self._control = control
         self._gauges = map_gauges(descriptors.gauges)
         self._requests, self._replies = Arena(descriptors.requests), Arena(descriptors.replies)
         self._max_memory = setup.server.limits.max_session_memory
         unread = [(extent.offset, extent.size) for extent in setup.unread]
-        self._space = Allocator(self._replies, WHOLE_ARENA, warm_size(self._max_memory), unread)
+        self._space = Allocator(self._replies, WORKER_HALF, warm_size(self._max_memory), unread)
         self._space_freed = threading.Condition()
         self._surroundings = WorkerSurroundings(Board(descriptors.board), setup.board_slot)
         self._executor = Executor(_workspace(setup, self._surroundings), self._send)
@@ -73,11 +80,12 @@ class Worker:
                 gauges[Gauge.HANDLES] = len(workspace.handles)
                 gauges[Gauge.TENSOR_MEMORY] = workspace.budget.used
 
-    def _receive(self, flags: int) -> None:
+    def _receive(self, flags: int) -> bool:
+        """Say whether more may be waiting."""
         try:
             data = self._calls.recv(_READ_SIZE, flags)
         except BlockingIOError:
-            return
+            return False
         if not data:
             os._exit(0)
         executor = self._executor
@@ -93,6 +101,7 @@ class Worker:
             for cancellation in frame.cancellations:
                 self._cancel(cancellation)
                 executor.wake(cancellation.id)
+        return len(data) == _READ_SIZE
 
     def _send(self, frame: ServerFrame, payload: Payload | None) -> None:
         # From here on it is the client that the worker may wait for, and no clock runs.
@@ -144,10 +153,14 @@ def _frames_from(pipe: socket.socket) -> Iterator[bytes]:
 
 def _workspace(setup: WorkerSetup, surroundings: WorkerSurroundings) -> Workspace:
     def fetch(digest: str) -> Blob:
+        path = Path(setup.blob_folder, digest)
         try:
-            return Blob.map_file(Path(setup.blob_folder, digest), digest)
+            blob = Blob.map_file(path, None if setup.check_blobs else digest)
         except FileNotFoundError:
             raise NotFound(f"blob {digest} is not in the store; upload it") from None
+        if blob.digest != digest:
+            raise InvalidExecutable(f"blob {digest} was damaged on the server's disk")
+        return blob
 
     limits = setup.server.limits
     return Workspace(

@@ -36,6 +36,7 @@ class Executor:
         self.workspace = workspace
         self.ready: deque[Task] = deque()
         self._send = send
+        self._perform = perform
         self._tasks: dict[int, Task] = {}
         self._suspended: set[int] = set()
         self._cancelled_early: dict[int, Error] = {}
@@ -87,7 +88,7 @@ class Executor:
         try:
             task.context.check()
             if task.steps is None:
-                task.steps = perform(task, reply)
+                task.steps = self._perform(task, reply)
             else:
                 task.steps.send(reply)
             reply.busy_ns = time.perf_counter_ns() - start

@@ -8,10 +8,9 @@ from farcall_vm.errors import InvalidArgument, ResourceExhausted
 
 # Address space, not memory: a page costs nothing until it is written.
 ARENA_SIZE = 128 << 30
-# Requests have two writers. A client on this host has the lower half and the front the upper.
-CLIENT_HALF = range(ARENA_SIZE // 2)
+# The front writes to the upper half. The lower holds a client's requests or a worker's replies.
+CLIENT_HALF = WORKER_HALF = range(ARENA_SIZE // 2)
 FRONT_HALF = range(ARENA_SIZE // 2, ARENA_SIZE)
-WHOLE_ARENA = range(ARENA_SIZE)
 
 
 def warm_size(max_session_memory: int) -> int:

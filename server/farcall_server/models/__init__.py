@@ -1,0 +1,1 @@
+"""Published models: their files, their workers and the calls that reach them."""

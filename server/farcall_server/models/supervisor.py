@@ -1,0 +1,75 @@
+"""Supervises a model's worker, which reads its own blobs and starts calls out of order."""
+
+from collections.abc import Callable
+
+from farcall_protos.v1.session_pb2 import Load, Reply
+from farcall_protos.v1.worker_pb2 import WorkerSetup
+from farcall_server.workers.backlog import Backlog, Job
+from farcall_server.workers.crew import Crew
+from farcall_server.workers.memory import Gauge
+from farcall_server.workers.process import WorkerProcess
+from farcall_server.workers.supervisor import Deliver, Supervisor
+from farcall_vm.errors import Error, ResourceExhausted
+
+
+class _ModelBacklog(Backlog):
+    def add_load(self, load: Load) -> None:
+        """A model holds nothing in the store."""
+
+
+class ModelSupervisor(Supervisor):
+    backlog_type = _ModelBacklog
+
+    def __init__(
+        self, crew: Crew, deliver: Deliver, setup: WorkerSetup, on_death: Callable[[], None]
+    ) -> None:
+        self._setup = setup
+        self._deliver_on = deliver
+        self._on_death = on_death
+        self._streaming: set[int] = set()
+        super().__init__(crew, self._note_streams)
+
+    def stage(self, size: int) -> int:
+        """Queued payloads count as the worker's memory, and must not get it killed."""
+        queued, limit = self.staging.used, self._crew.settings.max_session_memory // 4
+        if queued and queued + size > limit:
+            raise ResourceExhausted(
+                f"{size:,} bytes, after {queued:,} that are queued for the model, "
+                f"pass the limit of {limit:,} (a quarter of --max-session-memory)"
+            )
+        return self.staging.allocate(size)
+
+    def _note_streams(self, answers: list[tuple[Reply, bytes]]) -> None:
+        for reply, _ in answers:
+            (self._streaming.add if reply.more else self._streaming.discard)(reply.id)
+        self._deliver_on(answers)
+
+    def _running_job(self, worker: WorkerProcess) -> Job | None:
+        """A batch counts as stopped only when all of its calls are."""
+        if not worker.gauges[Gauge.RUNNING]:
+            return None
+        jobs = [job for i in _started_last(worker) if (job := self.backlog.jobs.get(i))]
+        return max(jobs, key=_stopped_since, default=None)
+
+    def _has_started(self, worker: WorkerProcess, request_id: int) -> bool:
+        return request_id in self._streaming or request_id in _started_last(worker)
+
+    def _worker_setup(self) -> WorkerSetup:
+        setup = super()._worker_setup()
+        setup.MergeFrom(self._setup)
+        return setup
+
+    def _bury(self, worker: WorkerProcess, reason: Error) -> None:
+        was_serving = worker is self.worker
+        super()._bury(worker, reason)
+        if was_serving:
+            self._on_death()
+
+
+def _started_last(worker: WorkerProcess) -> list[int]:
+    listed = worker.gauges[Gauge.STARTED_TOGETHER + 1 :]
+    return listed[: worker.gauges[Gauge.STARTED_TOGETHER]].tolist()
+
+
+def _stopped_since(job: Job) -> float:
+    return float("inf") if job.stopped is None else job.stopped[1]

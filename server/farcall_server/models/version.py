@@ -1,0 +1,136 @@
+"""One version of a model: its worker, and the requests that all of its callers have queued."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from farcall_protos.v1.models_pb2 import ModelSpec, ModelStatus
+from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Reply, Request
+from farcall_protos.v1.worker_pb2 import WorkerSetup
+from farcall_server.models.supervisor import ModelSupervisor
+from farcall_server.workers.crew import Crew
+from farcall_server.workers.supervisor import refusal
+from farcall_vm.errors import Error, Unavailable
+from farcall_vm.wire.failures import error_from
+
+log = logging.getLogger(__name__)
+
+
+class Version:
+    """Once retired, it ends as soon as it has no users."""
+
+    def __init__(
+        self, crew: Crew, spec: ModelSpec, blob_folder: Path, *, check_blobs: bool
+    ) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.number = 0  # until it is served
+        self.blob_folder = blob_folder
+        self.loaded: Loaded | None = None
+        self.failure: Failure | None = None
+        self.calls = 0
+        self.closed = False
+        self._batching_refused = ""
+        self._ids = itertools.count(1)
+        self._receivers: dict[int, Callable[[Reply], None]] = {}
+        self._users = 0
+        self._on_end: Callable[[], None] | None = None
+        self._settled = asyncio.Event()
+        setup = WorkerSetup(model=spec, blob_folder=str(blob_folder), check_blobs=check_blobs)
+        self.supervisor = ModelSupervisor(crew, self._deliver, setup, self._replace_worker)
+        self._load()
+
+    async def described(self) -> Loaded:
+        """Wait for the model to load, and raise whatever stops it."""
+        await self._settled.wait()
+        if self.failure is not None:
+            raise error_from(self.failure.kind, self.failure.message)
+        assert self.loaded is not None
+        return self.loaded
+
+    def start(self, request: Request, receive: Callable[[Reply], None]) -> int:
+        """Queue a request under a new id. `receive` must release the payloads that it gets."""
+        if self.closed:
+            raise Unavailable("the server has shut down")
+        request.id = request_id = next(self._ids)
+        job = self.supervisor.admit(request, request.ByteSize())
+        self._receivers[request_id] = receive
+        self.supervisor.dispatch(job)
+        return request_id
+
+    def enter(self) -> None:
+        self._users += 1
+
+    def leave(self) -> None:
+        self._users -= 1
+        self._end_if_unused()
+
+    def retire(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
+        self._end_if_unused()
+
+    def close(self) -> None:
+        self.closed = True
+        self.supervisor.close()
+        reason = Unavailable(f"the model {self.name!r} is no longer served")
+        self._deliver([refusal(request_id, reason) for request_id in self._receivers])
+
+    def status(self) -> ModelStatus:
+        supervisor = self.supervisor
+        return ModelStatus(
+            spec=self.spec,
+            version=self.number,
+            loaded=self.loaded,
+            failure=self.failure,
+            batching_refused=self._batching_refused,
+            calls=self.calls,
+            queued_calls=self._users,
+            memory=supervisor.measure_memory(),
+            worker_pid=supervisor.worker.pid if supervisor.worker else 0,
+        )
+
+    def _end_if_unused(self) -> None:
+        if self._on_end is not None and not self._users and not self.closed:
+            self.close()
+            self._on_end()
+
+    def _load(self) -> None:
+        try:
+            self.start(Request(load=Load()), self._take_description)
+        except Error as error:
+            # A full queue has calls in it, and the first of them loads the model.
+            if not self._settled.is_set():
+                self._take_description(refusal(0, error)[0])
+
+    def _take_description(self, reply: Reply) -> None:
+        self._settled.set()
+        if reply.HasField("loaded"):
+            self.loaded, self.failure = reply.loaded, None
+            return
+        self.failure = reply.failure
+        if self.number and not self.closed:
+            self._log_error("model failed to load", reply.failure.message)
+
+    def _replace_worker(self) -> None:
+        """One that died while loading is tried again only when a call comes."""
+        self._batching_refused = ""
+        if self.failure is None:
+            self._load()
+
+    def _deliver(self, answers: list[tuple[Reply, bytes]]) -> None:
+        for reply, _ in answers:
+            if reply.batching_refused:
+                self._batching_refused = reply.batching_refused
+                self._log_error("batching stopped", reply.batching_refused)
+            if self.failure is not None and reply.HasField("values"):
+                self.failure = None
+                self._settled.clear()
+                self._load()
+            receivers = self._receivers
+            if receive := receivers.get(reply.id) if reply.more else receivers.pop(reply.id, None):
+                receive(reply)
+
+    def _log_error(self, event: str, reason: str) -> None:
+        log.error(event, extra={"model": self.name, "version": self.number, "reason": reason})

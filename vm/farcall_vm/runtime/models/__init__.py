@@ -1,0 +1,1 @@
+"""Runs the calls of one published model, alone or in batches."""

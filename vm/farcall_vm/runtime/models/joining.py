@@ -1,0 +1,129 @@
+"""Which calls can share a batch, and their arguments joined into one call's."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from farcall_protos.v1.models_pb2 import Batching
+from farcall_protos.v1.values_pb2 import Values
+from farcall_vm.bytecode.executable import Executable
+from farcall_vm.bytecode.signature import ValueSpec, bind, convert_data
+from farcall_vm.dtypes import STRING, Array
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.wire.values import decode_values
+
+_SMALLEST_BUCKET = 16
+# Calls are compared by the bytes of the tensors that they share, which must be cheap.
+_LARGEST_SHARED = 4096
+_SCALARS = (bool, int, float, complex, str, bytes, type(None))
+
+
+class Part(NamedTuple):
+    """One call. Those with equal keys can be joined."""
+
+    args: list[Any]
+    key: Hashable
+    rows: int
+    stacked: tuple[int, ...]  # the positions of the arguments that have rows
+    lengths: tuple[int, ...]  # of those among them that are padded
+
+
+def bucket(length: int) -> int:
+    """The next of 16, 32, 48, 64, 96, 128, 192, 256 and so on."""
+    step = max(_SMALLEST_BUCKET, 1 << max((length - 1).bit_length() - 2, 0))
+    return -(-length // step) * step
+
+
+def may_have_rows(spec: ValueSpec) -> bool:
+    if spec.shape is None:
+        return spec.kind in ("any", "tensor")
+    return spec.kind == "tensor" and bool(spec.shape) and not isinstance(spec.shape[0], int)
+
+
+class Joiner:
+    """Arguments without rows, such as numbers, are passed once, so the calls must agree on them."""
+
+    def __init__(self, executable: Executable, batching: Batching) -> None:
+        if executable.entry not in executable.function_indexes:
+            raise InvalidArgument("batching is for the default entry, and the executable has none")
+        self.info = executable.functions[executable.function_indexes[executable.entry]]
+        if self.info.num_args < 0:
+            raise InvalidArgument(f"{self.info.name} cannot be batched: its inputs are not known")
+        self.signature = executable.signatures.get(self.info.name)
+        names = self.info.param_names or [""] * self.info.num_args
+        self.inputs = self.signature.inputs if self.signature else tuple(map(ValueSpec, names))
+        self.pads = dict(map(self._resolve, batching.pad))  # axis and value, by position
+        self._may_have_rows = list(map(may_have_rows, self.inputs))
+
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Part | None:
+        """None for a call that has to run alone."""
+        args = bind(self.info, self.signature, args, kwargs)
+        key: list[object] = []
+        rows, stacked, lengths = set(), [], []
+        for position, value in enumerate(args):
+            if value is self.inputs[position].default:
+                key.append(None)
+            elif isinstance(value, _SCALARS):
+                key.append(repr(value))  # which tells 1 from 1.0, and 0.0 from -0.0
+            elif not isinstance(value, np.ndarray):
+                return None
+            elif value.ndim and self._may_have_rows[position]:
+                shape = list(value.shape)
+                if position in self.pads:
+                    axis = self.pads[position][0]
+                    if abs(axis) >= value.ndim:
+                        return None
+                    lengths.append(shape[axis])
+                    shape[axis] = bucket(shape[axis])
+                rows.add(shape[0])
+                stacked.append(position)
+                # A string tensor holds either text or bytes.
+                element = type(value.flat[0]) if value.dtype == STRING and value.size else None
+                key.append((value.dtype, element, *shape[1:]))
+            elif value.nbytes <= _LARGEST_SHARED and value.dtype != STRING:
+                key.append((value.tobytes(), value.dtype, value.shape))
+            else:
+                return None
+        if len(rows) != 1 or 0 in rows:
+            return None
+        return Part(args, tuple(key), rows.pop(), tuple(stacked), tuple(lengths))
+
+    def join(self, parts: Sequence[Part]) -> list[Any]:
+        """Padding goes only as far as the longest of the parts, which the function is to accept."""
+        args = list(parts[0].args)
+        for position in parts[0].stacked:
+            arrays = [part.args[position] for part in parts]
+            padding = self.pads.get(position)
+            args[position] = _pad(arrays, *padding) if padding else np.concatenate(arrays)
+            args[position].setflags(write=False)
+        return args
+
+    def _resolve(self, padding: Batching.Padding) -> tuple[int, tuple[int, Any]]:
+        names = [spec.name for spec in self.inputs]
+        if not padding.input or padding.input not in names:
+            raise InvalidArgument(
+                f"pad names {padding.input!r:.200}, but {self.info.name} takes ({', '.join(names)})"
+            )
+        spec, axis = self.inputs[position := names.index(padding.input)], padding.axis
+        if not may_have_rows(spec) or (
+            spec.shape and (abs(axis) >= len(spec.shape) or isinstance(spec.shape[axis], int))
+        ):
+            raise InvalidArgument(f"cannot pad {spec} along axis {axis}: its size must be free")
+        (value,) = decode_values(Values(table=[padding.value]))
+        try:
+            convert_data(value, spec.dtype)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"cannot pad {spec} with {value!r:.80}: {error}") from None
+        return position, (axis, value)
+
+
+def _pad(arrays: list[Array], axis: int, value: Any) -> Array:
+    shape = list(arrays[0].shape)
+    shape[0], shape[axis] = sum(map(len, arrays)), max(array.shape[axis] for array in arrays)
+    joined = np.full(shape, convert_data(value, arrays[0].dtype))
+    start = 0
+    for array in arrays:
+        joined[start : start + len(array)][tuple(map(slice, array.shape))] = array
+        start += len(array)
+    return joined

@@ -1,0 +1,98 @@
+"""Looks for signs that a function's rows are not independent, before any caller depends on it."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from farcall_vm.bytecode.signature import ValueSpec
+from farcall_vm.context import CallContext
+from farcall_vm.dtypes import STRING
+from farcall_vm.errors import Error, Timeout
+from farcall_vm.runtime.models.batcher import Batcher, CannotBatch
+from farcall_vm.runtime.models.joining import Joiner, Part, may_have_rows
+
+# A function may never end on made-up inputs.
+_PATIENCE = 10.0
+# The rows of each made-up call, and its lengths where inputs are padded. No two sizes are equal.
+_CALLS = ((1, 3), (2, 7), (1, 6))
+_FREE_SIZE = 5
+
+
+def spot_check(batcher: Batcher, context: CallContext) -> None:
+    """Raises `CannotBatch`. A function that rejects made-up inputs is judged on its first batch."""
+    _check_signature(batcher.joiner)
+    trial = CallContext()
+    timer = threading.Timer(_PATIENCE, trial.stop, [Timeout()])
+    context.interrupt = lambda: trial.stop(Timeout())
+    timer.start()
+    try:
+        for padded in (False, True) if batcher.joiner.pads else (False,):
+            _try_batch(batcher, trial, padded=padded)
+    finally:
+        timer.cancel()
+        context.interrupt = None
+        batcher.forget()
+    context.check()
+
+
+def _check_signature(joiner: Joiner) -> None:
+    name = joiner.info.name
+    if not any(map(may_have_rows, joiner.inputs)):
+        inputs = ", ".join(map(str, joiner.inputs))
+        raise CannotBatch(name, f"none of its inputs ({inputs}) has a free first axis")
+    for spec in joiner.signature.outputs if joiner.signature else ():
+        if spec.kind != "sequence" and not may_have_rows(spec):
+            raise CannotBatch(name, f"its result ({spec}) has no free first axis")
+
+
+def _try_batch(batcher: Batcher, context: CallContext, *, padded: bool) -> None:
+    joiner, random = batcher.joiner, np.random.default_rng(0)
+    parts: list[Part] = []
+    for rows, length in _CALLS:
+        args = []
+        for position, spec in enumerate(joiner.inputs):
+            axis = joiner.pads[position][0] if position in joiner.pads else None
+            args.append(_make_up(spec, rows, axis, length if padded else _FREE_SIZE, random))
+        try:
+            if (part := joiner.prepare(args, {})) is None:
+                return
+            batcher.check_rows(batcher.invoke(part.args, context)[1], rows)
+        except CannotBatch:
+            if any(spec.shape is None and not spec.has_default for spec in joiner.inputs):
+                return  # The guess at its inputs may be what is wrong.
+            raise
+        except Error:
+            return
+        parts.append(part)
+    try:
+        batcher.run(parts, context)
+    except CannotBatch:
+        raise
+    except Error as error:
+        if context.stopped is None:
+            reason = f"calls that work alone fail when joined: {error}"
+            raise CannotBatch(joiner.info.name, reason) from None
+
+
+def _make_up(
+    spec: ValueSpec, rows: int, axis: int | None, length: int, random: np.random.Generator
+) -> Any:
+    """Integers are 0 or 1, which suits token ids and masks alike."""
+    if spec.has_default:
+        return spec.default
+    declared = (None,) * (1 + abs(axis or 1)) if spec.shape is None else spec.shape
+    shape = [size if isinstance(size, int) else _FREE_SIZE for size in declared]
+    dtype = np.dtype(np.float32) if spec.dtype is None else spec.dtype
+    if not may_have_rows(spec):
+        return np.full(shape, "a" if dtype == STRING else 1, dtype)
+    shape[0] = rows
+    if axis is not None:
+        shape[axis] = length
+    if dtype == STRING:
+        return random.choice(["a", "b", "c"], shape).astype(STRING)
+    exact = dtype.name.startswith(("int", "uint", "bool"))
+    array = (random.integers(0, 2, shape) if exact else random.standard_normal(shape)).astype(dtype)
+    if axis is not None:  # A mask that hides everything would let the padding through.
+        np.moveaxis(array, axis, 0)[0] = 1
+    return array
