@@ -20,10 +20,12 @@ from tests.support.relay import Relay
 Feed = dict[str, Any]
 
 LOWERED = "OpenVINO bfloat16"
+# Spent in many short blocks, since a shared host changes speed from second to second.
+CONTENDER_SECONDS = 5
 
 
-def minilm() -> tuple[Path, Feed]:
-    ids = np.random.default_rng(0).integers(1000, 30000, (1, 128))
+def minilm(batch: int = 1) -> tuple[Path, Feed]:
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, 128))
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), feed
 
@@ -68,8 +70,9 @@ def compare_loads(
 
 
 def compare_calls(
-    report: Report, name: str, server: farcall.Session, path: Path, feed: Feed, block_seconds: float
+    report: Report, name: str, server: farcall.Session, path: Path, feed: Feed, seconds: float
 ) -> None:
+    blocks = round(CONTENDER_SECONDS / (seconds + 0.1))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = server.targets[0].attrs["num-cores"]
     peer = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -90,22 +93,57 @@ def compare_calls(
         in_process = f"{name}, in process"
         contenders = {f"{name}, {way}": partial(vm, **feed) for way, vm in machines.items()}
         contenders[in_process] = partial(peer.run, None, feed)
-        report.timings |= alternate(contenders, blocks=10, block_seconds=block_seconds, pause=0.1)
+        report.timings |= alternate(contenders, blocks=blocks, block_seconds=seconds, pause=0.1)
     for way in machines:
         report.ratio(f"{name}, {way}", in_process, at_most=0.8 if way == LOWERED else 1.10)
 
 
+def time_stopping(report: Report, server: farcall.Session) -> None:
+    """From cancelling a call that is under way until its worker answers the next request."""
+    path, feed = minilm(batch=32)
+    model, delays = server.load(path)["main"], []
+    for wait in np.linspace(0.01, 0.1, 10):
+        future = model.submit(**feed)
+        time.sleep(wait)
+        start = time.perf_counter()
+        future.cancel()
+        server.put(0)
+        delays.append(time.perf_counter() - start)
+    report.figures.append(Figure("MiniLM 32x128, longest stop: ms", 1e3 * max(delays), at_most=100))
+
+
+def compare_sharing(report: Report, server: farcall.Session) -> None:
+    """Threads that spun while the cores are shared would cost about a third of the calls."""
+    path, feed = minilm()
+    with ExitStack() as stack:
+        sessions = [
+            stack.enter_context(farcall.connect(server.address, server.token)) for _ in "ab"
+        ]
+        first, second = (session.load(path)["main"] for session in sessions)
+
+        def eight_calls(*models: farcall.Function) -> None:
+            for future in [model.submit(**feed) for model in models * (8 // len(models))]:
+                future.result()
+
+        one, two = "MiniLM x8, one session", "MiniLM x8, two sessions"
+        contenders = {one: partial(eight_calls, first), two: partial(eight_calls, first, second)}
+        report.timings |= alternate(contenders, blocks=5, block_seconds=0.1, pause=0)
+    report.ratio(two, one, at_most=1.10)
+
+
 def run() -> Report:
     report = Report("Real models")
-    models = {"MiniLM": (*minilm(), 0.35)}
+    models = {"MiniLM": (*minilm(), 0.15)}
     if find_spec("torch") and find_spec("transformers"):
-        models["ResNet-50"] = (*resnet(), 0.55)
+        models["ResNet-50"] = (*resnet(), 0.3)
     else:
         print("no ResNet-50 rows: they need torch and transformers", file=sys.stderr)
     with farcall.launch() as server:
         for name, (path, feed, block_seconds) in models.items():
             compare_loads(report, name, server, farcall.load(path))
             compare_calls(report, name, server, path, feed, block_seconds)
+        time_stopping(report, server)
+        compare_sharing(report, server)
     return report
 
 

@@ -11,9 +11,13 @@ from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.engines.graphs.kernel import engine_failure
 from farcall_vm.errors import InvalidExecutable
 
-# Long enough to bridge the gaps between operators, and short enough that idle threads soon leave
-# the cores to the server's front, the client and other workers.
-SPIN_MICROSECONDS = 1000
+_SPINNING = {
+    "session.intra_op.allow_spinning": "1",
+    "session.intra_op.spin_duration_us": "1000",  # bridges the gaps between operators
+    # After a run the cores are for the server's front, the client, or a script's next model.
+    "session.force_spinning_stop": "1",
+}
+_SLEEPING = {"session.intra_op.allow_spinning": "0"}
 
 _FATAL_ONLY = 4
 _OPTIMISED_MODEL = "model.onnx"
@@ -29,12 +33,9 @@ def session_options(threads: int, spin: bool = True) -> Any:
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
-    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
-    if spin:
-        options.add_session_config_entry(
-            "session.intra_op.spin_duration_us", str(SPIN_MICROSECONDS)
-        )
-    options.add_session_config_entry("session.load_model_format", "ONNX")
+    settings = {"session.load_model_format": "ONNX"} | (_SPINNING if spin else _SLEEPING)
+    for key, value in settings.items():
+        options.add_session_config_entry(key, value)
     return options
 
 
