@@ -67,6 +67,11 @@ def test_unwritten_memory_cannot_be_asked_for():
     assert not {"empty", "empty_like", "ndarray", "view"} & LIBRARY.keys()
     with pytest.raises(InvalidArgument, match="mode"):
         call("pad", np.zeros(1), 1000, "empty")
+    for out in (None, (None,), ...):
+        with pytest.raises(InvalidArgument, match="needs `out`"):
+            call("ufunc", "exp", (np.zeros(9),), out, None, np.zeros(9, bool))
+    with pytest.raises(InvalidArgument, match="name of an elementwise kernel"):
+        call("ufunc", "empty", (9,))
 
 
 @pytest.mark.parametrize("name", ["op.pow", "op.ipow", "op.lshift", "op.ilshift"])

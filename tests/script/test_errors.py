@@ -35,11 +35,12 @@ REFUSALS = [
     ("open(x)", "cannot call open"),
     ("os.system(x)", "cannot call os.system"),
     ("random.random()", "cannot call random.random"),
-    ("np.fft.fft(x)", "cannot call np.fft.fft: .*register_func"),
+    ("np.load(x)", "cannot call np.load: .*register_func"),
+    ("np.exp(x, where=x)", "needs out="),
     ("np.random.rand(3)", "default_rng"),
     ("np.add.at(x, 0, 1)", "cannot call np.add.at"),
     ("np.nope(x)", "np has no attribute 'nope'"),
-    ("np.sum(x, where=x)", r"np.sum takes \(a, axis, dtype, keepdims\): .*'where'"),
+    ("np.cumsum(x, out=x)", r"np.cumsum takes \(a, axis, dtype\): .*'out'"),
     ("x.sum(0, None, x)", "too many positional"),
     ("max(x, key=abs)", "'key'"),
     ("x.astype(object)", "numeric"),
@@ -92,11 +93,8 @@ def test_what_is_no_plain_function_is_refused():
 
 def scaled(x, y):
     return (
-        2
-        * (
-            x  # on a line of its own
-            @ y
-        )[5]
+        2,
+        x @ y,
     )
 
 
@@ -110,7 +108,7 @@ def test_a_runtime_error_points_at_each_source_line(session):
         session.load(outer)(np.ones(2), np.ones(3))
     message, line = str(error.value), outer.__wrapped__.__code__.co_firstlineno + 3
     assert "matmul" in message
-    assert f'File "{__file__}", line {scaled.__code__.co_firstlineno + 2}\n' in message
+    assert f'File "{__file__}", line {scaled.__code__.co_firstlineno + 3}\n' in message
     assert f'File "{__file__}", line {line}\n      return scaled(x, y)' in message
 
 

@@ -263,7 +263,9 @@ def functions_are_values(x, flag):
 
 Layer = namedtuple("Layer", "weight activation")
 LAYERS = [Layer(M.T * 0.1, np.tanh), Layer(M * 0.2, lambda y: np.maximum(y, 0))]
-CONFIG = SimpleNamespace(sizes={"hidden": 4, "out": 2}, debug=False, scale=np.float32(0.5))
+CONFIG = SimpleNamespace(
+    sizes={"hidden": 4, "out": 2}, debug=False, hook=None, scale=np.float32(0.5)
+)
 TABLE, WINDOW, STEPS = [5, 6, 7], slice(1, None), range(1, 4)
 
 
@@ -271,6 +273,8 @@ TABLE, WINDOW, STEPS = [5, 6, 7], slice(1, None), range(1, 4)
 def captures(x, key):
     if CONFIG.debug:
         print(x)
+    if CONFIG.hook is not None:
+        CONFIG.hook(x)
     for weight, activation in LAYERS:
         x = activation(x @ weight)
     total = CONFIG.scale

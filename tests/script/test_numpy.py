@@ -66,6 +66,12 @@ np.isclose(v, 0.5); np.allclose(m, m + 1e-9); np.array_equal(k, k); np.isin(k, [
 np.nan_to_num(v / (k - 2), posinf=9); np.interp(v, [0, 1], [5, 7]); np.convolve(v, k, "same")
 np.finfo(np.float32).min; np.finfo(m.dtype).eps; np.iinfo(k.dtype).max; np.around(v); np.mod(k, -3)
 k // -2; k % -3; k / 0; k // 0; z + 255; z * 1.5; -z; ~k; k ** 2; 2 ** k; m[0, 0] * 2; k[0] + 0.5
+np.exp(k, dtype=np.float32); np.divide(v, k, out=np.zeros(4), where=k != 0); np.clip(v, 0, 1, out=v)
+m.sum(where=m > 0); e.max(axis=0, initial=-1); np.mean(v, where=k > 0); np.array(k, copy=True)
+np.ptp(m, axis=0); np.nanargmax(v); np.cov(m); np.corrcoef(v, k); np.digitize(v, [0, 1])
+np.fliplr(m); np.flipud(m); np.dstack((m, m)); np.insert(k, 1, n); np.take(v, k + 3, mode="wrap")
+np.meshgrid(v, k, indexing="ij"); np.cross(m.T, v[:3]); np.linalg.svd(m, full_matrices=False)
+np.linalg.qr(m); np.linalg.eigh(m @ m.T)[0]; np.linalg.pinv(m); np.fft.irfft(np.fft.rfft(m), 4)
 float(m[0, 0]); int(z); bool(k[1]); abs(v); round(v[2]); min(k); max(m[0, 0], n); pow(n, 5); sum(m)
 math.sqrt(m.shape[1]); math.floor(v[1]); math.log(8, n); math.prod(t.shape); (1, 5, 9)[k[1]]
 """
@@ -75,6 +81,7 @@ random(); random(3); random((n, 2), dtype=np.float32); integers(10); integers(-3
 integers(1, 6, (2,), np.uint8, endpoint=True); normal(); normal(v, 2.0)
 normal(scale=3, size=m.shape)
 standard_normal(n); uniform(-1, 1, 3); gumbel(size=2); exponential(); permutation(5); permutation(m)
+shuffle(m) or m; shuffle(t, axis=1) or t; shuffle(items := [1, 2, 3, 4]) or items
 choice(5); choice(v, 3); choice(4, p=k / k.sum()); choice(k, size=2, replace=False, p=[0.25] * 4)
 """
 
@@ -96,7 +103,7 @@ def test_expression(expression):
 
 @pytest.mark.parametrize("draw", split(DRAWS))
 def test_draws_are_numpys_own(draw):
-    check("rng = np.random.default_rng(n)", f"return rng.{draw}, rng.{draw}, rng.random()")
+    check("rng = np.random.default_rng(n)", f"return (rng.{draw}), (rng.{draw}), rng.random()")
 
 
 def test_every_ufunc():
@@ -110,7 +117,9 @@ def positional(signature):
 
 
 def numpy_signatures():
-    functions = {name: getattr(np, name) for name in LIBRARY if name in vars(np)}
+    functions = {
+        name: getattr(np, name) for name in LIBRARY if name in vars(np) and name != "ufunc"
+    }
     functions |= {name: operator.attrgetter(name)(np) for name in LIBRARY if "linalg." in name}
     functions |= {k: getattr(np.random.Generator, m) for m, k in METHODS.items() if "random." in k}
     for name, function in functions.items():
@@ -124,7 +133,16 @@ def numpy_signatures():
 
 def test_a_position_means_what_it_means_to_numpy():
     """Otherwise np.sum(x, 0, None, out) would take `out` for `keepdims`."""
-    spelled_otherwise = {"clip", "einsum", "atleast_1d", "atleast_2d", "pad", "arange", "astype"}
+    spelled_otherwise = {
+        "clip",
+        "einsum",
+        "atleast_1d",
+        "atleast_2d",
+        "pad",
+        "arange",
+        "astype",
+        "meshgrid",
+    }
     compared = 0
     for name, theirs in numpy_signatures():
         ours = LIBRARY[name].signature

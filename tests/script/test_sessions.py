@@ -188,6 +188,13 @@ def test_yields_are_streamed_and_the_result_is_the_return_value(session):
     assert stream.result() == "done"
 
 
+def test_outside_a_session_a_script_that_yields_is_a_generator():
+    run = countdown(2)
+    assert (next(run), next(run)) == (2, 1)
+    with pytest.raises(StopIteration, match="done"):
+        next(run)
+
+
 def test_a_stream_waits_for_its_reader_and_stops_when_it_leaves(session):
     @farcall.script
     def endless(key):

@@ -53,6 +53,9 @@ y = x | x = x + 1 | y -= 1
 y = x | x[1:] = x[:-1] | x[..., None][0] = 3
 y = np.asarray(x) | y.fill(2)
 y = x.astype(float, copy=False) | y /= 2
+y = np.array(x, copy=None) | np.add(y, 1, out=y, where=y > 2)
+y = x.clip(0, 2, out=x)
+y = np.random.default_rng(0).shuffle(x.T)
 y = x[::-1] | y.sort(axis=0)
 y = np.add(x, 1, out=x) | np.exp(y[0], y[0]) | np.maximum(y, 5, out=y)
 y = x[0] | np.copyto(y, 0, where=y > 1) | np.put_along_axis(x, np.array([[2], [0]]), -1, axis=1)

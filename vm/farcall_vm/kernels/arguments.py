@@ -50,11 +50,19 @@ def _numeric_dtype(spelling: Any) -> DType:
     return dtype
 
 
+def as_choice(value: object) -> str | None:
+    """numpy looks some of these up in a dict, and hashing a deep tuple overflows the C stack."""
+    if not isinstance(value, str | None):
+        raise InvalidArgument(f"wanted an option's name, not a {type(value).__name__}")
+    return value
+
+
 _NUMBERS = "axis axis1 axis2 ddof decimals k keepdims largest n num offset N M"
 
 # A parameter's name says how its argument is read, in every kernel.
 CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "dtype": as_dtype,
+    **dict.fromkeys(["casting", "indexing", "kind", "mode", "norm", "order", "side"], as_choice),
     **dict.fromkeys(_NUMBERS.split(), as_number),
     **dict.fromkeys(["axes", "reps", "shape", "size", "source", "destination"], as_numbers),
 }

@@ -3,12 +3,13 @@
 import copy
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from farcall_vm.bytecode.executable import Executable, FuncKind
+from farcall_vm.bytecode.streaming import entry_yields
 from farcall_vm.devices import open_device
 from farcall_vm.dtypes import Array
 from farcall_vm.engines.base import EngineOptions
@@ -26,10 +27,25 @@ _loading = threading.RLock()
 
 
 def run_locally(executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Run the default entry. The arguments are never written, and the result is the caller's."""
+    """Run the default entry. The arguments are never written, and the result is the caller's.
+
+    An entry that yields gives a generator, as in Python.
+    """
     values = [_admit(value) for value in args]
     named = {name: _admit(value) for name, value in kwargs.items()}
-    return rebuild(_machine_for(executable).invoke("", values, named), _owned)
+    machine = _machine_for(executable)
+    if entry_yields(executable):
+        return _generate(machine.start("", values, named))
+    return rebuild(machine.invoke("", values, named), _owned)
+
+
+def _generate(run: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
+    while True:
+        try:
+            value = next(run)
+        except StopIteration as finished:
+            return rebuild(finished.value, _owned)
+        yield rebuild(value, _owned)
 
 
 def _admit(value: Any) -> Any:

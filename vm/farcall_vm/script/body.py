@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+from farcall_vm.errors import InvalidExecutable
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.script import captures
 from farcall_vm.script.ir import Function, Kind, Known, Label, Op, Operand, Variable
 from farcall_vm.script.scopes import Definition, free_names, own_nodes
-from farcall_vm.script.source import NotDefinedYet, Refusal, Source
+from farcall_vm.script.source import NotDefinedYet, Source, refusal
 
 if TYPE_CHECKING:
     from farcall_vm.script.program import Program
@@ -50,7 +51,7 @@ class Body:
         self._volatile = {node.target.id for node in nodes if isinstance(node, ast.NamedExpr)}
 
     def refuse(self, reason: str) -> NoReturn:
-        raise Refusal(self.source.line(self.line), reason)
+        raise refusal(self.source.line(self.line), reason)
 
     @contextmanager
     def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
@@ -128,10 +129,9 @@ class Body:
         try:
             return Known(self.source.captured(name), name)
         except KeyError:
-            refusal = NotDefinedYet if self.source.binds_later(name) else Refusal
-            raise refusal(
-                self.source.line(self.line), f"the name {name!r} is not defined"
-            ) from None
+            kind = NotDefinedYet if self.source.binds_later(name) else InvalidExecutable
+            where = self.source.line(self.line)
+            raise refusal(where, f"the name {name!r} is not defined", kind) from None
 
     def read(self, name: str, *, calling: bool = False) -> Operand:
         if known := self.peek(name):

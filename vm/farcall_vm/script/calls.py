@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from farcall_vm.bytecode.executable import Executable
+from farcall_vm.bytecode.streaming import entry_yields
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import PackedFunction, packed_signature
 from farcall_vm.script import expressions, linking, loops
@@ -91,7 +92,7 @@ def is_generator_call(body: Body, node: ast.Call) -> bool:
     function = _nested_callee(body, node.func)
     known = expressions.peek(body, node.func)
     if known and linking.is_linked(known.value):
-        return linking.streams(known.value)
+        return entry_yields(known.value)
     if known and (isinstance(known.value, Executable) or is_user_function(known.value)):
         function = body.program.function_for(body, known.value)
     return bool(function and function.is_generator)
@@ -159,8 +160,12 @@ def _spelled(body: Body, callee: Any, kernel: str, name: str, arguments: Argumen
             body.refuse(f"{name}: {error}")
     if kernel in ("op.min", "op.max"):
         _one_or_all(body, arguments, 0)
-    elif kernel == "einsum" and arguments.positional:
-        operands = arguments.gather(body, 1)
+    elif isinstance(callee, np.ufunc) and {"dtype", "where"} & arguments.keywords.keys():
+        if "where" in arguments.keywords and "out" not in arguments.keywords:
+            body.refuse(f"{name} with where= needs out=, or part of its result is unwritten")
+        kernel, arguments.positional = "ufunc", [Known(kernel), arguments.gather(body)]
+    elif kernel in ("einsum", "meshgrid"):
+        operands = arguments.gather(body, int(kernel == "einsum"))
         arguments.positional.append(operands)
     elif kernel == "where" and count == 1:
         kernel = "nonzero"

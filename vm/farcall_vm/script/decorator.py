@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.signature import ValueSpec
-from farcall_vm.errors import InvalidArgument
+from farcall_vm.errors import InvalidArgument, InvalidExecutable
 from farcall_vm.script.inputs import Inputs, read_inputs
 from farcall_vm.script.program import Program
 from farcall_vm.script.source import NotDefinedYet
@@ -54,6 +54,8 @@ def script(function: Callable[..., Any] | None = None, /, *, inputs: Inputs | No
         executable = Program(function, specs).build()
     except NotDefinedYet:
         executable = _Waiting(function, specs)
+    except InvalidExecutable as error:
+        raise error.with_traceback(None) from None  # The compiler's frames would bury the reason.
     vars(executable).update(
         {name: getattr(function, name) for name in ("__name__", "__doc__")}, __wrapped__=function
     )

@@ -105,6 +105,10 @@ def known_truth(body: Body, node: ast.expr) -> bool | None:
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         truth = known_truth(body, node.operand)
         return None if truth is None else not truth
+    match node:
+        case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+            known = peek(body, left)
+            return None if known is None else (known.value is None) == isinstance(op, ast.Is)
     known = peek(body, node)
     return bool(known.value) if known and is_literal(known.value) else None
 

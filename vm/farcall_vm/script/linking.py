@@ -20,10 +20,6 @@ def is_linked(callee: object) -> bool:
     return isinstance(callee, Executable) and not waiting_source(callee)
 
 
-def streams(executable: Executable) -> bool:
-    return "vm.yield" in executable.function_indexes
-
-
 def entry_of(body: Body, executable: Executable) -> tuple[VMFuncInfo, Sequence[ValueSpec]]:
     info = executable.functions[executable.function_indexes[executable.entry]]
     if info.num_args < 0:

@@ -13,6 +13,7 @@ import numpy as np
 from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.signature import NO_DEFAULT, Signature, ValueSpec
+from farcall_vm.bytecode.streaming import entry_yields
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.kernels.registry import QUALIFIER
 from farcall_vm.script import linking, statements
@@ -30,7 +31,7 @@ from farcall_vm.script.scopes import (
     parameters_of,
     statements_of,
 )
-from farcall_vm.script.source import Refusal, Source, find_source
+from farcall_vm.script.source import Source, find_source, refusal
 from farcall_vm.script.writes import plan_copies
 
 _LEFT_OUT = Known(ABSENT)
@@ -134,7 +135,7 @@ class Program:
         optional = [p.name for p in parameters.parameters.values() if _has_default(p)]
         values = [*(python.__defaults__ or ()), *(python.__kwdefaults__ or {}).values()]
         if len(optional) != len(values):
-            raise Refusal(source.line(definition.lineno), "the defaults differ from the source")
+            raise refusal(source.line(definition.lineno), "the defaults differ from the source")
         defaults = {
             n: Known(v, f"the default of {n}") for n, v in zip(optional, values, strict=True)
         }
@@ -156,9 +157,7 @@ class Program:
     def _linked(self, caller: Body, executable: Executable) -> Function:
         """A function that calls the executable's default entry."""
         info, specs = linking.entry_of(caller, executable)
-        function = self._declare(
-            f"call.{info.name}", inspect.Signature(), linking.streams(executable)
-        )
+        function = self._declare(f"call.{info.name}", inspect.Signature(), entry_yields(executable))
         function.signature = Signature(tuple(ValueSpec(s.name, default=s.default) for s in specs))
         function.register_count, function.is_link = len(specs), True
         body = Body(self, function, caller.source, ())

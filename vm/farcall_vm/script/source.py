@@ -12,16 +12,15 @@ from farcall_vm.errors import InvalidExecutable
 from farcall_vm.script.scopes import Definition, bound_names
 
 
-class Refusal(InvalidExecutable):
-    """Python that a script cannot hold."""
-
-    def __init__(self, where: SourceLine, reason: str) -> None:
-        text = f"\n    {where.text}" if where.text else ""
-        super().__init__(f'File "{where.file}", line {where.line}: {reason}{text}')
-
-
-class NotDefinedYet(Refusal):
+class NotDefinedYet(InvalidExecutable):
     """A name that the code around the script binds further down."""
+
+
+def refusal(
+    where: SourceLine, reason: str, kind: type[InvalidExecutable] = InvalidExecutable
+) -> InvalidExecutable:
+    text = f"\n    {where.text}" if where.text else ""
+    return kind(f'File "{where.file}", line {where.line}: {reason}{text}')
 
 
 @dataclass(frozen=True)
@@ -58,19 +57,19 @@ def find_source(function: FunctionType) -> Source:
     code = function.__code__
     where = SourceLine(code.co_filename, code.co_firstlineno)
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-        raise Refusal(where, f"{code.co_name} is an async function, which a script cannot be")
+        raise refusal(where, f"{code.co_name} is an async function, which a script cannot be")
     try:
         # The whole file or notebook cell, since a function's own lines may not parse alone.
         lines, _ = inspect.findsource(code)
         module, definitions = _parse("".join(lines))
     except (OSError, SyntaxError):
-        raise Refusal(
+        raise refusal(
             where,
             f"the source of {code.co_name} cannot be read; define it in a file or a notebook cell",
         ) from None
     found = [d for d in definitions.get((code.co_name, code.co_firstlineno), ()) if _spans(d, code)]
     if not found:
-        raise Refusal(where, f"the file has changed since {code.co_name} was defined; reload it")
+        raise refusal(where, f"the file has changed since {code.co_name} was defined; reload it")
     return Source(function, found[-1], module, lines)
 
 

@@ -79,7 +79,10 @@ KEYWORD_SYNONYMS = {"a_min": "min", "a_max": "max"}
 
 @functools.cache
 def _kernels_by_id() -> dict[int, str]:
-    numpy_names = {name: name for name in LIBRARY if name.startswith("linalg.") or name in vars(np)}
+    numpy_names = {
+        name: name for name in LIBRARY if name.startswith(("linalg.", "fft.")) or name in vars(np)
+    }
+    del numpy_names["ufunc"]
     functions = [
         *((operator.attrgetter(name)(np), k) for name, k in (numpy_names | _SYNONYMS).items()),
         *((getattr(math, name[5:]), name) for name in LIBRARY if name.startswith("math.")),

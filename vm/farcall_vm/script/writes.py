@@ -14,7 +14,7 @@ import numpy as np
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.script.flow import Block
 from farcall_vm.script.ir import Function, Op
-from farcall_vm.script.source import Refusal
+from farcall_vm.script.source import refusal
 
 # An "own" operation, and whether its value's members are meant rather than the value itself.
 Origin = tuple[Op, bool]
@@ -31,7 +31,7 @@ _JOINS: dict[str, Callable[[Iterator[bool]], bool]] = {
 }
 _NEW_CONTAINERS = {
     *("array_split", "finfo", "iinfo", "nonzero", "op.divmod", "shape", "split", "top_k"),
-    *("unique", "unravel_index"),
+    *("linalg.eigh", "linalg.qr", "linalg.svd", "meshgrid", "unique", "unravel_index"),
 }
 _STORES = ("op.setitem", "op.append", "op.extend", "op.insert")
 _SURE_VIEWS = ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "reshape", "ravel")
@@ -175,7 +175,7 @@ class _Analysis:
                 result = Value(members=_join(args).members, container=True)
         elif kernel.shares == "holder":
             result = _holder(args)
-        elif kernel.shares == "view" or (name == "astype" and args[3:]):  # with copy=
+        elif kernel.shares == "view" or (name in ("array", "astype") and args[3:]):  # with copy=
             result = args[0]
         elif kernel.shares == "any":
             result = self._part(args[0] if name == "op.getitem" else _join([result, *args]))
@@ -195,7 +195,7 @@ class _Analysis:
         self._written |= target.itself
         for name, sorts in sorted(target.captured):
             if sorts[0] != "tuple":
-                raise Refusal(
+                raise refusal(
                     op.source,
                     f"this changes {name}, which a script captures as a constant; "
                     "change a .copy() of it, or pass it as an argument",

@@ -32,8 +32,8 @@ def _supported(array: Any) -> Any:
 
 
 @tensor_kernel("array")
-def array(xp: Any, object: Any, dtype: Any = None, *, ndmin: int = 0) -> Any:
-    return _supported(xp.array(object, dtype, ndmin=ndmin))
+def array(xp: Any, object: Any, dtype: Any = None, *, ndmin: int = 0, copy: Any = True) -> Any:
+    return _supported(xp.array(object, dtype, ndmin=ndmin, copy=copy))
 
 
 @tensor_kernel("asarray", shares="view")

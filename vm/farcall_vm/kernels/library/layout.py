@@ -18,6 +18,7 @@ numpy_kernels("swapaxes", lambda a, axis1, axis2: ..., shares="view")
 numpy_kernels("moveaxis", lambda a, source, destination: ..., shares="view")
 numpy_kernels("expand_dims", lambda a, axis: ..., shares="view")
 numpy_kernels("squeeze flip", lambda a, axis=None: ..., shares="view")
+numpy_kernels("fliplr flipud", lambda m: ..., shares="view")
 numpy_kernels("atleast_1d atleast_2d", lambda a: ..., shares="view")
 numpy_kernels("broadcast_to", lambda array, shape: ..., shares="view")
 numpy_kernels("diagonal", lambda a, offset=0, axis1=0, axis2=1: ..., shares="view")
@@ -28,13 +29,14 @@ numpy_kernels(
 )
 
 numpy_kernels("concatenate stack", lambda arrays, axis=0, *, dtype=None: ...)
-numpy_kernels("hstack vstack column_stack", lambda tup: ...)
+numpy_kernels("hstack vstack dstack column_stack", lambda tup: ...)
 numpy_kernels("append", lambda arr, values, axis=None: ...)
+numpy_kernels("insert", lambda arr, obj, values, axis=None: ...)
 numpy_kernels("delete", lambda arr, obj, axis=None: ...)
 numpy_kernels("tile", lambda A, reps: ...)
 numpy_kernels("repeat", lambda a, repeats, axis=None: ...)
 numpy_kernels("roll", lambda a, shift, axis=None: ...)
-numpy_kernels("take", lambda a, indices, axis=None: ...)
+numpy_kernels("take", lambda a, indices, axis=None, *, mode="raise": ...)
 
 # numpy's mode "empty" would show memory that nothing wrote.
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
@@ -54,10 +56,15 @@ def transpose(xp: Any, a: Any, axes: Any = None) -> Any:
 def pad(
     xp: Any, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
 ) -> Any:
-    if not isinstance(mode, str) or mode not in _PAD_MODES:
+    if mode not in _PAD_MODES:
         raise InvalidArgument(f"pad: the mode is one of {', '.join(_PAD_MODES)}")
     options = {"constant_values": constant_values} if mode == "constant" else {}
     return xp.pad(array, pad_width, mode, **options)
+
+
+@tensor_kernel("meshgrid", outputs=0)
+def meshgrid(xp: Any, vectors: Any, *, indexing: str = "xy") -> Any:
+    return xp.meshgrid(*vectors, indexing=indexing)
 
 
 @tensor_kernel("take_along_axis")

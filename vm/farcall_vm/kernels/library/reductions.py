@@ -6,13 +6,19 @@ from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.declaring import numpy_kernels, tensor_kernel
 
 numpy_kernels(
-    "sum prod mean nansum nanmean", lambda a, axis=None, dtype=None, *, keepdims=False: ...
+    "sum prod nansum",
+    lambda a, axis=None, dtype=None, *, keepdims=False, initial=None, where=True: ...,
 )
+numpy_kernels("mean nanmean", lambda a, axis=None, dtype=None, *, keepdims=False, where=True: ...)
 numpy_kernels("std var", lambda a, axis=None, dtype=None, *, ddof=0, keepdims=False: ...)
+numpy_kernels("max min", lambda a, axis=None, *, keepdims=False, initial=None, where=True: ...)
 numpy_kernels(
-    "max min nanmax nanmin argmax argmin all any median count_nonzero",
+    "nanmax nanmin argmax argmin nanargmax nanargmin all any median ptp count_nonzero",
     lambda a, axis=None, *, keepdims=False: ...,
 )
+numpy_kernels("cov", lambda m, y=None, rowvar=True: ...)
+numpy_kernels("corrcoef", lambda x, y=None, rowvar=True: ...)
+numpy_kernels("digitize", lambda x, bins, right=False: ...)
 numpy_kernels("quantile percentile", lambda a, q, axis=None, *, keepdims=False: ...)
 numpy_kernels("average", lambda a, axis=None, weights=None, *, keepdims=False: ...)
 numpy_kernels("linalg.norm", lambda x, ord=None, axis=None, keepdims=False: ...)

@@ -10,6 +10,7 @@ from farcall_vm.devices.access import on_host
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import as_number, as_numbers
 from farcall_vm.kernels.declaring import Function, tensor_kernel, value_kernel
+from farcall_vm.kernels.library.layout import numeric_target
 
 
 @value_kernel("random.default_rng")
@@ -47,3 +48,11 @@ _draws("uniform", lambda xp, rng, low=0.0, high=1.0, size=None: ...)
 _draws("exponential", lambda xp, rng, scale=1.0, size=None: ...)
 _draws("choice", lambda xp, rng, a, size=None, replace=True, p=None, axis=0, shuffle=True: ...)
 _draws("permutation", lambda xp, rng, x, axis=0: ...)
+
+
+@tensor_kernel("random.shuffle", outputs=0, writes=1)
+def shuffle(xp: Any, rng: Any, x: Any, axis: Any = 0) -> None:
+    if type(x) is list:
+        _generator(rng).shuffle(x)
+    else:
+        x[...] = xp.asarray(_generator(rng).permutation(on_host(numeric_target(x)), axis))
