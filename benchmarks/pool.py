@@ -7,7 +7,7 @@ from benchmarks.harness import Figure, Report, alternate, main
 from benchmarks.models import minilm
 
 ONE_CORE = "llvm -num-cores=1"
-INPUTS = 128
+INPUTS = 100
 TINY_INPUTS = 5000
 
 

@@ -19,6 +19,13 @@ T = TypeVar("T")
 
 # Dask takes minutes to give up on a silent worker, and the others must not wait for that.
 _PATIENCE = 5.0
+# Dask always listens for HTTP and samples itself for a dashboard, which a local pool lacks.
+_UNWATCHED = {
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+}
 
 
 class Cluster:
@@ -143,8 +150,7 @@ def _connect(cluster: Any) -> Any:
 
 
 def _local_cluster(recipe: Recipe) -> Any:
-    # Dask always listens for HTTP, but can be left with nothing to serve.
-    with dask.config.set({f"distributed.{n}.http.routes": [] for n in ("scheduler", "worker")}):
+    with dask.config.set(_UNWATCHED):
         return distributed.LocalCluster(
             host="127.0.0.1",
             # The servers do the work. With no process to spawn, scripts need no `__main__` guard.

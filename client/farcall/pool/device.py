@@ -92,7 +92,7 @@ class Device:
                 outcome.seconds = time.perf_counter() - start
                 size += len(outcome.results[-1])
                 # The task was sized by earlier calls, and these have turned out heavier.
-                if outcome.seconds > 5 * CHUNK_SECONDS or size > 2 * CHUNK_BYTES:
+                if outcome.seconds > 3 * CHUNK_SECONDS or size > 2 * CHUNK_BYTES:
                     break
         except FileNotFoundError:
             return None

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import itertools
 import logging
+import operator
 import pickle
 import time
 import uuid
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _CHUNK_INPUTS = 256
 _CHUNKS_PER_DEVICE = 4
+_GATHER_SECONDS = 0.05
 _PIECE_SIZE = 16 << 20
 _SURVEY_INTERVAL = 1.0
 _RETRIES = 2
@@ -48,7 +50,7 @@ class Spread:
         self._input_error: Exception | None = None
         self._taken = 0
         self._window: deque[_Chunk] = deque()
-        self._chunk_inputs = 1
+        self._chunk_inputs = 0  # until a call has been timed
         self._usable: list[str] = []
         self._devices = 0
         self._next_survey = 0.0
@@ -77,7 +79,7 @@ class Spread:
                 self._collect(chunk)
         if time.monotonic() >= self._next_survey:
             self._survey()
-        capacity = _CHUNKS_PER_DEVICE * self._devices
+        capacity = (_CHUNKS_PER_DEVICE if self._chunk_inputs else 2) * self._devices
         if has_room := self._inputs is not None and len(self._window) < capacity:
             self._take_chunk()
         for chunk in itertools.islice(self._window, capacity if self._usable else 0):
@@ -94,9 +96,13 @@ class Spread:
     def _take_chunk(self) -> None:
         assert self._inputs is not None
         packed: list[bytes] = []
-        size, end = 0, time.monotonic() + CHUNK_SECONDS / 4
+        size, end = 0, time.monotonic() + _GATHER_SECONDS
+        wanted = self._chunk_inputs
+        # Chunks shrink towards the end, so that the devices finish together.
+        if self._devices > 1 and (left := operator.length_hint(self._inputs)):
+            wanted = min(wanted, -(-left // (2 * self._devices)))
         try:
-            while len(packed) < self._chunk_inputs and size < CHUNK_BYTES:
+            while len(packed) < max(wanted, 1) and size < CHUNK_BYTES:
                 packed.append(pack_arguments(next(self._inputs)))
                 size += len(packed[-1])
                 if time.monotonic() > end:
@@ -144,7 +150,7 @@ class Spread:
         elif count := len(outcome.results):
             by_time = count * CHUNK_SECONDS / max(outcome.seconds, 1e-6)
             by_size = count * CHUNK_BYTES / sum(map(len, outcome.results))
-            self._chunk_inputs = max(1, int(min(by_time, by_size, 4 * count, _CHUNK_INPUTS)))
+            self._chunk_inputs = max(1, int(min(by_time, by_size, _CHUNK_INPUTS)))
             if outcome.error is None:
                 self._split(chunk, count, self._chunk_inputs)
 

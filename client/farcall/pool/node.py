@@ -22,7 +22,7 @@ from farcall.pool.shelf import Shelf
 from farcall.transport.channels import TLS
 from farcall_vm.errors import NotFound
 from farcall_vm.target.detect import usable_cores
-from farcall_vm.target.gpus import one_by_one
+from farcall_vm.target.gpus import offered_targets, one_by_one
 from farcall_vm.target.target import Target
 
 T = TypeVar("T")
@@ -138,7 +138,8 @@ def _targets(recipe: Recipe, threads: int) -> list[str]:
     # Workers differ, so a worker's own configuration comes first.
     targets = dask.config.get("farcall.target", recipe.targets)
     if targets is None:
-        return [f"llvm -num-cores={min(threads, usable_cores())}"]
+        has_gpus = any(target.kind == "cuda" for target in offered_targets())
+        return [f"llvm -num-cores={min(threads, usable_cores())}", *["cuda"] * has_gpus]
     return [targets] if isinstance(targets, str) else [str(Target(each)) for each in targets]
 
 

@@ -15,7 +15,7 @@ from farcall_vm.target.matching import parse_request, select_target
 from farcall_vm.target.target import Target
 
 # A task costs Dask milliseconds, so quick calls travel several to a task.
-CHUNK_SECONDS = 0.2
+CHUNK_SECONDS = 0.4
 CHUNK_BYTES = 4 << 20
 
 
