@@ -76,7 +76,11 @@ def _function(executable: farcall.Executable, info: VMFuncInfo) -> dict[str, Any
         return {"name": info.name, "kind": "packed"}
     if kernel := executable.kernels.get(info.name):
         weights = sum(len(blob.data) for blob in kernel.weights)
-        body = {"kind": kernel.format, "code_bytes": len(kernel.code.data), "weight_bytes": weights}
+        body: dict[str, Any] = {
+            "kind": kernel.format,
+            "code_bytes": len(kernel.code.data),
+            "weight_bytes": weights,
+        }
     else:
         length = info.end_instr - info.start_instr
         body = {"kind": "bytecode", "instructions": length, "registers": info.register_file_size}

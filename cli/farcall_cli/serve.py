@@ -70,6 +70,7 @@ def serve(
     resume_grace: Annotated[
         float, _flag("Seconds a session awaits its client.")
     ] = _DEFAULT.resume_grace,
+    keep_warm: Annotated[float, _flag("Seconds a replica's worker idles.")] = _DEFAULT.keep_warm,
     kill_grace: Annotated[float, _flag("Seconds a kernel has to stop.")] = _DEFAULT.kill_grace,
     drain_time: Annotated[float, _flag("Seconds calls have after SIGTERM.")] = _DEFAULT.drain_time,
     keepalive: Annotated[float, _flag("Seconds between pings.")] = _DEFAULT.keepalive,

@@ -4,6 +4,7 @@ The names listed here, and those in `farcall.aio`, are the public interface.
 """
 
 from farcall import aio
+from farcall.balancing import Replicas, replicas
 from farcall.functions import Function, Machine, Model
 from farcall.launcher import launch
 from farcall.measurements import Profile, Timings
@@ -61,6 +62,7 @@ __all__ = [
     "RemoteTensor",
     "RemoteTuple",
     "RemoteValue",
+    "Replicas",
     "ResourceExhausted",
     "Session",
     "ShapeTuple",
@@ -80,5 +82,6 @@ __all__ = [
     "local",
     "packed",
     "register_func",
+    "replicas",
     "script",
 ]

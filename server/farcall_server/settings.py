@@ -49,6 +49,7 @@ class Settings:
     max_nesting: int = DEFAULT_LIMITS.max_nesting
 
     resume_grace: float = 30.0
+    keep_warm: float = 120.0
     kill_grace: float = 2.0
     drain_time: float = 20.0
     keepalive: float = 10.0

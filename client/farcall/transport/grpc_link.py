@@ -85,7 +85,7 @@ class GrpcLink:
                     check_frame(frame)
                 for reply in replies:
                     if reply.HasField("payload"):
-                        payload = self._read_payload(reply.payload.size, frame.chunk)
+                        payload = read_payload(self._stream, reply.payload.size, frame.chunk)
                         deliver(reply, payload, len(payload))
                         del payload
                     else:
@@ -94,21 +94,6 @@ class GrpcLink:
     def close(self) -> None:
         self._outbox.put(None)
         self._stream.cancel()
-
-    def _read_payload(self, size: int, first_chunk: bytes) -> memoryview:
-        payload = np.empty(size, np.uint8).data
-        filled = len(first_chunk)
-        payload[:filled] = first_chunk
-        while filled < size:
-            data = next(self._stream, None)
-            if data is None:
-                raise Unavailable("the stream ended in the middle of a result")
-            if (chunk := bare_chunk(data)) is None:
-                check_frame(frame := ServerFrame.FromString(data))
-                chunk = memoryview(frame.chunk)
-            payload[filled : filled + len(chunk)] = chunk
-            filled += len(chunk)
-        return payload
 
     def _outgoing(self) -> Iterator[bytes]:
         """Joins what has queued up: frames end to end are one valid frame."""
@@ -139,6 +124,22 @@ class GrpcLink:
                     timeout=_CANCEL_TIMEOUT,
                 )
                 call.add_done_callback(self._send_cancellations)
+
+
+def read_payload(stream: Iterator[bytes], size: int, first_chunk: bytes) -> memoryview:
+    payload = np.empty(size, np.uint8).data
+    filled = len(first_chunk)
+    payload[:filled] = first_chunk
+    while filled < size:
+        data = next(stream, None)
+        if data is None:
+            raise Unavailable("the stream ended in the middle of a result")
+        if (chunk := bare_chunk(data)) is None:
+            check_frame(frame := ServerFrame.FromString(data))
+            chunk = memoryview(frame.chunk)
+        payload[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+    return payload
 
 
 def _with_payload(head: bytes, pending: Pending) -> Iterator[bytes]:

@@ -75,7 +75,9 @@ class ServerStatus(_message.Message):
         """Names the session in logs. It is not the session's id."""
         peer: _builtins.str
         transport: _builtins.str
-        """"grpc", "shared memory", or empty while it waits to be resumed."""
+        """"grpc", "shared memory", or empty while it waits to be resumed. A worker that is kept for
+        `StatelessCall` is listed too, as "stateless".
+        """
         age_seconds: _builtins.float
         calls: _builtins.int
         queued_calls: _builtins.int

@@ -1,5 +1,6 @@
 """Turns a class of coroutines into a gRPC service, and farcall's errors into statuses."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeAlias
@@ -9,13 +10,17 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from farcall_vm.errors import Error, InvalidArgument
+from farcall_vm.errors import Error, InvalidArgument, Timeout
 from farcall_vm.wire.failures import failure_from
 
 log = logging.getLogger(__name__)
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 Method: TypeAlias = Callable[[Any, Context], Awaitable[Any]]
+
+FIRST_MESSAGE_WAIT = 30.0
+# An upload holds room in the store, so one that stalls must end.
+CHUNK_WAIT = 120.0
 
 _STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode} | {0: grpc.StatusCode.INTERNAL}
 HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
@@ -58,3 +63,12 @@ def _with_status(method: Method) -> Method:
         await context.abort(_STATUS_CODES[failure.kind], failure.message)
 
     return handle
+
+
+async def next_message(context: Context, seconds: float) -> bytes | None:
+    try:
+        async with asyncio.timeout(seconds):
+            message = await context.read()
+    except TimeoutError:
+        raise Timeout(f"the client sent nothing for {seconds:g} s") from None
+    return message if isinstance(message, bytes) else None

@@ -1,6 +1,5 @@
 """The methods of the Farcall service. service.proto says what each promises."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import closing
 
@@ -16,22 +15,20 @@ from farcall_protos.v1.session_pb2 import (
 )
 from farcall_server.models.calls import ask_model
 from farcall_server.models.catalog import Catalog
-from farcall_server.rpc.handlers import Context
+from farcall_server.rpc.handlers import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
 from farcall_server.rpc.security import bears_token
 from farcall_server.sessions.grpc_link import GrpcLink
 from farcall_server.sessions.local_link import LocalListener
 from farcall_server.sessions.table import SessionTable
+from farcall_server.stateless.calls import StatelessCall
+from farcall_server.stateless.workers import WarmWorkers
 from farcall_server.workers.caller import Caller
 from farcall_server.workers.crew import Crew
-from farcall_vm.errors import InvalidArgument, PermissionDenied, Timeout
-
-_FIRST_MESSAGE_WAIT = 30.0
-# An upload holds room in the store, so one that stalls must end.
-_CHUNK_WAIT = 120.0
+from farcall_vm.errors import InvalidArgument, PermissionDenied
 
 
 class FarcallService:
-    UNPARSED = ("Session", "UploadBlob")
+    UNPARSED = ("Session", "StatelessCall", "UploadBlob")
 
     def __init__(
         self,
@@ -46,6 +43,7 @@ class FarcallService:
         self._models = models
         self._sessions = sessions
         self._local = local
+        self._warm_workers = WarmWorkers(crew, sessions)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> ServerDescription:
         return self._crew.description
@@ -54,7 +52,7 @@ class FarcallService:
         return pb.ServerStatus(
             farcall_version=self._crew.description.farcall_version,
             targets=self._crew.description.targets,
-            sessions=[session.status() for session in self._sessions],
+            sessions=[entry.status() for entry in (*self._sessions, *self._warm_workers)],
             store_size=self._crew.store.size,
             models=self._models.statuses(),
         )
@@ -66,21 +64,21 @@ class FarcallService:
         return pb.FindMissingBlobsResponse(digests=await self._crew.store.find_missing(sizes))
 
     async def UploadBlob(self, requests: object, context: Context) -> bytes:
-        first = await _next_message(context, _FIRST_MESSAGE_WAIT)
+        first = await next_message(context, FIRST_MESSAGE_WAIT)
         if first is None:
             raise InvalidArgument("an upload begins with the blob's digest and size")
         head = pb.UploadBlobRequest.FromString(first)
 
         async def chunks() -> AsyncIterator[bytes]:
             yield head.chunk
-            while (message := await _next_message(context, _CHUNK_WAIT)) is not None:
+            while (message := await next_message(context, CHUNK_WAIT)) is not None:
                 yield pb.UploadBlobRequest.FromString(message).chunk
 
         await self._crew.store.add(head.blob.digest, head.blob.size, chunks())
         return pb.UploadBlobResponse().SerializeToString()
 
     async def Session(self, frames: object, context: Context) -> None:
-        first = ClientFrame.FromString(await _next_message(context, _FIRST_MESSAGE_WAIT) or b"")
+        first = ClientFrame.FromString(await next_message(context, FIRST_MESSAGE_WAIT) or b"")
         if not first.HasField("open") or first.requests:
             raise InvalidArgument("a session's first frame holds Open, and no requests")
         await self._crew.store.verify(d for m in first.open.restore for d in (m.digest, *m.blobs))
@@ -119,6 +117,9 @@ class FarcallService:
             await caller.ask(Request(load=load))
             return pb.InvokeResponse(result=(await caller.ask(Request(call=call))).values)
 
+    async def StatelessCall(self, messages: object, context: Context) -> None:
+        await StatelessCall(self._crew, self._models, self._warm_workers, context).serve()
+
     async def Publish(
         self, request: models_pb2.ModelSpec, context: Context
     ) -> models_pb2.ModelStatus:
@@ -141,12 +142,3 @@ class FarcallService:
             raise PermissionDenied(
                 "publishing and removing models takes the server's publish token"
             )
-
-
-async def _next_message(context: Context, seconds: float) -> bytes | None:
-    try:
-        async with asyncio.timeout(seconds):
-            message = await context.read()
-    except TimeoutError:
-        raise Timeout(f"the client sent nothing for {seconds:g} s") from None
-    return message if isinstance(message, bytes) else None

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from farcall_protos.v1.session_pb2 import Open
@@ -20,8 +20,10 @@ class SessionTable:
         self._crew = crew
         self._models = models
         self._sessions: dict[str, Session] = {}
-        self._numbers = itertools.count(1)
+        self.numbers = itertools.count(1)
         self._borrowed_slots = 0
+        # Asks a borrower that can do without its slot to give it back.
+        self.reclaim_slot: Callable[[], None] = lambda: None
 
     def __iter__(self) -> Iterator[Session]:
         return iter(list(self._sessions.values()))
@@ -40,7 +42,7 @@ class SessionTable:
         if request.session_id:
             return self.find(request.session_id)
         self._check_room()
-        number = next(self._numbers)
+        number = next(self.numbers)
         session = Session(self._crew, self._models, number, peer, request.restore, self._forget)
         self._sessions[session.id] = session
         log.info("session opened", extra={"session": session.number, "peer": peer})
@@ -59,11 +61,12 @@ class SessionTable:
     def _check_room(self) -> None:
         if self._crew.draining:
             raise Unavailable("the server is shutting down")
-        if (
-            count := len(self._sessions) + self._borrowed_slots
-        ) >= self._crew.settings.max_sessions:
+        limit = self._crew.settings.max_sessions
+        if len(self._sessions) + self._borrowed_slots >= limit:
+            self.reclaim_slot()
+        if len(self._sessions) + self._borrowed_slots >= limit:
             raise ResourceExhausted(
-                f"the server has its limit of {count} sessions (--max-sessions)"
+                f"the server has its limit of {limit} sessions (--max-sessions)"
             )
 
     def _forget(self, session: Session) -> None:

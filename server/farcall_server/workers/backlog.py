@@ -51,11 +51,8 @@ class Backlog:
             self._releases += 1
         elif crew.draining:
             raise Unavailable("the server is shutting down")
-        elif crew.queued_bytes + size > settings.max_queued_bytes:
-            raise ResourceExhausted(
-                f"{size:,} bytes, after {crew.queued_bytes:,} that are queued, pass the server's "
-                f"limit of {settings.max_queued_bytes:,} (--max-queued-bytes)"
-            )
+        else:
+            crew.check_queue_room(size)
         if stage:
             job.staged_at = request.payload.offset = self._space.allocate(request.payload.size)
         self.jobs[request.id] = job

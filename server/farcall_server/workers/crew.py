@@ -37,6 +37,13 @@ class Crew:
         self._free_slots = list(range(slots))
         self._watching = asyncio.create_task(self._watch())
 
+    def check_queue_room(self, size: int) -> None:
+        if self.queued_bytes + size > self.settings.max_queued_bytes:
+            raise ResourceExhausted(
+                f"{size:,} bytes, after {self.queued_bytes:,} that are queued, pass the server's "
+                f"limit of {self.settings.max_queued_bytes:,} (--max-queued-bytes)"
+            )
+
     def take_slot(self) -> int:
         if not self._free_slots:
             raise ResourceExhausted(

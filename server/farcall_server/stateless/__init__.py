@@ -1,0 +1,1 @@
+"""Calls without a session, as a client of several replicas makes them."""

@@ -1,0 +1,184 @@
+"""The server's side of `StatelessCall`. stateless.proto gives the order of its messages."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager
+
+from farcall_protos.v1.session_pb2 import Load, Reply, Request
+from farcall_protos.v1.stateless_pb2 import StatelessRequest, StatelessResponse
+from farcall_server.models.calls import ModelCall, copy_bytes
+from farcall_server.models.catalog import Catalog
+from farcall_server.rpc.handlers import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
+from farcall_server.stateless.workers import Chunks, Key, WarmWorker, WarmWorkers
+from farcall_server.workers.crew import Crew
+from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
+from farcall_vm.wire.failures import failure_from
+from farcall_vm.wire.frames import CHUNK_SIZE, PROTOCOL_VERSION, bare_chunk, chunk_header
+
+_SECRET_SIZES = range(16, 65)
+# The event loop keeps only weak references to tasks.
+_loads: set[asyncio.Task[None]] = set()
+
+
+class StatelessCall:
+    def __init__(self, crew: Crew, models: Catalog, workers: WarmWorkers, stream: Context) -> None:
+        self._crew = crew
+        self._models = models
+        self._workers = workers
+        self._stream = stream
+
+    async def serve(self) -> None:
+        """A failed call gets a reply. A status is for what keeps this server from taking it."""
+        head = StatelessRequest.FromString(
+            await next_message(self._stream, FIRST_MESSAGE_WAIT) or b""
+        )
+        _check(head)
+        self._check_open()
+        self._workers.end_idle((head.client_secret, machine) for machine in head.released)
+        try:
+            await self._call(head)
+        except Error as error:
+            self._check_open()
+            await self._send(Reply(failure=failure_from(error)), None)
+
+    async def _call(self, head: StatelessRequest) -> None:
+        request = head.request
+        if not request.payload.size:
+            request.ClearField("payload")
+        with ExitStack() as unqueued:
+            unqueued.enter_context(self._holding(request.payload.size))
+            chunks = deque([chunk async for chunk in self._chunks(request.payload.size)])
+            if request.call.HasField("model"):
+                return await self._call_model(request, chunks)
+            is_load = request.HasField("load")
+            key = head.client_secret, request.load.machine if is_load else request.call.machine
+            with self._workers.using(key, self._stream.peer()) as worker:
+                if worker.loaded is None:
+                    await self._load(worker, key)
+                if is_load:
+                    return await self._send(Reply(loaded=worker.loaded), None)
+                unqueued.close()  # The worker's queue counts the bytes from here on.
+                await worker.ask(request, chunks, self._send)
+
+    async def _call_model(self, request: Request, chunks: Chunks) -> None:
+        payload = memoryview(await asyncio.to_thread(b"".join, chunks)) if chunks else None
+        chunks.clear()
+        answers: list[tuple[Reply, memoryview | None]] = []
+        with ExitStack() as unsent:
+
+            async def take(reply: Reply, result: memoryview | None) -> None:
+                """A copy, since a model's worker never waits for one client to read."""
+                copy = None
+                if result is not None:
+                    unsent.enter_context(self._holding(len(result)))
+                    await copy_bytes(copy := memoryview(bytearray(len(result))), result)
+                answers.append((reply, copy))
+
+            await ModelCall(self._models.find(request.call.model), request, payload).run(take)
+            await self._send(*answers[0])
+
+    async def _load(self, worker: WarmWorker, key: Key) -> None:
+        """Of the calls that find the worker empty, one at a time tries to fill it."""
+        with ExitStack() as stack:
+            await worker.loading.acquire()
+            stack.callback(worker.loading.release)
+            if worker.loaded is not None:
+                return
+            load = await self._receive_executable(key[1], stack)
+            # The load outlives a call that gives up, or calls with short timeouts would never run.
+            stack.enter_context(self._workers.using(key, ""))
+            task = asyncio.create_task(_load_holding(worker, load, stack.pop_all()))
+        _loads.add(task)
+        task.add_done_callback(_loads.discard)
+        await asyncio.shield(task)
+
+    async def _receive_executable(self, machine: int, holds: ExitStack) -> Load:
+        store = self._crew.store
+
+        def hold(digests: list[str]) -> None:
+            store.hold(digests)
+            holds.callback(store.let_go, digests)
+
+        await self._write(StatelessResponse(wants_executable=True))
+        offer = StatelessRequest.FromString(await self._read())
+        sizes, load = dict(offer.blobs), offer.executable
+        missing = await store.find_missing(sizes)
+        hold(list(sizes.keys() - missing))
+        await self._write(StatelessResponse(missing={"digests": missing}))
+        for digest in missing:
+            await store.add(
+                digest, sizes[digest], (bytes(c) async for c in self._chunks(sizes[digest]))
+            )
+            hold([digest])
+        load.machine, load.blobs[:] = machine, sizes
+        return load
+
+    async def _chunks(self, size: int) -> AsyncIterator[bytes | memoryview]:
+        while size:
+            message = await self._read()
+            chunk = bare_chunk(message) or StatelessRequest.FromString(message).chunk
+            if not 0 < len(chunk) <= size:
+                raise InvalidArgument(f"a chunk of {len(chunk)} bytes came where {size} were due")
+            size -= len(chunk)
+            yield chunk
+
+    async def _send(self, reply: Reply, payload: memoryview | None) -> None:
+        head = StatelessResponse(reply=reply).SerializeToString()
+        if payload is None:
+            return await self._stream.write(head)
+        for start in range(0, len(payload), CHUNK_SIZE):
+            chunk = payload[start : start + CHUNK_SIZE]
+            await self._stream.write(b"".join([head, chunk_header(len(chunk)), chunk]))
+            head = b""
+
+    async def _write(self, response: StatelessResponse) -> None:
+        await self._stream.write(response.SerializeToString())
+
+    async def _read(self) -> bytes:
+        message = await next_message(self._stream, CHUNK_WAIT)
+        if message is None:
+            raise InvalidArgument("the stream ended before the call had all that it needs")
+        return message
+
+    @contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        """Count bytes that lie in this process against the server's limit."""
+        crew, settings = self._crew, self._crew.settings
+        if size > settings.max_session_memory:
+            raise ResourceExhausted(
+                f"{size:,} bytes pass the limit of {settings.max_session_memory:,} "
+                "(--max-session-memory)"
+            )
+        crew.check_queue_room(size)
+        crew.queued_bytes += size
+        try:
+            yield
+        finally:
+            crew.queued_bytes -= size
+
+    def _check_open(self) -> None:
+        if self._crew.draining:
+            raise Unavailable("the server is shutting down")
+
+
+async def _load_holding(worker: WarmWorker, load: Load, held: ExitStack) -> None:
+    with held:
+        await worker.load(load)
+
+
+def _check(head: StatelessRequest) -> None:
+    request, call = head.request, head.request.call
+    if head.protocol_version != PROTOCOL_VERSION:
+        raise InvalidArgument(
+            f"the client speaks protocol version {head.protocol_version}, "
+            f"and this server version {PROTOCOL_VERSION}"
+        )
+    if len(head.client_secret) not in _SECRET_SIZES:
+        raise InvalidArgument(
+            f"a client's secret has 16 to 64 bytes, not {len(head.client_secret)}"
+        )
+    if not request.HasField("load") and call.WhichOneof("callee") not in ("machine", "model"):
+        raise InvalidArgument("a stateless request loads a machine, or calls one or a model")
+    if call.HasField("keep") or call.WhichOneof("mode") or head.chunk:
+        raise InvalidArgument("a stateless request has no keep, no mode and no chunk of its own")
