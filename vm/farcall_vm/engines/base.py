@@ -22,9 +22,8 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
-            raise InvalidArgument(
-                f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {self.precision!r}"
-            )
+            known = ", ".join(map(repr, PRECISIONS))
+            raise InvalidArgument(f"precision must be one of {known}, not {self.precision!r}")
 
 
 class PreparedKernel(Protocol):
