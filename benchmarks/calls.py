@@ -46,8 +46,9 @@ def run() -> Report:
             report.ratio(name, "TVM RPC", at_most=0.7)
             report.ratio(name, "unary echo", at_most=1)
             report.ratio(name, pipelined, at_least=3)
-        del functions, contenders  # TVM's server takes one client at a time.
 
+        # TVM's server takes one client at a time.
+        tvm_address = stack.enter_context(served_by("benchmarks.peers.tvm_rpc"))
         ours_relay, tvm_relay = (
             stack.enter_context(Relay(address, ROUND_TRIP))
             for address in (near.address, tvm_address)
@@ -58,7 +59,6 @@ def run() -> Report:
             "TVM RPC, far": AddOne(tvm_relay.address, len(X)),
         }
         report.timings |= alternate(checked(functions, X), blocks=3)
-        del functions
     report.ratio("TVM RPC, far", "gRPC, far", at_least=4)
     round_trips = int(report.timings["gRPC, far"].median / ROUND_TRIP)
     report.figures.append(

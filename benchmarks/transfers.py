@@ -34,7 +34,6 @@ def run() -> Report:
         spare = np.empty_like(x)
         contenders = checked(functions, x) | {"one memory copy": lambda: np.copyto(spare, x)}
         report.timings |= alternate(contenders, blocks=4, block_seconds=0.6)
-        del functions, contenders
     report.ratio("TVM RPC", "gRPC", at_least=8)
     report.ratio("chunked echo", "gRPC")
     report.ratio("gRPC", "shared memory", at_least=3)
