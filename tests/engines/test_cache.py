@@ -71,6 +71,15 @@ def test_a_refused_model_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(("copies", "entries"), [(2, 1), (40, 0)])
+def test_a_graph_that_folding_blows_up_is_not_kept(tmp_path, copies, entries):
+    graph = "g (float x) => (float[N, 256] y) { tiled = Tile(w, repeats) y = Mul(tiled, x) }"
+    model = parse(graph, w=WEIGHT, repeats=np.array([copies, 1]))
+    result = run(model, np.float32(-1), cache_dir=tmp_path)
+    np.testing.assert_array_equal(result, -np.tile(WEIGHT, (copies, 1)))
+    assert len(list(tmp_path.iterdir())) == entries
+
+
 def test_a_restored_kernel_keeps_its_defaults_replaceable(tmp_path):
     graph = "g (float[512, 256] w) => (float[512, 256] y) { y = Neg(w) }"
     for _ in range(2):

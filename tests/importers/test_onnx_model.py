@@ -145,10 +145,3 @@ def test_missing_foreign_and_truncated_files_are_named(tmp_path):
         path.write_bytes(data)
         with pytest.raises(InvalidExecutable, match=r"model\.onnx: not .*ONNX model"):
             import_onnx(path)
-
-
-def test_a_git_lfs_pointer_is_explained(tmp_path):
-    path = tmp_path / "model.onnx"
-    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
-    with pytest.raises(InvalidExecutable, match="git lfs pull"):
-        import_onnx(path)

@@ -23,6 +23,8 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 # A smaller graph is prepared about as fast as it is read back.
 MIN_GRAPH_BYTES = 256 * 1024
+# Folding constants can blow a small graph up, and it must not fill the disk in that way.
+MAX_GROWTH = 16
 
 _CHECKSUM = "checksum"
 
@@ -35,6 +37,7 @@ class CacheEntry:
 
     def __init__(self, graph: CheckedGraph, options: EngineOptions, engine: Sequence[object]):
         self._folder = None
+        self._max_size = MAX_GROWTH * graph.size
         if options.cache_dir is not None and graph.size >= MIN_GRAPH_BYTES:
             key = json.dumps([FORMAT_VERSION, engine, options.precision, this_cpu(), graph.digests])
             self._folder = options.cache_dir / hashlib.sha256(key.encode()).hexdigest()
@@ -55,18 +58,19 @@ class CacheEntry:
             shutil.rmtree(folder, ignore_errors=True)
             # A full disk must not fail the load, and a fault of the model's own shows again below.
             with suppress(OSError, Error):
-                return _build_entry(folder, build)
+                return _build_entry(folder, build, self._max_size)
         return build(None)
 
 
-def _build_entry(entry: Path, build: Callable[[Path], T]) -> T:
+def _build_entry(entry: Path, build: Callable[[Path], T], max_size: int) -> T:
     entry.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix="draft-", dir=entry.parent))
     try:
         prepared = build(draft)
         with suppress(OSError):  # Another worker may have finished the same entry first.
-            (draft / _CHECKSUM).write_bytes(_checksum(draft))
-            draft.rename(entry)
+            if sum(path.stat().st_size for path in draft.iterdir()) <= max_size:
+                (draft / _CHECKSUM).write_bytes(_checksum(draft))
+                draft.rename(entry)
         return prepared
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -13,8 +13,6 @@ from farcall_vm.engines.graphs.structure import parse_model, signature_of
 from farcall_vm.errors import InvalidExecutable, NotFound
 from farcall_vm.importers.onnx_weights import extract_weights
 
-_LFS_POINTER = b"version https://git-lfs"
-
 
 def import_onnx(path: str | PathLike[str]) -> Executable:
     """An executable whose function `main` is the model's graph, with the graph's input names."""
@@ -23,8 +21,6 @@ def import_onnx(path: str | PathLike[str]) -> Executable:
         file = Blob.map_file(path)
     except OSError as error:
         raise NotFound(f"cannot read {path}: {error.strerror}") from None
-    if file.data[: len(_LFS_POINTER)] == _LFS_POINTER:
-        raise InvalidExecutable(f"{path} only points to a model in Git LFS; run `git lfs pull`")
     try:
         # The path is not resolved: in the hub's cache, the weights lie beside the link.
         return import_model(parse_model(file), path.parent)
