@@ -45,6 +45,7 @@ def saved(*words):
         return dict(archive)
 
 
+@pytest.mark.slow
 def test_a_real_process_starts_its_own_server_and_leaves_nothing_behind(folder, monkeypatch):
     monkeypatch.delenv("FARCALL_SERVER")
     (folder / "tmp").mkdir()

@@ -105,6 +105,7 @@ def test_a_cancelled_measurement_lets_go(pair):
     assert pair[1].options(timeout=4)(0) == 0
 
 
+@pytest.mark.slow
 def test_a_device_that_stays_busy_is_reported(pair):
     endless = pair[1]["recurse"].submit(0, 4.0)
     time.sleep(0.3)

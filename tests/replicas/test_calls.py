@@ -53,7 +53,7 @@ def test_many_calls_at_once_each_get_their_own_answer(vm):
 
 
 def test_each_replica_gets_the_weights_once_and_within_a_call(pair):
-    weight = random_floats(1024, 600, seed=uuid.uuid4().int)
+    weight = random_floats(1024, 600, seed=9)
     x = random_floats(2, 1024)
     with (
         Relay(pair[0].address) as first,

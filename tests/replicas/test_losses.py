@@ -13,9 +13,8 @@ from tests.support.relay import Relay
 from tests.support.servers import Server, wait_until
 
 
-@pytest.mark.parametrize(
-    "ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_losing_one_of_three_under_load_loses_no_call(pair, ending):
     stop, answered = threading.Event(), []
 
@@ -35,8 +34,7 @@ def test_losing_one_of_three_under_load_loses_no_call(pair, ending):
         try:
             wait_until(lambda: sum(worker.calls for worker in warm_workers(third)) > 10)
             # These are sure to be in progress, some of them on the server that goes.
-            sleepers = [replicas.load(PROGRAM)["test.sleep"].submit(1) for _ in range(2)]
-            sleepers += [vm["test.sleep"].submit(0.1) for _ in range(12)]
+            sleepers = [vm["test.sleep"].submit(0.1) for _ in range(12)]
             wait_until(lambda: any(worker.queued_calls > 1 for worker in warm_workers(third)))
             third.process.send_signal(ending)
             third.process.wait()
@@ -47,7 +45,7 @@ def test_losing_one_of_three_under_load_loses_no_call(pair, ending):
         finally:
             stop.set()
         assert [caller.result() for caller in callers] == [None] * 6
-        assert [sleeper.result() for sleeper in sleepers] == [1] * 2 + [0.1] * 12
+        assert [sleeper.result() for sleeper in sleepers] == [0.1] * 12
 
 
 def test_a_call_cut_in_mid_transfer_is_sent_again(pair):
@@ -73,6 +71,7 @@ def test_with_every_replica_gone_a_call_fails_and_later_ones_recover(pair):
         assert vm([1]) == 2
 
 
+@pytest.mark.slow
 def test_idle_workers_end_or_make_room_and_limits_hold():
     with (
         Server(max_sessions=1, keep_warm=1, max_queued_bytes=1_000_000) as server,

@@ -2,6 +2,7 @@
 
 import queue
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -32,6 +33,9 @@ class Relay:
     def cut(self):
         """Break every open connection. New ones are let through, unless `refusing` is set."""
         for each in list(self._sockets):
+            # With a reset: after a mere end of file, gRPC waits for a write that is blocked.
+            with suppress(OSError):
+                each.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             _hang_up(each)
 
     def close(self):

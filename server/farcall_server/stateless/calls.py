@@ -105,7 +105,7 @@ class StatelessCall:
         sizes, load = dict(offer.blobs), offer.executable
         missing = await store.find_missing(sizes)
         hold(list(sizes.keys() - missing))
-        await self._write(StatelessResponse(missing={"digests": missing}))
+        await self._write(StatelessResponse(missing=StatelessResponse.Missing(digests=missing)))
         for digest in missing:
             await store.add(
                 digest, sizes[digest], (bytes(c) async for c in self._chunks(sizes[digest]))

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 from farcall_protos.v1.service_pb2 import ServerStatus
-from farcall_protos.v1.session_pb2 import Load, Loaded, Reply, Request
+from farcall_protos.v1.session_pb2 import Load, Loaded, Release, Reply, Request
 from farcall_server.models.calls import Take
 from farcall_server.sessions.table import SessionTable
 from farcall_server.workers.crew import Crew
@@ -55,7 +55,7 @@ class WarmWorker:
                 raise error_from(reply.failure.kind, reply.failure.message)
             if any(value.HasField("handle") for value in reply.values.table):
                 handles = [value.handle for value in reply.values.table if value.HasField("handle")]
-                await self._start(Request(release={"handles": handles}), deque())
+                await self._start(Request(release=Release(handles=handles)), deque())
                 raise InvalidArgument("a stateless call cannot return a closure; use a session")
             extent, replies = reply.payload, self._supervisor.replies
             await take(reply, replies.view(extent.offset, extent.size) if extent.size else None)
