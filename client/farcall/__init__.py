@@ -13,6 +13,7 @@ from farcall.pool.pool import Pool
 from farcall.remote_values import RemoteClosure, RemoteTensor, RemoteTuple, RemoteValue
 from farcall.session import Session, connect, local
 from farcall.transport.channels import TLS
+from farcall.tuning import meta_schedule_runner
 from farcall.waiters import Future, Stream
 from farcall_vm import __version__
 from farcall_vm.bytecode.builder import Builder
@@ -80,6 +81,7 @@ __all__ = [
     "launch",
     "load",
     "local",
+    "meta_schedule_runner",
     "packed",
     "register_func",
     "replicas",

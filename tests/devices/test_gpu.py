@@ -172,3 +172,11 @@ class TestOnnx:
             load(dense_layer(X), precision="bfloat16")
         with pytest.raises(farcall.InvalidArgument, match="for cuda Targets"):
             load(dense_layer(X), target="llvm", precision="tf32")
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_and_its_contenders_agree(gpu_session):
+    from benchmarks import cuda_matmul
+
+    report = cuda_matmul.run(16, blocks=1, block_seconds=0.05, pause=0)
+    assert [figure.name for figure in report.figures] == ["farcall / CuPy"]

@@ -122,3 +122,12 @@ def library(source, kind="llvm"):
     tvm = import_tvm()
     target = {"kind": kind, "arch": "sm_75", "host": "llvm"} if kind == "cuda" else kind
     return export(tvm.compile(parse(source), tvm.target.Target(target)))
+
+
+def runner_input(source):
+    """A candidate as MetaSchedule's builder leaves it, with ADD_ONE's parameters."""
+    tvm = import_tvm()
+    from tvm.s_tir import meta_schedule as ms
+
+    archive = export(tvm.compile(parse(source), "llvm"), "candidate.tar")
+    return ms.runner.RunnerInput(str(archive), "cpu", [ms.arg_info.TensorInfo("float32", [64])] * 2)
