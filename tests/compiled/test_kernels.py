@@ -144,3 +144,27 @@ def test_libraries_with_one_function_name_stay_apart(session):
     for vm, step in zip(machines, (1, 7), strict=True):
         vm(X, out)
         np.testing.assert_array_equal(out.numpy(), X + step)
+
+
+COPY_POSITIVE = """
+@I.ir_module
+class Kernels:
+    @T.prim_func(s_tir=True)
+    def copy_positive(A: T.Buffer((64,), "float32"), B: T.Buffer((64,), "float32")):
+        for i in range(64):
+            if A[i] > 0:
+                B[i] = A[i]
+"""
+
+
+def test_a_published_kernel_that_leaves_gaps_shows_no_earlier_call(session):
+    builder = farcall.Builder()
+    copy_positive = builder.link(farcall.load(library(COPY_POSITIVE)))
+    f = builder.function("main", ["x"])
+    temporary, out = (tensor(f, (64,), dtype=FLOAT32) for _ in range(2))
+    f.fill(copy_positive, [0], [temporary])
+    f.fill("positive", [temporary], [out])
+    f.ret(out)
+    session.publish("gaps", builder.build())
+    np.testing.assert_array_equal(session.model("gaps")(X), X)
+    assert not session.model("gaps")(-X).any()

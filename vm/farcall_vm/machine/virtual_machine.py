@@ -40,7 +40,8 @@ _QUIET.run(np.seterr, all="ignore")
 class VirtualMachine:
     """`devices` has one entry for each virtual device, or one for all. Threads may share it.
 
-    Its memory is freed as soon as it, its closures and its streams have been dropped.
+    Its memory is freed as soon as it, its closures and its streams have been dropped. One that
+    several sessions call is not `private`, and pays a little to show no call another's values.
     """
 
     def __init__(
@@ -49,9 +50,12 @@ class VirtualMachine:
         devices: Sequence[Device],
         limits: Limits = DEFAULT_LIMITS,
         options: EngineOptions = _DEFAULT_OPTIONS,
+        *,
+        private: bool = True,
     ) -> None:
         self.executable = executable
         self.limits = limits
+        self._private = private
         self._verified = verify(executable, limits, lambda name: name == YIELD or is_packed(name))
         self.devices = bind_devices(executable, devices)
         self.device = main_device(self.devices)
@@ -128,7 +132,14 @@ class VirtualMachine:
 
     def _translate(self, kernels: Mapping[int, Kernel], *, timed: bool) -> Program:
         return Program(
-            self, self._verified, self.devices, self._constants, kernels, self.limits, timed=timed
+            self,
+            self._verified,
+            self.devices,
+            self._constants,
+            kernels,
+            self.limits,
+            timed=timed,
+            private=self._private,
         )
 
     def _prepare(

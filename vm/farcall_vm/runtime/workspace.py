@@ -57,7 +57,7 @@ class Workspace:
             self.has_gpu |= target.kind == "cuda"
         return self.devices[key]
 
-    def load(self, load: Load) -> VirtualMachine:
+    def load(self, load: Load, *, private: bool = True) -> VirtualMachine:
         devices = [self.device(request) for request in load.targets or [TargetRequest()]]
         options = replace(self._options, precision=load.precision or self._options.precision)
         named = {load.digest, *load.blobs}
@@ -69,7 +69,7 @@ class Workspace:
             return self._fetch(digest)
 
         executable = Executable.from_blobs(load.digest, fetch, self.limits)
-        machine = VirtualMachine(executable, devices, self.limits, options)
+        machine = VirtualMachine(executable, devices, self.limits, options, private=private)
         self._machines[load.machine] = machine
         return machine
 

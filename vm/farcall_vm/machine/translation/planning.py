@@ -130,8 +130,8 @@ class Plan:
                 continue
             aligned = storage.shape or ALIGNMENT % max(storage.alignment, 1) == 0
             if aligned and (slot := slots.take(storage.device_index, size, pc, last)):
-                # Native code may leave gaps, but scratch holds only this executable's own values.
-                if filler and filler.share:
+                # Native code may leave gaps, which show what the slot held before.
+                if filler and filler.share and self._layout.private:
                     self.overwritten.add(pc)
                 self.scratch[pc] = self._layout.position(View(slot, 0, (size,), _BYTE))
                 for at, tensor in tensors.items():

@@ -42,7 +42,8 @@ class Program:
         kernels: Mapping[int, Kernel],
         limits: Limits,
         *,
-        timed: bool = False,
+        timed: bool,
+        private: bool,
     ) -> None:
         executable = verified.executable
         self.entries: dict[int, Entry] = {
@@ -59,7 +60,7 @@ class Program:
         self._machine = weakref.ref(machine)
         memory_limits = {limits.max_memory, devices[0].budget.limit}
         memory_limit = min((limit for limit in memory_limits if limit is not None), default=None)
-        layout = Layout(memory_limit)
+        layout = Layout(memory_limit, private)
         self._namespace: dict[str, Any] = {
             # numpy's C code imports through its caller's built-ins, to raise some errors.
             "__builtins__": {"len": len, "tuple": tuple, "type": type, "__import__": __import__},

@@ -28,7 +28,8 @@ class View(NamedTuple):
 class Layout:
     """The slots and views that all of a program's functions share."""
 
-    def __init__(self, memory_limit: int | None) -> None:
+    def __init__(self, memory_limit: int | None, private: bool) -> None:
+        self.private = private  # whether all that a slot has held is one session's
         self.slots: set[Slot] = set()
         self.views: dict[View, int] = {}
         self._room = MAX_SCRATCH_BYTES

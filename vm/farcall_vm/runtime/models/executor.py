@@ -196,7 +196,7 @@ class ModelExecutor(Executor):
         load = Load.FromString(self._spec.executable.SerializeToString())
         load.machine = 0  # which is what a call that names a model leaves it at
         try:
-            machine = self.workspace.load(load)
+            machine = self.workspace.load(load, private=False)
             if self._spec.HasField("batching"):
                 joiner = Joiner(machine.executable, self._spec.batching)
                 batcher = Batcher(
