@@ -13,7 +13,7 @@ from examples.generate import EMPTY_CACHE, build, onnx_path
 from tests.support.relay import Relay
 
 PROMPT = np.array([464, 1266, 835, 284, 2193, 257, 3303, 318])
-TOKENS = 32
+TOKENS = 24
 ROUND_TRIP = 0.010
 
 
@@ -41,10 +41,13 @@ def client_driven(step: farcall.Function) -> list[int]:
     return tokens
 
 
+def check(contender: Callable[[], list[int]], expected: list[int]) -> None:
+    assert contender() == expected, "the contenders' tokens differ"
+
+
 def run() -> Report:
     report = Report(f"Generating {TOKENS} tokens with distilgpt2")
-    model = farcall.load(onnx_path())
-    script = build(model)
+    script = build(farcall.load(onnx_path()))
     with ExitStack() as stack:
         server = stack.enter_context(farcall.launch(shared_memory=False))
         relay = stack.enter_context(Relay(server.address, round_trip=ROUND_TRIP))
@@ -55,16 +58,17 @@ def run() -> Report:
         peer = onnxruntime.InferenceSession(onnx_path(), options, ["CPUExecutionProvider"])
         contenders: dict[str, Callable[[], list[int]]] = {"in process": partial(in_process, peer)}
         for suffix, session in (("", server), (", 10 ms away", far)):
-            generate = session.load(script).options(keep=True)
-            step = session.load(model).options(keep=[False] + [True] * len(EMPTY_CACHE))
+            machine = session.load(script)
+            generate = machine.options(keep=True)
+            # The linked model is the function "main".
+            step = machine["main"].options(keep=[False] + [True] * len(EMPTY_CACHE))
             contenders[f"script{suffix}"] = partial(scripted, generate)
             contenders[f"client loop{suffix}"] = partial(client_driven, step)
 
         expected = in_process(peer)
-        for name, contender in contenders.items():
-            assert contender() == expected, f"{name} gives other tokens"
+        checks = {name: partial(check, each, expected) for name, each in contenders.items()}
         # Each block is one generation to warm up and one that is timed.
-        report.timings = alternate(contenders, blocks=5, block_seconds=0.01)
+        report.timings = alternate(checks, blocks=5, block_seconds=0.01, pause=0.1)
 
     speeds = {name: TOKENS / timing.median for name, timing in report.timings.items()}
     report.figures += [Figure(f"{name}, tokens a second", speed) for name, speed in speeds.items()]
