@@ -20,6 +20,7 @@ def test_the_demo_prints_the_closest_pair_and_the_time():
     assert [line.strip() for line in done.stdout.splitlines()[-2:]] == embed.SENTENCES[1::2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", ["grpc"], indirect=True)
 def test_a_padded_batch_gives_each_sentence_its_own_mean(remote):
     peer = in_process(hub_file(embed.MODEL, "onnx/model.onnx"))

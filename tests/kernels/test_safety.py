@@ -93,6 +93,7 @@ def test_deep_and_cyclic_values_do_not_crash():
         call("op.own", cycle, True, True)
 
 
+@pytest.mark.slow
 def test_no_kernel_reaches_files_processes_or_pythons_own_objects(tmp_path):
     """In a process of its own, since an audit hook stays and a stack overflow is fatal."""
     command = [sys.executable, "-m", "tests.kernels.odd_arguments", str(tmp_path / "file")]

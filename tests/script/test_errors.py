@@ -229,11 +229,22 @@ def test_files_as_editors_save_them(encoding, tmp_path, monkeypatch):
     assert script(importlib.import_module(name).f)(größe=1) == 3
 
 
+def test_a_file_edited_since_its_import_is_refused(tmp_path, monkeypatch):
+    (path := tmp_path / "edited.py").write_text("def f(x):\n    return x + 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("edited")
+    path.write_text("def f(x):\n    return x + 100\n")
+    with pytest.raises(InvalidExecutable, match="the file has changed since f was defined"):
+        script(module.f)
+    assert script(importlib.reload(module).f)(1) == 101
+
+
 def test_lambdas_on_one_line_are_told_apart():
     functions = [lambda x: x + 1, lambda x: x * 5, lambda x: (lambda y: -y)(x), lambda x: 7]
     assert [script(function)(2) for function in functions] == [3, 10, -2, 7]
 
 
+@pytest.mark.slow
 def test_long_functions_compile():
     chain = "".join(f"    {'el' * bool(k)}if x == {k}: y = {k * k}\n" for k in range(300))
     text = f"def f(x):\n{chain}" + "    y = y + 1\n" * 2000 + f"    return {' + '.join('y' * 500)}"

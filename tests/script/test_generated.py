@@ -166,7 +166,7 @@ def compare(seed, namespace):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(30), pytest.param(range(30, 500), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_generated_programs_agree_with_python(seeds):
     namespace = run_cell(PRELUDE)

@@ -5,6 +5,7 @@ import builtins
 import functools
 import inspect
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 
 from farcall_vm.bytecode.executable import SourceLine
@@ -68,7 +69,7 @@ def find_source(function: FunctionType) -> Source:
             f"the source of {code.co_name} cannot be read; define it in a file or a notebook cell",
         ) from None
     found = [d for d in definitions.get((code.co_name, code.co_firstlineno), ()) if _spans(d, code)]
-    if not found:
+    if not found or _is_outdated(function, module):
         raise refusal(where, f"the file has changed since {code.co_name} was defined; reload it")
     return Source(function, found[-1], module, lines)
 
@@ -85,6 +86,23 @@ def _parse(text: str) -> tuple[ast.Module, dict[tuple[str, int], list[Definition
         elif isinstance(node, ast.Lambda):
             definitions.setdefault(("<lambda>", node.lineno), []).append(node)
     return module, definitions
+
+
+def _is_outdated(function: FunctionType, module: ast.Module) -> bool:
+    """Whether the file was edited after it was imported, and now says something else."""
+    loader, code = function.__globals__.get("__loader__"), function.__code__
+    # Another loader, such as pytest's, may have changed the code on purpose.
+    if type(loader) is not SourceFileLoader or loader.path != code.co_filename:
+        return False
+    return code not in _compiled(module)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(module: ast.Module) -> list[CodeType]:
+    codes = [compile(module, "<script>", "exec", dont_inherit=True)]
+    for code in codes:  # grows as it is read
+        codes += (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return codes
 
 
 def _spans(definition: Definition, code: CodeType) -> bool:
