@@ -10,7 +10,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 import typer
 
 import farcall
-from farcall_cli import bench, docker, executables, profile, run, serve, status
+from farcall_cli import bench, docker, executables, profile, publish, run, serve, status
 from farcall_cli.flag_groups import with_groups
 
 USAGE_ERROR = 2
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 app.command(context_settings={"auto_envvar_prefix": "FARCALL"})(serve.serve)
 app.command()(status.status)
+app.command()(publish.publish)
 app.command()(with_groups(run.run))
 app.command()(with_groups(bench.bench))
 app.command()(with_groups(profile.profile))

@@ -1,6 +1,5 @@
 """`farcall serve`: flags and FARCALL_* variables into a server's settings."""
 
-import logging
 import os
 import signal
 import sys
@@ -9,12 +8,13 @@ import threading
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from farcall_cli.connecting import find_token
+from farcall_server.monitoring.logs import configure_logging
 from farcall_server.settings import Settings
 from farcall_vm.errors import Unavailable
 
@@ -41,6 +41,13 @@ def serve(
     port: Annotated[int, _flag("0 picks a free port.")] = _DEFAULT.port,
     health_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Also serve health here, without TLS.")
+    ] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics here, over HTTP.")
+    ] = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"] | None,
+        _flag("info, the default, logs failed calls, and debug all of them."),
     ] = None,
     target: Annotated[list[str] | None, _flag("A device to host; may be repeated.")] = None,
     store: Annotated[Path | None, _flag("The folder for uploads and published models.")] = None,
@@ -90,7 +97,7 @@ def serve(
         token=find_token(token_file),
         publish_token=find_token(publish_token_file, "FARCALL_PUBLISH_TOKEN"),
     )
-    logging.basicConfig(level=logging.WARNING if private else logging.INFO)
+    configure_logging(log_level or ("warning" if private else "info"))
     with ExitStack() as stack:
         if private:
             threading.Thread(target=_stop_on_input, daemon=True).start()

@@ -13,13 +13,15 @@ import grpc
 import platformdirs
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from farcall_protos.v1 import service_pb2
 from farcall_protos.v1.session_pb2 import ServerDescription
+from farcall_server.kserve import service as kserve
 from farcall_server.models.catalog import Catalog
 from farcall_server.models.shelf import Shelf
+from farcall_server.monitoring.metrics import serving_metrics
 from farcall_server.rpc.handlers import service_handler
+from farcall_server.rpc.reflection import enable_reflection
 from farcall_server.rpc.security import TokenGuard, check_exposure, tls_credentials
 from farcall_server.rpc.service import FarcallService
 from farcall_server.sessions.local_link import LocalListener
@@ -73,16 +75,23 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
 
         service = FarcallService(crew, models, sessions, local, port)
         server.add_generic_rpc_handlers([service_handler(_FARCALL, service, service.UNPARSED)])
+        inference = kserve.InferenceService(models)
+        server.add_generic_rpc_handlers(
+            [service_handler(kserve.DESCRIPTOR, inference, name=kserve.PUBLIC_NAME)]
+        )
         health_service = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         await health_service.set(_FARCALL.full_name, health_pb2.HealthCheckResponse.SERVING)
-        names = [_FARCALL.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
+        enable_reflection(server)
 
         await server.start()
         stack.push_async_callback(server.stop, 0.5)
         if settings.health_port is not None:
             await _serve_health(health_service, settings.host, settings.health_port, stack)
+        if settings.metrics_port is not None:
+            stack.enter_context(
+                serving_metrics(settings.host, settings.metrics_port, models, sessions)
+            )
         on_ready(_address(settings.host, port))
         await stop_requests.acquire()
 

@@ -22,6 +22,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 9090
     health_port: int | None = None
+    metrics_port: int | None = None
     targets: tuple[str, ...] = ()  # none: the CPU, and then every GPU
     store: Path | None = None
     plugins: tuple[str, ...] = ()

@@ -2,8 +2,18 @@ import secrets
 
 import pytest
 
+from tests.support.served import remove_models
+
 
 @pytest.fixture
 def name():
     """One that no other test has published on the shared server."""
     return f"model-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def session(session):
+    """With no models before or after the test."""
+    remove_models(session)
+    yield session
+    remove_models(session)

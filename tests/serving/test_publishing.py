@@ -12,14 +12,6 @@ from tests.support.served import add, adding, count_to, identity, maker, spin
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-@pytest.fixture(autouse=True)
-def _leave_no_models(request):
-    session = request.getfixturevalue("session") if "session" in request.fixturenames else None
-    yield
-    for model in session.models() if session else ():
-        session.remove_model(model.name)
-
-
 def test_a_model_is_called_by_position_name_and_function(session):
     session.publish("add", add)
     model = session.model("add")

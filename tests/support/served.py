@@ -1,5 +1,7 @@
 """Small programs for the tests of published models."""
 
+import numpy as np
+
 import farcall
 
 
@@ -39,3 +41,19 @@ def spin(n):
 @farcall.script
 def maker(x):
     return lambda y: x + y
+
+
+@farcall.script(inputs={"x": "float32[n, k]"})
+def with_batch_size(x):
+    """Adds too little to count as depending on other rows."""
+    return x + np.float32(1e-9) * x.shape[0]
+
+
+def batch_size(result):
+    """Of the batch that gave this result of `with_batch_size` on zeros."""
+    return round(float(result.flat[0]) * 1e9)
+
+
+def remove_models(session):
+    for model in session.models():
+        session.remove_model(model.name)

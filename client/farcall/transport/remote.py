@@ -12,7 +12,6 @@ from farcall.transport.connection import Connection, Pending, Progress
 from farcall.transport.grpc_link import GrpcLink, SessionEnded
 from farcall.transport.local_link import LocalLink, SharedMemory
 from farcall.transport.uploads import upload_missing
-from farcall_protos.v1.service_pb2 import DescribeRequest
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit, Open, Reply
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import Error, NotFound, Unavailable
@@ -56,9 +55,13 @@ class RemoteConnection(Connection):
         return self._patiently(lambda: upload_missing(self.endpoint, executable.blobs(), progress))
 
     def manage_models(self, method: str, request: Any) -> Any:
-        # This waits out a restart, and can be repeated safely, as the request cannot.
-        self._patiently(lambda: self.endpoint.call("Describe", DescribeRequest(), self._timeout))
-        return self.endpoint.call(method, request)
+        # A restart is waited out first, since the request is not safe to repeat.
+        return self._patiently(self._linked_endpoint).call(method, request)
+
+    def _linked_endpoint(self) -> Endpoint:
+        if self._link is None:
+            raise Unavailable(f"cannot reach {self._address}")
+        return self.endpoint
 
     def _patiently(self, action: Callable[[], T]) -> T:
         deadline = None

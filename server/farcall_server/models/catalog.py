@@ -26,7 +26,7 @@ class Catalog:
         self._changing = asyncio.Lock()
         for spec, number, blob_folder in shelf.read():
             version = self._served[spec.name] = Version(crew, spec, blob_folder, check_blobs=True)
-            version.number = number
+            version.serve_as(number, None)
 
     def __iter__(self) -> Iterator[Version]:
         return (version for _, version in sorted(self._served.items()))
@@ -89,7 +89,8 @@ class Catalog:
         await asyncio.to_thread(
             self._shelf.commit, Record(version.spec, number, version.blob_folder)
         )
-        version.number, self._served[version.name] = number, version
+        version.serve_as(number, old)
+        self._served[version.name] = version
         log.info("model published", extra={"model": version.name, "version": number})
         if old is not None:
             self._retire(old)

@@ -10,6 +10,7 @@ from farcall_protos.v1.models_pb2 import ModelSpec, ModelStatus
 from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
 from farcall_server.models.supervisor import ModelSupervisor
+from farcall_server.monitoring.journal import Tally
 from farcall_server.workers.crew import Crew
 from farcall_server.workers.supervisor import refusal
 from farcall_vm.errors import Error, Unavailable
@@ -30,7 +31,7 @@ class Version:
         self.blob_folder = blob_folder
         self.loaded: Loaded | None = None
         self.failure: Failure | None = None
-        self.calls = 0
+        self._calls = 0
         self.closed = False
         self._batching_refused = ""
         self._ids = itertools.count(1)
@@ -40,7 +41,13 @@ class Version:
         self._settled = asyncio.Event()
         setup = WorkerSetup(model=spec, blob_folder=str(blob_folder), check_blobs=check_blobs)
         self.supervisor = ModelSupervisor(crew, self._deliver, setup, self._replace_worker)
+        self.supervisor.tally, self.supervisor.owner = Tally(), {"model": spec.name}
         self._load()
+
+    def serve_as(self, number: int, predecessor: "Version | None") -> None:
+        self.supervisor.owner["version"] = self.number = number
+        if predecessor is not None:
+            self.supervisor.tally = predecessor.supervisor.tally
 
     async def described(self) -> Loaded:
         """Wait for the model to load, and raise whatever stops it."""
@@ -50,7 +57,7 @@ class Version:
         assert self.loaded is not None
         return self.loaded
 
-    def start(self, request: Request, receive: Callable[[Reply], None]) -> int:
+    def start(self, request: Request, receive: Callable[[Reply], None]) -> None:
         """Queue a request under a new id. `receive` must release the payloads that it gets."""
         if self.closed:
             raise Unavailable("the server has shut down")
@@ -58,10 +65,10 @@ class Version:
         job = self.supervisor.admit(request, request.ByteSize())
         self._receivers[request_id] = receive
         self.supervisor.dispatch(job)
-        return request_id
 
     def enter(self) -> None:
         self._users += 1
+        self._calls += 1
 
     def leave(self) -> None:
         self._users -= 1
@@ -85,7 +92,7 @@ class Version:
             loaded=self.loaded,
             failure=self.failure,
             batching_refused=self._batching_refused,
-            calls=self.calls,
+            calls=self._calls,
             queued_calls=self._users,
             memory=supervisor.measure_memory(),
             worker_pid=supervisor.worker.pid if supervisor.worker else 0,
@@ -121,6 +128,8 @@ class Version:
 
     def _deliver(self, answers: list[tuple[Reply, bytes]]) -> None:
         for reply, _ in answers:
+            if reply.batch_rows:
+                self.supervisor.tally.batch_rows.observe(reply.batch_rows)
             if reply.batching_refused:
                 self._batching_refused = reply.batching_refused
                 self._log_error("batching stopped", reply.batching_refused)
@@ -133,4 +142,4 @@ class Version:
                 receive(reply)
 
     def _log_error(self, event: str, reason: str) -> None:
-        log.error(event, extra={"model": self.name, "version": self.number, "reason": reason})
+        log.error(event, extra={**self.supervisor.owner, "reason": reason})

@@ -32,7 +32,10 @@ HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
 
 
 def service_handler(
-    service: ServiceDescriptor, implementation: object, unparsed: Collection[str] = ()
+    service: ServiceDescriptor,
+    implementation: object,
+    unparsed: Collection[str] = (),
+    name: str = "",
 ) -> grpc.GenericRpcHandler:
     """Methods have their names from the .proto. The `unparsed` ones read and write bytes."""
     handlers = {}
@@ -45,7 +48,7 @@ def service_handler(
             _with_status(getattr(implementation, method.name)),
             *(() if method.name in unparsed else codecs),
         )
-    return grpc.method_handlers_generic_handler(service.full_name, handlers)
+    return grpc.method_handlers_generic_handler(name or service.full_name, handlers)
 
 
 def _with_status(method: Method) -> Method:

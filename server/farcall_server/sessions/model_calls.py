@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterable
-from functools import partial
 
 from farcall_protos.v1.session_pb2 import Credit, Reply, Request, ServerFrame
 from farcall_server.models.calls import ModelCall, copy_bytes
@@ -28,6 +27,7 @@ class ModelCalls:
         self._models = models
         self._requests = own.requests
         self._replies = own.replies
+        self._recorder = own.backlog.recorder
         self._outbox = outbox
         self._deliver = deliver
         self._max_memory = crew.settings.max_session_memory
@@ -43,17 +43,16 @@ class ModelCalls:
 
     def dispatch(self, job: Job) -> None:
         request = job.request
-        try:
-            if job.stopped is not None:
-                raise job.stopped[0]
-            version = self._models.find(request.call.model)
-        except Error as error:
-            return self._deliver([self.withdraw(job, error)])
         payload = None
         if request.HasField("payload"):
             payload = self._requests.view(request.payload.offset, request.payload.size)
-        call = ModelCall(version, request, payload)
-        self._running[request.id] = call, asyncio.create_task(self._run(request.id, call))
+        try:
+            call = ModelCall(self._models, request, self._recorder)
+        except Error as error:
+            return self._deliver([self.withdraw(job, error)])
+        if job.stopped is not None:
+            call.cancel(job.stopped[0])
+        self._running[request.id] = call, asyncio.create_task(self._run(request.id, call, payload))
 
     def withdraw(self, job: Job, reason: Error) -> tuple[Reply, bytes]:
         self._backlog.remove(job.request.id)
@@ -79,9 +78,9 @@ class ModelCalls:
             call.cancel(Cancelled("the session has ended"))
         self._backlog.clear()
 
-    async def _run(self, request_id: int, call: ModelCall) -> None:
+    async def _run(self, request_id: int, call: ModelCall, payload: memoryview | None) -> None:
         try:
-            await call.run(partial(self._relay, request_id))
+            await call.run(payload, self._relay)
         except Exception as error:
             if not self._closed:
                 self._backlog.remove(request_id)
@@ -89,13 +88,12 @@ class ModelCalls:
         finally:
             del self._running[request_id]
 
-    async def _relay(self, request_id: int, reply: Reply, payload: memoryview | None) -> None:
+    async def _relay(self, reply: Reply, payload: memoryview | None) -> None:
         self._check_outbox()
         if payload is not None:
             reply.payload.offset = await self._copy_in(payload)
-        reply.id = request_id
         if not reply.more:
-            self._backlog.remove(request_id)
+            self._backlog.remove(reply.id)
         self._deliver([(reply, ServerFrame(replies=[reply]).SerializeToString())])
 
     async def _copy_in(self, payload: memoryview) -> int:

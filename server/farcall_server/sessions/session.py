@@ -68,6 +68,8 @@ class Session:
         self.id = secrets.token_urlsafe(24)
         self.number = number
         self.supervisor = Supervisor(crew, self._deliver, restore)
+        self.supervisor.owner = {"session": number}
+        self._recorder = self.supervisor.backlog.recorder = crew.journal.recorder(f"s{number}")
         self.outbox = Outbox(self._release)
         self._model_calls = ModelCalls(crew, models, self.supervisor, self.outbox, self._deliver)
         self.last_id = 0
@@ -230,7 +232,10 @@ class Session:
         except Error as error:
             if self.outbox.size > 2 * MAX_FRAME_SIZE:
                 raise ResourceExhausted("the client does not acknowledge its replies") from None
-            self._deliver([refusal(request.id, error)])
+            answer = refusal(request.id, error)
+            if self._recorder is not None:
+                self._recorder.record(request, answer[0], time.monotonic_ns())
+            self._deliver([answer])
             return None
 
     def _take_credits(self, frame: ClientFrame) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from farcall_protos.v1.session_pb2 import Load, Reply, Request
+from farcall_server.monitoring.journal import Recorder
 from farcall_server.workers.crew import Crew
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
 from farcall_vm.wire.arena import Allocator
@@ -28,6 +29,7 @@ class Backlog:
         self.jobs: dict[int, Job] = {}
         self.loads: dict[int, Load] = {}
         self.queued_bytes = 0
+        self.recorder: Recorder | None = None
         self._crew = crew
         self._space = space
         self._releases = 0
@@ -76,6 +78,8 @@ class Backlog:
 
     def finish(self, reply: Reply) -> Job:
         job = self.remove(reply.id)
+        if self.recorder is not None:
+            self.recorder.record(job.request, reply, job.arrived_ns)
         if job.request.HasField("load"):
             if reply.HasField("failure"):
                 self.drop_load(job.request.load.machine)

@@ -14,6 +14,7 @@ from farcall_vm.wire.frames import MAX_FRAME_SIZE
 class Caller:
     def __init__(self, crew: Crew) -> None:
         self.supervisor = Supervisor(crew, self._deliver)
+        self.supervisor.backlog.recorder = crew.journal.unary_recorder()
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
 
@@ -52,13 +53,17 @@ class Caller:
             answer.set_exception(error)
 
 
-def inline_payload(reply: Reply, payload: memoryview) -> None:
-    """Move the reply's large tensors inside it."""
-    if len(payload) > MAX_FRAME_SIZE:
+def check_message_size(size: int) -> None:
+    if size > MAX_FRAME_SIZE:
         raise ResourceExhausted(
-            f"a result of {len(payload):,} bytes passes the limit of {MAX_FRAME_SIZE:,} "
+            f"a result of {size:,} bytes passes the limit of {MAX_FRAME_SIZE:,} "
             "for one message; use a session"
         )
+
+
+def inline_payload(reply: Reply, payload: memoryview) -> None:
+    """Move the reply's large tensors inside it."""
+    check_message_size(len(payload))
     for value in reply.values.table:
         if value.tensor.HasField("payload"):
             extent = value.tensor.payload

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from farcall_protos.v1.session_pb2 import ServerDescription
+from farcall_server.monitoring.journal import Journal
 from farcall_server.settings import Settings
 from farcall_server.store import Store
 from farcall_server.workers.board import Board
@@ -29,6 +30,7 @@ class Crew:
         self.store = store
         self.spawner = spawner
         self.supervisors: set[Supervisor] = set()
+        self.journal = Journal(counting=settings.metrics_port is not None)
         self.queued_bytes = 0
         self.draining = False
         slots = settings.max_sessions + settings.max_models + _SPARE_SLOTS
@@ -60,6 +62,7 @@ class Crew:
         for supervisor in list(self.supervisors):
             supervisor.close()
         self.spawner.close()
+        self.journal.flush()
         os.close(self.board_descriptor)
 
     async def _watch(self) -> None:

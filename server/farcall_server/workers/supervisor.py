@@ -47,6 +47,8 @@ class Supervisor:
     def __init__(self, crew: Crew, deliver: Deliver, restore: Iterable[Load] = ()) -> None:
         self.worker: WorkerProcess | None = None
         self.memory = 0  # as last measured
+        self.tally = crew.journal.tally
+        self.owner: dict[str, object] = {}  # for the log
         self._crew = crew
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
@@ -238,7 +240,8 @@ class Supervisor:
         if worker is not self.worker:
             return
         self.worker = None
-        log.warning("worker died", extra={"pid": worker.pid, "reason": str(reason)})
+        log.warning("worker died", extra={**self.owner, "pid": worker.pid, "reason": str(reason)})
+        self.tally.worker_restarts += 1
         self._lost.append(WorkerSetup.LostWorker(generation=worker.generation, reason=str(reason)))
         # If it never came up, the next one may not either, so nothing is retried.
         came_up = worker.gauges[Gauge.READY]

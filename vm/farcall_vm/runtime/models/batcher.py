@@ -69,7 +69,9 @@ class Batcher:
             for device in self._machine.devices:
                 if device.holds(value):
                     return outputs.append(device.to_host(value))
-            raise self._refusal(f"it returns a {type(value).__name__}, which has no rows")
+            raise self._refusal(
+                f"it returns a value of type {type(value).__name__}, which has no rows"
+            )
 
         result = self._machine.invoke("", args, None, context)
         _map_leaves(result, collect)

@@ -8,7 +8,7 @@ import numpy as np
 from farcall_vm.bytecode.signature import ValueSpec
 from farcall_vm.context import CallContext
 from farcall_vm.dtypes import STRING
-from farcall_vm.errors import Error, Timeout
+from farcall_vm.errors import Error, InvalidArgument, Timeout
 from farcall_vm.runtime.models.batcher import Batcher, CannotBatch
 from farcall_vm.runtime.models.joining import Joiner, Part, may_have_rows
 
@@ -20,7 +20,7 @@ _FREE_SIZE = 5
 
 
 def spot_check(batcher: Batcher, context: CallContext) -> None:
-    """Raises `CannotBatch`. A function that rejects made-up inputs is judged on its first batch."""
+    """Raises if they are not. One that rejects made-up inputs is judged on its first batch."""
     _check_signature(batcher.joiner)
     trial = CallContext()
     timer = threading.Timer(_PATIENCE, trial.stop, [Timeout()])
@@ -29,6 +29,11 @@ def spot_check(batcher: Batcher, context: CallContext) -> None:
     try:
         for padded in (False, True) if batcher.joiner.pads else (False,):
             _try_batch(batcher, trial, padded=padded)
+    except CannotBatch as refusal:
+        if any(spec.shape is None and not spec.has_default for spec in batcher.joiner.inputs):
+            hint = "its inputs were guessed to be matrices, so declare them if they are not"
+            raise InvalidArgument(f"{refusal}; {hint}") from None
+        raise
     finally:
         timer.cancel()
         context.interrupt = None
@@ -59,8 +64,6 @@ def _try_batch(batcher: Batcher, context: CallContext, *, padded: bool) -> None:
                 return
             batcher.check_rows(batcher.invoke(part.args, context)[1], rows)
         except CannotBatch:
-            if any(spec.shape is None and not spec.has_default for spec in joiner.inputs):
-                return  # The guess at its inputs may be what is wrong.
             raise
         except Error:
             return

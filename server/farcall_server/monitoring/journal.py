@@ -1,0 +1,128 @@
+"""Counts and logs finished calls. This is on every call's way, so it does as little as it can."""
+
+import asyncio
+import itertools
+import logging
+import sys
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from farcall_protos.v1.session_pb2 import Failure, Reply, Request
+from farcall_server.monitoring.logs import event_line
+
+log = logging.getLogger(__name__)
+
+SECONDS = tuple(float(f"{digits}e{power}") for power in range(-4, 2) for digits in (1, 2.5, 5))
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_WRITE_DELAY = 0.02
+_LONGEST_TEXT = 200
+
+
+class Histogram:
+    """prometheus-client's own takes locks, and several times as long."""
+
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+class Tally:
+    """Of one model across its versions, or of all that is not a model's."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.errors: Counter[str] = Counter()
+        self.latency = Histogram(SECONDS)
+        self.queue_time = Histogram(SECONDS)
+        self.batch_rows = Histogram(ROWS)
+        self.worker_restarts = 0
+
+
+class Journal:
+    def __init__(self, *, counting: bool) -> None:
+        self.tally = Tally()
+        self.counting = counting
+        self.logs_failures = log.isEnabledFor(logging.INFO)
+        self.logs_all = log.isEnabledFor(logging.DEBUG)
+        self._unary_numbers = itertools.count(1)
+        self._lines: list[str] = []
+
+    def recorder(self, caller: str, **fields: object) -> "Recorder | None":
+        """None if nothing is counted or logged. A call's id is `caller` and its request's id."""
+        return Recorder(self, caller, fields) if self.counting or self.logs_failures else None
+
+    def unary_recorder(self, request_id: str = "") -> "Recorder | None":
+        fields = {"request_id": request_id[:_LONGEST_TEXT]} if request_id else {}
+        return self.recorder(f"u{next(self._unary_numbers)}", **fields)
+
+    def write(self, level: str, event: str, fields: dict[str, object]) -> None:
+        if not self._lines:
+            asyncio.get_running_loop().call_later(_WRITE_DELAY, self.flush)
+        self._lines.append(event_line(time.time(), level, event, fields))
+
+    def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        with suppress(OSError, ValueError):  # Nobody reads the log any more.
+            sys.stderr.write("\n".join([*lines, ""]))
+
+
+class Recorder:
+    """For one session, or one unary call."""
+
+    def __init__(self, journal: Journal, caller: str, fields: dict[str, object]) -> None:
+        self._journal = journal
+        self._caller = caller
+        self._fields = fields
+        self._wants_all = journal.counting or journal.logs_all
+
+    def record(
+        self,
+        request: Request,
+        reply: Reply,
+        arrived_ns: int,
+        tally: Tally | None = None,
+        version: int = 0,
+    ) -> None:
+        """`reply` is the last one. A request that is no call is only logged, if it fails."""
+        failed = reply.HasField("failure")
+        if not (failed or (self._wants_all and request.HasField("call"))):
+            return
+        journal, seconds = self._journal, (time.monotonic_ns() - arrived_ns) / 1e9
+        if journal.counting and (not failed or request.HasField("call")):
+            tally = tally or journal.tally
+            tally.calls += 1
+            if failed:
+                tally.errors[error_name(reply.failure.kind)] += 1
+            elif not request.call.HasField("mode"):  # A stream lasts as long as its reader likes.
+                tally.latency.observe(seconds)
+                tally.queue_time.observe(max(seconds - reply.busy_ns / 1e9, 0))
+        if journal.logs_all or (failed and journal.logs_failures):
+            self._log(request, reply, seconds, version)
+
+    def _log(self, request: Request, reply: Reply, seconds: float, version: int) -> None:
+        call, event = request.call, request.WhichOneof("operation") or "request"
+        fields: dict[str, Any] = {"call": f"{self._caller}.{reply.id}", **self._fields}
+        if call.HasField("model"):
+            fields["model"], fields["version"] = call.model.name[:_LONGEST_TEXT], version or None
+        if function := call.function:
+            fields["function"] = function[:_LONGEST_TEXT]
+        fields["microseconds"] = int(seconds * 1e6)
+        if not reply.HasField("failure"):
+            return self._journal.write("debug", "call finished", fields)
+        fields["error"], fields["reason"] = error_name(reply.failure.kind), reply.failure.message
+        self._journal.write("info", f"{event} failed", fields)
+
+
+def error_name(kind: Failure.Kind.ValueType) -> str:
+    return Failure.Kind.Name(kind).lower()

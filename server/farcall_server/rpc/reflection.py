@@ -1,0 +1,30 @@
+"""Reflection, so that tools such as grpcurl need no .proto files."""
+
+import grpc
+from google.protobuf import text_format
+from google.protobuf.descriptor import FileDescriptor
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from farcall_protos.v1 import kserve_pb2, service_pb2
+from farcall_server.kserve.service import PUBLIC_PACKAGE
+
+
+def enable_reflection(server: grpc.aio.Server) -> None:
+    """A pool of its own holds the KServe service under the name that it has on the wire."""
+    pool, services = DescriptorPool(), []
+
+    def add(file: FileDescriptor) -> None:
+        for dependency in file.dependencies:
+            add(dependency)
+        text = str(FileDescriptorProto.FromString(file.serialized_pb))
+        text = text.replace(kserve_pb2.DESCRIPTOR.package, PUBLIC_PACKAGE)
+        pool.Add(text_format.Parse(text, FileDescriptorProto()))
+
+    for module in (service_pb2, kserve_pb2, health_pb2, reflection_pb2):
+        add(module.DESCRIPTOR)
+        added = pool.FindFileByName(module.DESCRIPTOR.name)
+        services += [service.full_name for service in added.services_by_name.values()]
+    reflection.enable_server_reflection(services, server, pool)

@@ -1,0 +1,135 @@
+"""Metrics, logs and the commands for published models."""
+
+import json
+import os
+import signal
+import socket
+import urllib.request
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import farcall
+from tests.support.commands import fails, succeeds
+from tests.support.served import add, adding, remove_models, with_batch_size
+from tests.support.servers import Server, wait_until
+
+X = np.zeros((1, 2), np.float32)
+fail = farcall.packed("test.fail")
+
+
+@pytest.fixture(scope="module")
+def watched():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with Server(metrics_port=port, log_level="debug") as server:
+        server.metrics_url = f"http://127.0.0.1:{port}/metrics"
+        yield server
+
+
+@pytest.fixture
+def owner(watched):
+    with watched.connect() as session:
+        yield session
+        remove_models(session)
+
+
+def scrape(server):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(server.metrics_url, timeout=10) as response:
+        families = list(text_string_to_metric_families(response.read().decode()))
+    return {
+        (
+            sample.name.removeprefix("farcall_"),
+            *(v for _, v in sorted(sample.labels.items())),
+        ): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def test_a_models_metrics_span_its_versions_and_end_with_it(watched, owner):
+    for _ in range(2):
+        owner.publish("m", with_batch_size, max_batch=3, max_delay=60)
+        first = owner.model("m").submit(X)
+        wait_until(lambda: scrape(watched)["queued_calls", "m"] == 1)
+        owner.model("m")(X.repeat(2, 0)), first.result()
+    with pytest.raises(farcall.InvalidArgument):
+        owner.model("m")("text")
+    os.kill(watched.status().models[0].worker_pid, signal.SIGKILL)
+    wait_until(lambda: scrape(watched)["worker_restarts_total", "m"] == 1)
+
+    found = scrape(watched)
+    assert (found["calls_total", "m"], found["errors_total", "invalid_argument", "m"]) == (5, 1)
+    assert (found["batch_rows_count", "m"], found["batch_rows_sum", "m"]) == (2, 6)
+    assert (found["batch_rows_bucket", "2.0", "m"], found["batch_rows_bucket", "4.0", "m"]) == (
+        0,
+        2,
+    )
+    assert found["call_seconds_count", "m"] == found["queue_seconds_count", "m"] == 4
+    assert 0 < found["queue_seconds_sum", "m"] < found["call_seconds_sum", "m"]
+    assert (found["model_version", "m"], found["sessions",]) == (2, 1)
+    wait_until(lambda: scrape(watched)["memory_bytes", "m"] > 0)
+    owner.remove_model("m")
+    assert not [key for key in scrape(watched) if "m" in key]
+
+
+def test_sessions_calls_are_counted_and_add_no_series(watched, owner):
+    before, vm = scrape(watched), owner.load(add)
+    for number in range(5):
+        vm(X, number)
+        with pytest.raises(farcall.NotFound):
+            owner.model(f"absent{number}")[f"f{number}"](X)
+    after = scrape(watched)
+    assert after.keys() == before.keys()
+    keys = [("calls_total", ""), ("errors_total", "not_found", ""), ("call_seconds_count", "")]
+    assert [after[key] - before[key] for key in keys] == [10, 5, 5]
+
+
+def test_a_clients_text_stays_text_in_the_log(watched, owner, capsys):
+    text, log = '"}\n{"event": "forged"}\r\x1b[2J%s\u2028é', ""
+    owner.publish("m", farcall.script(lambda text: fail(text)))
+    owner.load(add)(X, 1)
+    for function in (owner.model("m"), owner.model("m")[text]):
+        with pytest.raises(farcall.Error):
+            function(text)
+
+    def failures():
+        nonlocal log
+        log += capsys.readouterr().err
+        return log.count("call failed") == 2 and log.endswith("\n")
+
+    wait_until(failures)
+    assert all(line.isascii() and line.isprintable() for line in log.splitlines())
+    events = [json.loads(line) for line in log.splitlines()]
+    finished, raised, misnamed = [event for event in events if "call" in event][-3:]
+    assert "forged" not in [event["event"] for event in events]
+    assert (finished["event"], finished["level"]) == ("call finished", "debug")
+    assert (raised["model"], raised["version"], raised["error"]) == ("m", 1, "execution_error")
+    assert text in raised["reason"] and misnamed["function"] == text
+    ids = {event["call"] for event in (finished, raised, misnamed)}
+    assert len(ids) == 3 and all(
+        i.startswith(f"s{watched.status().sessions[0].number}.") for i in ids
+    )
+
+
+def test_the_publish_and_status_commands(server, tmp_path):
+    adding(1).save(file := tmp_path / "model.fcx")
+    owner, server = server.connect(), f"--server={server.address}"
+    remove_models(owner)
+    line = succeeds("publish", "plus", file, server, "--max-batch=8", "--pad", "x=1, 0")
+    assert line == "Published plus, version 1, on llvm\n"
+    assert owner.model("plus")(X)[0, 0] == 1
+    lines = succeeds("status", server).splitlines()
+    assert any(line.split()[:6] == ["plus", "1", "ready", "8", "1", "0"] for line in lines)
+    (model,) = json.loads(succeeds("status", server, "--json"))["models"]
+    assert model["spec"]["batching"]["pad"] == [
+        {"input": "x", "axis": 1, "value": {"integer": "0"}}
+    ]
+
+    assert "INPUT=AXIS,VALUE" in fails("publish", "plus", file, server, "--pad=x")
+    assert "either a FILE" in fails("publish", "plus", server)
+    assert succeeds("publish", "plus", "--remove", server) == "Removed plus\n"
+    assert "no model 'plus'" in fails("publish", "plus", "--remove", server)
+    owner.close()
