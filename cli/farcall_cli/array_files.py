@@ -1,5 +1,6 @@
 """numpy's .npy and .npz files, without pickle."""
 
+import io
 import tokenize
 import zipfile
 import zlib
@@ -34,7 +35,7 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
     with file_errors("read", path), path.open("rb") as file, _damage_reported(path):
         if not file.peek().startswith((np.lib.format.MAGIC_PREFIX, _ZIP_MAGIC)):
             raise ValueError("it is not an .npy or .npz file" if file.peek() else "it is empty")
-        loaded = np.load(file, allow_pickle=False)
+        loaded = np.load(file if file.seekable() else io.BytesIO(file.read()), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
         arrays = dict(loaded)

@@ -48,11 +48,11 @@ def bench(
             min_repeat_ms=min_repeat_ms,
             cooldown_interval_ms=cooldown_interval_ms,
         )(*job.arguments)
-        machines = [job.machine]
+        jobs = [job]
         for _ in range(concurrency - 1):
             session = stack.enter_context(workload.placement.join(job.session))
-            machines.append(workload.load(session, job.executable))
-        calls = [_caller(job, machine) for machine in machines]
+            jobs.append(workload.load(session, job.executable, job.name, job.inputs))
+        calls = list(map(_caller, jobs))
         _call_together(calls, min(seconds / 4, _LONGEST_WARM_UP))
         latencies, elapsed = _call_together(calls, seconds)
         percentiles = np.percentile(latencies, list(_PERCENTILES.values())).tolist()
@@ -71,8 +71,8 @@ def bench(
     print(json.dumps(report, indent=2) if as_json else _text(report, on_device))
 
 
-def _caller(job: Job, machine: farcall.Machine) -> Callable[[], object]:
-    function = machine[job.name]
+def _caller(job: Job) -> Callable[[], object]:
+    function = job.machine[job.name]
     if job.may_yield:
         return lambda: function.stream(*job.arguments).result()
     return partial(function, *job.arguments)

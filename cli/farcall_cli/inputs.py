@@ -47,6 +47,8 @@ class Inputs:
         self, info: VMFuncInfo, signature: Signature | None
     ) -> tuple[list[Any], list[ValueSpec]]:
         """A checked value for each parameter, and the types of those that are made up."""
+        if info.num_args < 0 and self.shape:  # Only the flags say how many there are.
+            info = replace(info, num_args=len(self.given or ()) + len(self.shape))
         specs = parameters(info, signature)
         values = self._read(info, specs)
         if info.num_args < 0:

@@ -43,11 +43,16 @@ def run(
             for at, value in enumerate(stream):
                 take(_leaves(f"yielded.{at}", value))
             take(_name_results(stream.result(), function.signature))
+        elif job.fills_arguments and function.signature is not None:
+            function(*job.arguments)
+            named = zip(function.signature.inputs, job.arguments, strict=True)
+            take((spec.name, x.numpy()) for spec, x in named if isinstance(x, farcall.RemoteTensor))
         else:
             take(_name_results(function(*job.arguments), function.signature))
     if output is not None:
         write_arrays(output, {name: _as_array(name, value) for name, value in saved})
-        for name, value in saved:
+        # Not after a pipe, which may be the very one that these lines would go down.
+        for name, value in saved if output.is_file() else ():
             print(_describe(name, value, with_values=False))
 
 

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
+import numpy as np
 import typer
 
 import farcall
@@ -85,11 +86,22 @@ class Job:
     executable: farcall.Executable
     machine: farcall.Machine
     name: str
-    arguments: list[Any]
+    inputs: list[Any]
+    arguments: list[Any]  # the inputs, or their handles if the function fills them
 
     @property
     def may_yield(self) -> bool:
         return "vm.yield" in self.executable.function_indexes
+
+    @property
+    def fills_arguments(self) -> bool:
+        """A TVM kernel writes its results into tensors that are among its arguments."""
+        kernel = self.executable.kernels.get(self.name)
+        if kernel is None or kernel.format != "tvm":
+            return False
+        from farcall_vm.engines.tvm.contents import read_contents
+
+        return not read_contents(kernel.code.data).is_relax
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,16 +127,22 @@ class Workload:
         info = executable.functions[executable.function_indexes[name]]
         arguments, made_up = self.inputs.arguments(info, executable.signatures.get(name))
         with self.placement.open(**private_flags) as session:
-            machine = self.load(session, executable)
+            job = self.load(session, executable, name, arguments)
             if made_up:
                 print("Random inputs:", *made_up, sep="\n  ", file=sys.stderr)
-            yield Job(session, executable, machine, name, arguments)
+            yield job
 
-    def load(self, session: farcall.Session, executable: farcall.Executable) -> farcall.Machine:
+    def load(
+        self, session: farcall.Session, executable: farcall.Executable, name: str, inputs: list[Any]
+    ) -> Job:
         place = self.placement
         # A private server has that one device, whatever the index in the request.
         target = None if place.server is None else place.target
         machine = session.load(
             executable, target, precision=place.precision, progress=sys.stderr.isatty()
         )
-        return machine.options(timeout=self.timeout)
+        job = Job(session, executable, machine.options(timeout=self.timeout), name, inputs, inputs)
+        if job.fills_arguments:
+            stored = [session.put(x, target) if isinstance(x, np.ndarray) else x for x in inputs]
+            return replace(job, arguments=stored)
+        return job

@@ -8,6 +8,7 @@ import farcall
 from tests.support.commands import fails, succeeds
 from tests.support.onnx_models import dense_layer, random_floats
 from tests.support.programs import FACTORIAL
+from tests.support.relay_files import relay_file
 
 WEIGHT = random_floats(64, 32)
 
@@ -43,6 +44,12 @@ def test_a_compiled_file_runs_without_its_source(model):
     x = random_floats(2, 64)
     result = farcall.load(model.with_suffix(".fcx"))(x)
     np.testing.assert_allclose(result, np.maximum(x @ WEIGHT, 0), atol=1e-4)
+
+
+def test_compile_binds_a_relay_files_primitives(tmp_path):
+    (tmp_path / "code.ro").write_bytes(relay_file())
+    succeeds("compile", tmp_path / "code.ro", "--kernel", "fused_add=add")
+    assert farcall.load(tmp_path / "code.fcx")(np.int32([1, 2])).tolist() == [11, 22]
 
 
 def test_compile_refuses_what_no_server_would_load(tmp_path):

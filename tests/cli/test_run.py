@@ -1,4 +1,5 @@
 import errno
+import io
 import os
 import socket
 import subprocess
@@ -107,6 +108,17 @@ def test_yielded_values_come_before_the_result(folder):
     assert list(saved("stream.fasm", "-i", "1", "-i", "2")) == ["yielded.0", "output"]
 
 
+def test_pipes_serve_for_files():
+    source, sink = os.pipe(), os.pipe()
+    with open(source[1], "wb") as pipe:
+        np.save(buffer := io.BytesIO(), np.int64(4))
+        pipe.write(buffer.getvalue())
+    assert not succeeds("run", FACTORIAL, "-i", f"/dev/fd/{source[0]}", "-o", f"/dev/fd/{sink[1]}")
+    assert np.load(io.BytesIO(os.read(sink[0], 4096)))["product"] == 24
+    for descriptor in (source[0], *sink):
+        os.close(descriptor)
+
+
 def test_one_result_can_be_an_npy_file():
     succeeds("run", FACTORIAL, "-i", "4", "-o", "y.npy")
     np.testing.assert_array_equal(np.load("y.npy"), np.int64(24), strict=True)
@@ -177,6 +189,11 @@ def test_a_mistake_gives_one_line(words, message, folder):
 def test_an_input_without_a_type_cannot_be_made_up():
     assert "--shape x=" in fails("run", FACTORIAL.with_stem("views"))
     assert saved(FACTORIAL.with_stem("views"), "--shape", "x=2")["output"].shape == (2, 2)
+
+
+def test_inputs_without_names_go_by_position():
+    words = ["-f", "multiply", "--shape", "0=2,1", "--shape", "1=3"]
+    assert saved(FACTORIAL, *words)["output"].shape == (2, 3)
 
 
 def test_an_unreachable_server_gives_one_line():

@@ -48,6 +48,31 @@ def test_losing_one_of_three_under_load_loses_no_call(pair, ending):
         assert [sleeper.result() for sleeper in sleepers] == [0.1] * 12
 
 
+@pytest.mark.slow
+def test_a_draining_replica_finishes_its_call_and_gets_no_more(pair):
+    with (
+        Server(drain_time=60) as leaving,
+        Relay(leaving.address) as relay,
+        farcall.replicas([relay.address, pair[0].address]) as replicas,
+    ):
+        vm = replicas.load(PROGRAM)
+        wait_until(lambda: len(workers_reached(vm)) == 2)
+        other = replicas.load(PROGRAM)
+        sleepers = [vm["test.sleep"].submit(3) for _ in range(2)]
+        wait_until(lambda: any(worker.queued_calls for worker in warm_workers(leaving)))
+        leaving.process.terminate()
+
+        def is_passed_over():
+            sent = relay.bytes["up"]
+            for _ in range(4):
+                other(np.zeros(1000, "float32"))
+            return relay.bytes["up"] - sent < 4000
+
+        wait_until(is_passed_over)
+        assert not any(sleeper.done() for sleeper in sleepers)
+        assert [sleeper.result() for sleeper in sleepers] == [3, 3]
+
+
 def test_a_call_cut_in_mid_transfer_is_sent_again(pair):
     x = random_floats(5_000_000 // 4)
     with Relay(pair[0].address, rate=20e6) as relay, farcall.replicas(relay.address) as replicas:
