@@ -72,3 +72,26 @@ def test_the_manuals_example_runs():
     (example,) = re.findall("```python\n(.*?)```", page, re.DOTALL)
     exec(example, names := {})
     assert names["copy"].tolist() == [0, 1, 2]
+
+
+APPEND_TO_DEFAULT = """
+packed op.bind
+packed op.append
+const nothing = ()
+function main(x)
+  LoadConst nothing, d0 -> r1
+  AllocClosure append, [r0] -> r2
+  Invoke op.bind, [r2, r1, r1, r1] -> r2
+  InvokeClosure r2, [] -> r2
+  Ret r2
+function append(x, state)
+  signature (x, state = ([0],))
+  GetField r1, 0 -> r1
+  Invoke op.append, [r1, r0] -> r0
+  Ret r1
+"""
+
+
+def test_a_default_carries_nothing_from_one_call_to_the_next(session):
+    vm = session.load(farcall.assemble(APPEND_TO_DEFAULT))
+    assert [vm(1), vm(2)] == [[0, 1], [0, 2]]

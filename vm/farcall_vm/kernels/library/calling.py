@@ -5,6 +5,7 @@ from typing import Any
 from farcall_vm.bytecode.signature import ValueSpec, after_captured, bind
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.kernels.declaring import LIBRARY, value_kernel
+from farcall_vm.kernels.library.control import map_arrays
 from farcall_vm.objects.values import Closure
 
 
@@ -35,7 +36,14 @@ def bind_closure(
             if name.startswith("*"):
                 args, keywords[name] = args[:position], tuple(args[position:])
         args = tuple(bind(info, signature, args, keywords))
+        if signature:
+            args = tuple(map(_own_if_default, signature.inputs, args))
     return Closure(function.machine, function.func_index, function.captured + args)
+
+
+def _own_if_default(spec: ValueSpec, value: Any) -> Any:
+    """A default belongs to the executable, so a call gets its own copy of the lists in it."""
+    return map_arrays(value, lambda array: array) if value is spec.default else value
 
 
 @value_kernel("op.sole", shares="any")
