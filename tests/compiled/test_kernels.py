@@ -168,3 +168,18 @@ def test_a_published_kernel_that_leaves_gaps_shows_no_earlier_call(session):
     session.publish("gaps", builder.build())
     np.testing.assert_array_equal(session.model("gaps")(X), X)
     assert not session.model("gaps")(-X).any()
+
+
+def test_a_kernel_cannot_fill_storage_that_an_earlier_call_left_in_a_closure(session):
+    builder = farcall.Builder()
+    add_one = builder.link(farcall.load(library(ADD_ONE)))
+    f = builder.function("main")
+    memory = storage(f, 256)
+    f.ret(f.adt([tensor(f, (64,), memory, 0, FLOAT32), f.closure("overwrite", [memory])]))
+    f = builder.function("overwrite", ["memory", "x"])
+    f.fill(add_one, [1], [tensor(f, (64,), 0, 0, FLOAT32)])
+    f.ret(1)
+    earlier, overwrite = session.load(builder.build())["main"].options(keep=[True, True])()
+    with pytest.raises(farcall.ExecutionError, match="read-only"):
+        overwrite(session.put(X))
+    assert not earlier.numpy().any()

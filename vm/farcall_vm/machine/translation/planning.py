@@ -74,9 +74,12 @@ class Plan:
         return isinstance(source, op.AllocTensor | op.AllocTensorReg)
 
     def is_new_tensor(self, pc: int, register: int) -> bool:
-        """Whether the register holds an allocated tensor that is not empty."""
+        """Whether the register holds a tensor that is not empty, in this call's own storage."""
         source = self.source(pc, register)
-        return isinstance(source, op.AllocTensor) and all(source.shape)
+        if not (isinstance(source, op.AllocTensor) and all(source.shape)):
+            return False
+        storage = self.source(self.flow.sources[pc, register], source.storage)
+        return isinstance(storage, op.AllocStorage)
 
     def direct_fill(self, instruction: op.Instruction) -> Any:
         """The bare function that an InvokePacked may call when its operands are plain tensors."""
