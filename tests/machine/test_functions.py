@@ -205,3 +205,11 @@ def test_no_text_of_an_executable_reaches_the_generated_source(monkeypatch):
     assert load(builder).invoke() == text
     assert len(sources) == 2
     assert not re.search(r"marker|['\"]", "".join(sources))
+
+
+def test_an_error_that_cannot_be_printed_still_names_its_place():
+    builder = Builder()
+    f = builder.function("main")
+    f.ret(f.call("op.getitem", [f.constant({1: 2}), f.constant(10**5000)]))
+    with pytest.raises(ExecutionError, match=r"instruction 2 .*: KeyError"):
+        load(builder).invoke()

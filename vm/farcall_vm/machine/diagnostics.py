@@ -99,7 +99,10 @@ class Diagnostics:
 
 
 def _classify(error: BaseException) -> tuple[type[errors.Error], str]:
-    text = _short(str(error), _MAX_CAUSE)
+    try:
+        text = _short(str(error), _MAX_CAUSE)
+    except (ValueError, RecursionError):  # It quotes a value too long or too deep to print.
+        text = ""
     if isinstance(error, errors.Error):
         # A plugin's own subclass may take other arguments.
         kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
