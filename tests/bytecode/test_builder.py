@@ -106,3 +106,27 @@ def test_a_mistake_is_named(mistake, words):
     with pytest.raises(InvalidArgument, match=words):
         mistake(builder, builder.function("main"))
         builder.build()
+
+
+def test_a_signature_in_text_names_checks_and_fills_in_the_parameters():
+    builder = Builder()
+    f = builder.function("scale", signature="(x: float32[n], k = 2) -> (y: float32[n])")
+    f.ret(f.call("multiply", f.params))
+    scale = builder.build()
+    assert scale([1, 2]).tolist() == [2, 4]
+    assert scale(k=3, x=[1]).dtype == np.float32
+    with pytest.raises(InvalidArgument, match=r"'x' must be float32\[n\]"):
+        scale(np.zeros(2))
+
+
+@pytest.mark.parametrize(
+    ("signature", "problem"),
+    [
+        ("(x: float33)", "column 5: .* is not a dtype"),
+        ("(x) junk", "expected the end of the signature"),
+        ("(y)", r"param_names is \('x',\), but the signature has \('y',\)"),
+    ],
+)
+def test_a_bad_signature_is_refused(signature, problem):
+    with pytest.raises(InvalidArgument, match=problem):
+        Builder().function("main", ["x"], signature)

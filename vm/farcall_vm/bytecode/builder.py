@@ -85,13 +85,27 @@ class Builder:
         self,
         name: int | str,
         param_names: Sequence[str] = (),
-        signature: Signature | None = None,
+        signature: Signature | str | None = None,
         param_device_indexes: Sequence[int] = (),
     ) -> FunctionBuilder:
-        """Start the body of a VM function, given its name or the index from `declare`."""
+        """Start the body of a VM function, given its name or the index from `declare`.
+
+        `signature` is written as in .fasm, such as "(x: float32[n], k = 1)". It names the
+        parameters if `param_names` is left out.
+        """
         if isinstance(param_names, str):
             raise InvalidArgument(f"param_names is a list of names, such as [{param_names!r}]")
-        index, names = self.resolve(name), tuple(param_names)
+        names = tuple(param_names)
+        if isinstance(signature, str):
+            # The formats are built on this package.
+            from farcall_vm.formats.fasm.signatures import parse_signature
+
+            signature = parse_signature(signature)
+            described = tuple(spec.name for spec in signature.inputs)
+            if names and names != described:
+                raise InvalidArgument(f"param_names is {names}, but the signature has {described}")
+            names = described
+        index = self.resolve(name)
         info = VMFuncInfo(FuncKind.VM_FUNC, "", num_args=len(names), param_names=names)
         entry = self._define(index, info)
         entry.signature, entry.param_device_indexes = signature, tuple(param_device_indexes)

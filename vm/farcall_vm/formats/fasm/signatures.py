@@ -3,10 +3,22 @@
 from farcall_vm.bytecode.constants import decode_one, encode_one
 from farcall_vm.bytecode.signature import NO_DEFAULT, Dimension, Signature, ValueKind, ValueSpec
 from farcall_vm.dtypes import dtype_name
+from farcall_vm.errors import InvalidArgument, InvalidExecutable
 from farcall_vm.formats.fasm.literals import ValueReader, ValueWriter, read_dtype
 from farcall_vm.formats.fasm.tokens import Tokens, quote_name
 
 _OTHER_KINDS: tuple[ValueKind, ...] = ("any", "sequence", "map")
+
+
+def parse_signature(text: str) -> Signature:
+    try:
+        tokens = Tokens(text.strip())
+        signature = read_signature(tokens, ValueReader(tokens))
+        if tokens.next.kind != "end":
+            raise tokens.unexpected("the end of the signature")
+    except InvalidExecutable as error:
+        raise InvalidArgument(f"in the signature, {error}") from None
+    return signature
 
 
 def read_signature(tokens: Tokens, values: ValueReader) -> Signature:
