@@ -12,7 +12,7 @@ def native_server():
         yield running
 
 
-@pytest.fixture(params=["local", "grpc", "shared memory"])
+@pytest.fixture(params=["local", pytest.param("grpc", marks=pytest.mark.slow), "shared memory"])
 def session(request):
     """Each kind of session, where native code may run."""
     if request.param == "local":

@@ -85,6 +85,8 @@ def test_time_evaluator_runs_the_kernel(session, kernels):
     assert len(timings.results) == 2
     assert timings.min > 0
     assert (out.numpy() == 2).all()
+    kernels.time_evaluator("scale_in_place", number=3, repeat=2)(out, 2)
+    assert (out.numpy() == 2 * 2**7).all()  # a warm-up, and six timed runs
 
 
 def test_a_tensor_on_the_device_crosses_without_a_copy():

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -66,6 +67,7 @@ def test_a_saved_library_runs(tmp_path, name):
     assert farcall.load(tmp_path / name)(np.float32([[0, 1]]))[0].tolist() == [[4, 5, 6]]
 
 
+@pytest.mark.slow
 def test_a_client_needs_no_tvm_and_never_maps_the_library(native_server):
     code = """if True:
         import sys
@@ -93,6 +95,15 @@ def test_native_code_needs_the_flag_and_does_not_start_without_it(remote, from_c
     assert not mark.exists()
     assert farcall.load(path)() is None
     assert mark.exists()
+
+
+def test_the_workers_template_has_tvm_but_one_thread_and_no_pytorch(native_server):
+    (template,) = psutil.Process(native_server.process.pid).children()
+    with native_server.connect():  # OpenBLAS ends its threads at the first fork.
+        assert template.num_threads() == 1
+    mapped = " ".join(region.path for region in template.memory_maps())
+    assert "libtvm_runtime" in mapped
+    assert "libtorch" not in mapped
 
 
 def test_another_architecture_is_imported_but_does_not_load(session, written):

@@ -67,6 +67,7 @@ def test_results_stay_on_the_device_and_outlive_later_calls(model):
     assert (first.numpy().tolist(), second.numpy().tolist()) == ([2], [4])
 
 
+@pytest.mark.slow
 def test_a_result_outlives_its_library():
     executable = farcall.load(library(MODEL))
     y, _ = executable(rows(3))
@@ -100,6 +101,8 @@ def test_bad_arguments_leave_the_function_usable(model):
 
 def test_time_evaluator(model):
     assert len(model.time_evaluator("main", number=2, repeat=3)(rows(4)).results) == 3
+    assert model.time_evaluator("pair_sum")((np.float32([1]),) * 2).min > 0
+    assert model.profile("ones", (3, 2)).compute > 0
 
 
 def test_a_script_calls_a_library(session):
@@ -135,6 +138,7 @@ def test_compiled_control_flow_runs():
     np.testing.assert_array_equal(farcall.load(path)(rows(2))[0], rows(2) @ WEIGHTS)
 
 
+@pytest.mark.slow
 def test_threads_share_a_library():
     executable = farcall.load(library(MODEL))
 

@@ -20,6 +20,7 @@ def measure(runner, *sources):
     return [future.result() for future in runner.run([runner_input(each) for each in sources])]
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_fail_alone(native_server):
     runner = farcall.meta_schedule_runner(
         native_server.address, timeout=2, number=1, repeat=2, min_repeat_ms=0
@@ -31,6 +32,7 @@ def test_a_crash_and_a_hang_fail_alone(native_server):
     assert [float(seconds) >= 0.02 for seconds in slept.run_secs] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_missing_flag_ends_the_search(server):
     import_tvm()
     with pytest.raises(Exception, match="--allow-native"):

@@ -28,8 +28,15 @@ def test_without_a_gpu_nothing_runs_on_the_cpu_instead():
     message = "no CUDA GPU can be used" if HAS_CUPY else "needs CuPy.*extra 'cuda'"
     with pytest.raises(farcall.Unavailable, match=message):
         farcall.local("cuda")
-    with pytest.raises(farcall.Error, match=message):
+
+
+@pytest.mark.slow
+def test_a_server_does_not_start_without_the_gpu_it_was_given(stand_in, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(farcall.Error, match="no CUDA GPU can be used"):
         farcall.launch(target="cuda")
+    with farcall.launch() as session:
+        assert [target.kind for target in session.targets] == ["llvm"]
 
 
 def test_the_drivers_reason_is_given(stand_in, monkeypatch):
@@ -38,6 +45,7 @@ def test_the_drivers_reason_is_given(stand_in, monkeypatch):
         farcall.local("cuda")
 
 
+@pytest.mark.slow
 def test_a_server_lists_each_gpu_and_its_workers_can_use_them(stand_in):
     """The stand-in fails in a process that was forked after it was first used."""
     with Server() as server, server.connect() as session:
@@ -54,6 +62,7 @@ def test_a_server_lists_each_gpu_and_its_workers_can_use_them(stand_in):
             session.put(1, "cuda:2")
 
 
+@pytest.mark.slow
 def test_listing_gpus_leaves_cuda_out_of_the_process(stand_in):
     code = "import farcall, sys; print(len(farcall.local('cuda').targets), 'cupy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2 False\n"

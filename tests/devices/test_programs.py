@@ -33,6 +33,7 @@ def test_a_tensor_goes_to_the_device_and_back(device_session, x):
     assert (found.dtype.name, found.shape, found.tolist()) == (x.dtype.name, x.shape, x.tolist())
 
 
+@pytest.mark.slow
 def test_a_large_tensor_travels_in_pieces(device_session):
     x = np.arange(20_000_000, dtype="int32")
     np.testing.assert_array_equal(device_session.put(x).numpy(), x)

@@ -49,6 +49,14 @@ class DirectKernel(Protocol):
 
 
 @runtime_checkable
+class RepeatableKernel(Protocol):
+    """A prepared kernel whose arguments cost more to convert than a short run takes."""
+
+    def repeater(self, args: Sequence[Any]) -> Callable[[], object]:
+        """Runs the kernel on arguments that a call has accepted. Its result means nothing."""
+
+
+@runtime_checkable
 class ProfiledKernel(Protocol):
     """A prepared kernel whose engine is slow to start and stop reporting its operators."""
 

@@ -2,7 +2,7 @@
 
 import contextvars
 import reprlib
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from farcall_vm.bytecode.verifier import verify
 from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
 from farcall_vm.devices.base import CPU
-from farcall_vm.engines.base import EngineOptions, PreparedKernel, profiling
+from farcall_vm.engines.base import EngineOptions, PreparedKernel, RepeatableKernel, profiling
 from farcall_vm.errors import InvalidArgument, InvalidExecutable, NotFound
 from farcall_vm.kernels.registry import find_packed, is_packed
 from farcall_vm.limits import DEFAULT_LIMITS, Limits
@@ -120,6 +120,13 @@ class VirtualMachine:
             context = CallContext()
         program = self._program if context.record is None else self._timed_program
         return self._run(program, *self._prepare(program, function, args, kwargs), context)
+
+    def repeater(self, name: str, args: Sequence[Any]) -> Callable[[], object]:
+        """The cheapest way to run a compiled kernel again, for timing it."""
+        prepared = self._prepared[self.executable.function_indexes[name]]
+        if isinstance(prepared, RepeatableKernel):
+            return prepared.repeater(args)
+        return lambda: self.invoke(name, args)
 
     def profiling(self) -> AbstractContextManager[None]:
         """A block for profiled calls. Their operators' spans are recorded when it ends."""

@@ -13,6 +13,7 @@ from farcall_vm.devices import Device
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
+from farcall_vm.machine.boundary import frozen, is_writable, rebuild
 from farcall_vm.objects.values import Closure
 from farcall_vm.runtime.nested import map_host_tensors
 from farcall_vm.runtime.workspace import Workspace
@@ -42,10 +43,14 @@ class Invocation:
         machine, function = self.machine, self._function
         args, kwargs = self._placed_arguments()
         yields = sum(1 for _ in machine.start(function, args, kwargs, self.context))
-        kernel = machine.executable.kernels.get(function) if isinstance(function, str) else None
+        kernel_name = function if isinstance(function, str) else ""
+        kernel = machine.executable.kernels.get(kernel_name)
         if kernel is not None and kernel.format == "tvm":
             # Its engine copies read-only arguments to catch writes. The warm-up made none.
-            args = map_host_tensors(args, partial(_writable, machine.device))
+            args = rebuild(args, partial(_writable, machine.device))
+            if self.context.record is None:
+                self.synchronize()
+                return machine.repeater(kernel_name, args)
         self.synchronize()
         call = function, args, kwargs, self.context
         return (lambda: _finish(machine.start(*call))) if yields else partial(machine.invoke, *call)
@@ -73,11 +78,11 @@ def _settle(device: Device, array: Array) -> Array:
     """A tensor inside a request may be unaligned, and an engine would copy it on every run."""
     if array.flags.writeable:  # A remote tensor, which a kernel may fill.
         return device.to_device(array)
-    return device.read_only(device.copy_in(array))
+    return frozen(device.copy_in(array))
 
 
 def _writable(device: Device, array: Array) -> Array:
-    return array if array.flags.writeable else device.copy_in(array)
+    return array if is_writable(array) else device.copy_in(array)
 
 
 def _finish(stream: Generator[Any, None, Any]) -> Any:

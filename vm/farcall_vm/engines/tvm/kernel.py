@@ -1,13 +1,14 @@
 """Calling one function of a TVM library."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tvm_ffi
 
 from farcall_vm.context import CallContext
+from farcall_vm.devices.access import on_host
 from farcall_vm.devices.base import Device
 from farcall_vm.dtypes import Array, dtype_name
 from farcall_vm.engines.tvm.library import Library
@@ -49,6 +50,21 @@ class _Function:
         device = self._device
         is_here = isinstance(array, np.ndarray) if device.xp is np else device.holds(array)
         return wrap(array) if is_here else None
+
+    def repeater(self, args: Sequence[Any]) -> Callable[[], object]:
+        converted = [self._to_tvm(value, []) for value in self._normalised(args)]
+        # Left to TVM, a list would be converted in every run.
+        values = [tvm_ffi.convert(v) if isinstance(v, list) else v for v in converted]
+        function, lock = self.function, self._library.lock
+
+        def run() -> None:
+            try:
+                with lock:
+                    function(*values)
+            except Exception as error:
+                raise _failure(error) from None
+
+        return run
 
     def _normalised(self, args: Sequence[Any]) -> list[Any]:
         values = list(args)
@@ -135,6 +151,8 @@ class KernelFunction(_Function):
         return None if result is None else self._from_tvm(result, lent)
 
     def _write_back(self, position: int, original: Array, copy: Array) -> None:
+        if not (isinstance(original, np.ndarray) or self._device.holds(original)):
+            original = frozen(on_host(original))  # It lies on another GPU.
         if isinstance(original, np.ndarray):
             copy = self._device.to_host(copy)
         if is_writable(original):
