@@ -30,6 +30,7 @@ def test_any_producer_is_read_in_place():
 
 
 @pytest.mark.parametrize("name", ["float32", "float16", "bfloat16", "float8_e4m3fn", "bool"])
+@pytest.mark.slow
 def test_torch_tensors_keep_their_type_in_any_layout(torch, name):
     tensor = torch.tensor(VALUES, requires_grad=True).to(getattr(torch, name))
     expected = VALUES.astype(getattr(ml_dtypes, name, name))
@@ -41,10 +42,12 @@ def test_torch_tensors_keep_their_type_in_any_layout(torch, name):
         np.testing.assert_array_equal(from_dlpack(ours), theirs, strict=True)
 
 
+@pytest.mark.slow
 def test_a_lazy_conjugate_is_resolved(torch):
     assert from_dlpack(torch.tensor([1 + 2j]).conj()).tolist() == [1 - 2j]
 
 
+@pytest.mark.slow
 def test_tensors_without_dense_values_are_refused(torch):
     for tensor, cause in [
         (torch.eye(2).to_sparse(), "Sparse"),

@@ -68,6 +68,7 @@ def test_sequences_may_be_empty_or_ragged(session):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_torch_tensors_are_arguments(session, dtype):
     torch = pytest.importorskip("torch")
     element = "float" if dtype == "float32" else dtype
