@@ -1,6 +1,9 @@
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pytest
@@ -114,6 +117,21 @@ def test_idle_workers_end_or_make_room_and_limits_hold():
         before = workers_reached(first)
         wait_until(lambda: not warm_workers(server))
         assert len(before | workers_reached(first)) == 2
+
+
+@pytest.mark.slow
+def test_stateless_calls_are_in_the_metrics():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with Server(metrics_port=port) as server, farcall.replicas(server.address) as replicas:
+        vm = replicas.load(PROGRAM)
+        workers_reached(vm, 3)
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/metrics")
+            lines = connection.getresponse().read().decode().splitlines()
+    samples = dict(line.rsplit(" ", 1) for line in lines)
+    assert float(samples['farcall_calls_total{model=""}']) == 3
+    assert float(samples['farcall_memory_bytes{model=""}']) > 0
 
 
 @pytest.mark.slow

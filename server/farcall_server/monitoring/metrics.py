@@ -19,6 +19,7 @@ from farcall_protos.v1.session_pb2 import Failure
 from farcall_server.models.catalog import Catalog
 from farcall_server.monitoring.journal import Histogram, error_name
 from farcall_server.sessions.table import SessionTable
+from farcall_server.workers.supervisor import Supervisor
 from farcall_vm.errors import Unavailable
 
 _SCRAPE_WAIT = 10.0
@@ -82,7 +83,8 @@ class _ServerCollector(Collector):
         yield _histograms("farcall_batch_rows", "Rows in each batch.", batch_rows)
 
     def _levels(self) -> Iterator[Metric]:
-        own = [session.supervisor for session in self._sessions]
+        # Those of sessions, and those that are kept for stateless calls.
+        own = [each for each in self._models.crew.supervisors if type(each) is Supervisor]
         groups = {"": own} | {version.name: [version.supervisor] for version in self._models}
         memory = GaugeMetricFamily("farcall_memory_bytes", "Of workers.", labels=["model"])
         queued = GaugeMetricFamily("farcall_queued_calls", "Waiting or running.", labels=["model"])
@@ -93,7 +95,7 @@ class _ServerCollector(Collector):
         for version in self._models:
             versions.add_metric([version.name], version.number)
         yield from (memory, queued, versions)
-        yield GaugeMetricFamily("farcall_sessions", "Open sessions.", len(own))
+        yield GaugeMetricFamily("farcall_sessions", "Open sessions.", len(list(self._sessions)))
         yield GaugeMetricFamily("farcall_store_bytes", "Uploads.", self._models.crew.store.size)
 
 

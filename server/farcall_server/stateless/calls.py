@@ -75,7 +75,8 @@ class StatelessCall:
                     await copy_bytes(copy := memoryview(bytearray(len(result))), result)
                 answers.append((reply, copy))
 
-            await ModelCall(self._models.find(request.call.model), request, payload).run(take)
+            recorder = self._crew.journal.unary_recorder()
+            await ModelCall(self._models, request, recorder).run(payload, take)
             await self._send(*answers[0])
 
     async def _load(self, worker: WarmWorker, key: Key) -> None:

@@ -32,6 +32,7 @@ class WarmWorker:
         self._status = ServerStatus.Session(number=number, peer=peer, transport="stateless")
         self._started_at = time.monotonic()
         self._supervisor = Supervisor(crew, self._deliver)
+        self._supervisor.backlog.recorder = crew.journal.recorder(f"s{number}")
         self.on_close.callback(self._supervisor.close)
         self._ids = itertools.count(1)
         self._staging = (
