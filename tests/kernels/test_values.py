@@ -247,3 +247,18 @@ def test_fill_refuses_an_output_of_the_wrong_shape_or_kind():
         fill(np.ones(2), np.zeros(2))
     with pytest.raises(TypeError, match="Cannot cast"):
         fill(np.ones(2), np.zeros((), np.int32))
+
+
+def test_long_bfloat16_sums_do_not_stall():
+    ones = np.ones((1024, 2), ml_dtypes.bfloat16)
+    check("sum", (ones, 0), [1024, 1024], (2,), "bfloat16")
+    check("mean", (ones,), [1], (), "bfloat16")
+    check("var", (ones,), [0], (), "bfloat16")
+    assert call("cumsum", ones)[-1] == 2048
+    assert call("sum", ones, None, "float32").dtype == np.float32
+
+
+def test_bfloat16_sorts_with_nan_last():
+    values = np.array([3, np.nan, 1, 2, 0], ml_dtypes.bfloat16)
+    assert call("sort", values)[:4].tolist() == [0, 1, 2, 3]
+    assert call("argsort", values).tolist() == [4, 2, 3, 0, 1]

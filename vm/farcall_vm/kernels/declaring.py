@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
+import ml_dtypes
 import numpy as np
 
 from farcall_vm.errors import InvalidArgument
@@ -21,6 +22,13 @@ Function: TypeAlias = Callable[..., Any]
 # "holder": it is a new container of their members. "any": it may be any of them, or a member.
 Sharing: TypeAlias = Literal["new", "view", "holder", "any"]
 F = TypeVar("F", bound=Function)
+# In ml_dtypes' floats, numpy rounds after every addition, so that a sum of bfloat16 ones stops at
+# 256, and a NaN derails its sort.
+_IN_FLOAT32 = {
+    *("sum", "prod", "nansum", "mean", "nanmean", "std", "var", "trace", "cumsum", "cumprod"),
+    *("sort", "argsort", "partition", "argpartition"),
+}
+_ML_FLOATS = {t for name, t in vars(ml_dtypes).items() if name.startswith(("float", "bfloat"))}
 _ALSO_METHODS = {
     *("all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "max", "mean", "min"),
     *("prod", "ravel", "repeat", "reshape", "squeeze", "std", "sum", "swapaxes", "take", "var"),
@@ -71,6 +79,8 @@ def numpy_kernels(names: str, stub: Function, *, outputs: int = 1, shares: Shari
     def build(name: str, xp: Any) -> tuple[Function, Function]:
         method = getattr(np.ndarray, name) if name in _ALSO_METHODS else None
         call = _by_position(name, operator.attrgetter(name)(xp), signature, method)
+        if name in _IN_FLOAT32:
+            call = _widening(call, signature)
         return call, _filling(name, call, outputs, xp)
 
     for name in names.split():
@@ -128,6 +138,21 @@ def _by_position(
         return run(*leading, **keywords)
 
     return call
+
+
+def _widening(call: Function, signature: inspect.Signature) -> Function:
+    """Work on one of ml_dtypes' floats in single precision, and round the result once."""
+
+    def widened(*args: Any) -> Any:
+        dtype = getattr(args[0], "dtype", None) if args else None
+        if dtype is None or dtype.type not in _ML_FLOATS:
+            return call(*args)
+        if dict(zip(signature.parameters, args, strict=False)).get("dtype") is not None:
+            return call(*args)
+        result = call(args[0].astype(np.float32), *args[1:])
+        return result.astype(dtype) if result.dtype == np.float32 else result
+
+    return widened
 
 
 def _filling(name: str, call: Function, outputs: int, xp: Any) -> Function:
