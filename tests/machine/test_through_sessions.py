@@ -95,3 +95,17 @@ function append(x, state)
 def test_a_default_carries_nothing_from_one_call_to_the_next(session):
     vm = session.load(farcall.assemble(APPEND_TO_DEFAULT))
     assert [vm(1), vm(2)] == [[0, 1], [0, 2]]
+
+
+@pytest.mark.slow
+def test_a_load_that_runs_out_of_time_stops_and_leaves_the_worker_alive():
+    builder = farcall.Builder()
+    f = builder.function("main", ["x"])
+    for _ in range(150_000):
+        f.call("add", [0, 0], dst=0)
+    f.ret(0)
+    with farcall.launch(max_call_time=0.5, kill_grace=1) as session:
+        kept = session.put(np.arange(3))
+        with pytest.raises(farcall.Timeout):
+            session.load(builder.build())
+        assert kept.numpy().tolist() == [0, 1, 2]

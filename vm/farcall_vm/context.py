@@ -1,6 +1,8 @@
 """What a running call shares with whoever may stop or observe it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from farcall_vm.errors import Error
@@ -40,3 +42,22 @@ class CallContext:
     def check(self) -> None:
         if self.stopped is not None:
             raise self.stopped
+
+
+_loading: ContextVar[CallContext | None] = ContextVar("loading", default=None)
+
+
+@contextmanager
+def stoppable(context: CallContext) -> Iterator[None]:
+    """A block in which `checkpoint` raises once the context is stopped."""
+    token = _loading.set(context)
+    try:
+        yield
+    finally:
+        _loading.reset(token)
+
+
+def checkpoint() -> None:
+    """For the loops that decode, verify and translate a program, which can take seconds."""
+    if (context := _loading.get()) is not None and context.stopped is not None:
+        raise context.stopped

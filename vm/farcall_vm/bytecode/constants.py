@@ -7,6 +7,7 @@ import numpy as np
 
 from farcall_protos.v1.values_pb2 import DataType, Value, Values
 from farcall_vm.bytecode.blobs import Blob
+from farcall_vm.context import checkpoint
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.limits import DEFAULT_LIMITS, Limits
 from farcall_vm.wire.tensors import ALIGNMENT, Payload, raw_bytes
@@ -86,6 +87,7 @@ def member_lists(entry: Value) -> list[Any]:
 
 
 def decode_one(table: Values, payload: Blob | None = None, limits: Limits = DEFAULT_LIMITS) -> Any:
+    checkpoint()
     data = None if payload is None else payload.data
     values = decode_values(table, data, max_nesting=limits.max_nesting)
     if len(values) != 1:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from farcall_vm.bytecode.instructions import Instruction
+from farcall_vm.context import checkpoint
 
 
 class Flaw(Exception):
@@ -54,6 +55,7 @@ def find_control_flow(code: Sequence[Instruction], start: int, end: int) -> Cont
     pending = [start]
     visited = bytearray(end - start)
     while pending:
+        checkpoint()
         position = pending.pop()
         while not visited[position - start]:
             visited[position - start] = True
@@ -69,6 +71,7 @@ def find_control_flow(code: Sequence[Instruction], start: int, end: int) -> Cont
     indexes = {leader: index for index, leader in enumerate(sorted(leaders))}
     blocks = []
     for leader in indexes:
+        checkpoint()
         last = leader
         while code[last].falls_through and last + 1 not in indexes:
             last += 1

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from farcall_vm.bytecode.control_flow import ControlFlow
+from farcall_vm.context import checkpoint
 
 
 class Dominators:
@@ -61,6 +62,7 @@ def _immediate_dominators(parents: list[int], sources: list[list[int]]) -> list[
         return best[node]
 
     for node in range(count - 1, 0, -1):
+        checkpoint()
         semi[node] = min(semi[lowest(source)] for source in sources[node])
         waiting[semi[node]].append(node)
         parent = links[node] = parents[node]

@@ -8,6 +8,7 @@ from farcall_vm.bytecode import instructions as op
 from farcall_vm.bytecode.control_flow import Flaw
 from farcall_vm.bytecode.executable import Executable, FuncKind, VMFuncInfo
 from farcall_vm.bytecode.operands import LIST_ROLES, REGISTER_ROLES, Operand, Role
+from farcall_vm.context import checkpoint
 from farcall_vm.dtypes import STRING, dtype_to_proto
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.wire.tensors import count_bytes
@@ -31,6 +32,7 @@ def check_operands(exe: Executable, info: VMFuncInfo) -> None:
         Role.DEVICE: range(len(exe.virtual_devices)),
     }
     for position in range(info.start_instr, info.end_instr):
+        checkpoint()
         instruction = exe.instructions[position]
         allowed[Role.JUMP] = range(info.start_instr - position, info.end_instr - position)
         try:

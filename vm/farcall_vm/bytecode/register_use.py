@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from farcall_vm.bytecode.control_flow import BasicBlock, ControlFlow, Flaw
 from farcall_vm.bytecode.dominators import Dominators
 from farcall_vm.bytecode.instructions import Instruction, KillRegister
+from farcall_vm.context import checkpoint
 from farcall_vm.errors import ResourceExhausted
 
 GROUP_SIZE = 2048
@@ -32,6 +33,7 @@ class WorkLimit:
         self.limit = self._left = SPARE_STEPS + STEPS_PER_INSTRUCTION * instruction_count
 
     def spend(self, steps: int) -> None:
+        checkpoint()
         self._left -= steps
         if self._left < 0:
             raise ResourceExhausted(
@@ -74,6 +76,7 @@ class _Shape:
 
     def is_safe(self, use: _Uses, is_argument: bool) -> bool:
         """True proves that every read finds a value. False proves nothing."""
+        checkpoint()
         ranks = self._ranks
         written = len(ranks)
         if not is_argument:
@@ -122,6 +125,7 @@ def _collect_uses(code: Sequence[Instruction], flow: ControlFlow) -> dict[int, _
     for index, block in enumerate(flow.blocks):
         filled: dict[int, bool] = {}
         for position in range(block.start, block.end):
+            checkpoint()
             instruction = code[position]
             for register in instruction.reads():
                 if register not in filled:

@@ -5,6 +5,7 @@ from typing import Any
 from farcall_protos.v1 import executable_pb2 as pb
 from farcall_vm.bytecode.instructions import OPCODES, Instruction
 from farcall_vm.bytecode.operands import LIST_ROLES, Role
+from farcall_vm.context import checkpoint
 from farcall_vm.dtypes import dtype_from_proto, dtype_to_proto
 from farcall_vm.errors import InvalidExecutable
 
@@ -28,6 +29,7 @@ def encode_instruction(instruction: Instruction, message: pb.Instruction) -> Non
 
 
 def decode_instruction(message: pb.Instruction) -> Instruction:
+    checkpoint()
     field = message.WhichOneof("op")
     if field is None:
         raise InvalidExecutable("an instruction has no opcode that this version of farcall knows")

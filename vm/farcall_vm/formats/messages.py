@@ -21,6 +21,7 @@ from farcall_vm.bytecode.executable import (
 )
 from farcall_vm.bytecode.signature import NO_DEFAULT, Dimension, Signature, ValueKind, ValueSpec
 from farcall_vm.bytecode.verifier import check_size
+from farcall_vm.context import checkpoint
 from farcall_vm.dtypes import dtype_from_proto, dtype_to_proto
 from farcall_vm.errors import InvalidArgument, InvalidExecutable
 from farcall_vm.formats.instruction_messages import decode_instruction, encode_instruction
@@ -47,6 +48,7 @@ def info_to_proto(info: VMFuncInfo) -> pb.VMFuncInfo:
 
 
 def info_from_proto(message: pb.VMFuncInfo) -> VMFuncInfo:
+    checkpoint()
     if message.kind not in pb.VMFuncInfo.FuncKind.values():
         raise InvalidExecutable(f"function {message.name!r} has the unknown kind {message.kind}")
     return VMFuncInfo(

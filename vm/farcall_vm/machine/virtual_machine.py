@@ -14,7 +14,7 @@ from farcall_vm.bytecode.executable import Executable, FuncKind, VMFuncInfo
 from farcall_vm.bytecode.instructions import Invoke, InvokePacked
 from farcall_vm.bytecode.signature import after_captured, bind
 from farcall_vm.bytecode.verifier import verify
-from farcall_vm.context import CallContext
+from farcall_vm.context import CallContext, checkpoint
 from farcall_vm.devices import Device
 from farcall_vm.devices.base import CPU
 from farcall_vm.engines.base import EngineOptions, PreparedKernel, RepeatableKernel, profiling
@@ -62,6 +62,7 @@ class VirtualMachine:
         self._kernels: dict[int, Kernel] = {}
         self._prepared: dict[int, PreparedKernel] = {}
         for index, info in enumerate(executable.functions):
+            checkpoint()
             if info.kind == FuncKind.VM_TIR_FUNC:
                 body = executable.kernels[info.name]
                 prepared = engines.prepare(body, info, self.device, options)

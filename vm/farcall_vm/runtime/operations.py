@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from farcall_protos.v1.session_pb2 import Call, Reply, TargetRequest
+from farcall_vm.context import stoppable
 from farcall_vm.devices import Device
 from farcall_vm.devices.access import on_host
 from farcall_vm.devices.base import CPU
@@ -120,7 +121,9 @@ def _load(exchange: Exchange, reply: Reply) -> None:
     # Preparing kernels would disturb a measurement as much as a call does.
     device = workspace.device(load.targets[0] if load.targets else TargetRequest())
     workspace.surroundings.take_turn(device, exchange.context)
-    reply.loaded.CopyFrom(describe_machine(workspace.load(load)))
+    with stoppable(exchange.context):
+        machine = workspace.load(load)
+    reply.loaded.CopyFrom(describe_machine(machine))
 
 
 def _put(exchange: Exchange, reply: Reply) -> None:

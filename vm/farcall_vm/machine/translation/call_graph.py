@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from farcall_vm.bytecode.instructions import AllocClosure, Invoke, InvokeClosure
 from farcall_vm.bytecode.verifier import VerifiedExecutable
+from farcall_vm.context import checkpoint
 
 MAX_PLAIN_DEPTH = 16
 
@@ -23,6 +24,7 @@ def analyse_calls(verified: VerifiedExecutable, yield_index: int | None, depth: 
     for index, flow in verified.flows.items():
         for block in flow.blocks:
             for instruction in code[block.start : block.end]:
+                checkpoint()
                 # An edge from a function to itself stands for a call whose end we cannot see.
                 match instruction:
                     case Invoke(func_index=callee) if callee in callees:

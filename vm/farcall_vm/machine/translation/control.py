@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.bytecode.executable import VMFuncInfo
+from farcall_vm.context import checkpoint
 from farcall_vm.machine import operations
 from farcall_vm.machine.translation.dataflow import Block
 from farcall_vm.machine.translation.planning import Plan
@@ -97,6 +98,7 @@ class FunctionWriter:
         """Write a block and those nested in it. `label` is the one that they all sit under."""
         block: Block | None = first
         while block is not None:
+            checkpoint()
             pc = block.end - 1
             last = self._code[pc]
             for at in range(block.start, block.end if last.falls_through else pc):

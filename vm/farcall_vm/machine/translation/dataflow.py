@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from farcall_vm.bytecode.instructions import Instruction, KillRegister, Ret
+from farcall_vm.context import checkpoint
 
 # CPython's compiler needs time and memory out of proportion on huge functions, so a longer one is
 # translated in pieces of about this many operands.
@@ -23,6 +24,7 @@ def split_blocks(code: Sequence[Instruction], spans: Sequence[tuple[int, int]]) 
     piece = size = 0
     for start, end in spans:
         for pc in range(start, end):
+            checkpoint()
             if size >= PIECE_SIZE:
                 if pc > start:
                     blocks.append(Block(start, pc, piece))
@@ -49,6 +51,7 @@ class Dataflow:
         for block in blocks:
             latest: dict[int, int] = {}
             for pc in range(block.start, block.end):
+                checkpoint()
                 instruction = code[pc]
                 for register in instruction.reads():
                     if register in latest:

@@ -12,6 +12,7 @@ import numpy as np
 
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.bytecode.executable import Executable
+from farcall_vm.context import checkpoint
 from farcall_vm.devices.base import ALIGNMENT, byte_size
 from farcall_vm.errors import Error
 from farcall_vm.machine import operations
@@ -107,6 +108,7 @@ class Plan:
         return isinstance(instruction, op.InvokeClosure)
 
     def _plan_block(self, block: Block) -> None:
+        checkpoint()
         code = self._code
         storages = [
             (pc, instruction)
