@@ -27,10 +27,10 @@ from farcall_vm.bytecode.operands import (
     Tag,
     Write,
     as_shape,
+    counted,
     declared_operands,
 )
 from farcall_vm.dtypes import parse_dtype
-from farcall_vm.errors import InvalidArgument
 
 
 class Instruction(HasOperands):
@@ -61,7 +61,7 @@ class Instruction(HasOperands):
     def InvokePacked(
         packed_index: int, arity: int, output_size: int, args: Sequence[int]
     ) -> "Instruction":
-        return InvokePacked(packed_index, output_size, _counted("arity", arity, args))
+        return InvokePacked(packed_index, output_size, counted("arity", arity, args))
 
     @staticmethod
     def AllocTensor(
@@ -77,13 +77,13 @@ class Instruction(HasOperands):
 
     @staticmethod
     def AllocADT(tag: int, num_fields: int, fields: Sequence[int], dst: int) -> "Instruction":
-        return AllocADT(tag, _counted("num_fields", num_fields, fields), dst)
+        return AllocADT(tag, counted("num_fields", num_fields, fields), dst)
 
     @staticmethod
     def AllocClosure(
         func_index: int, num_freevar: int, free_vars: Sequence[int], dst: int
     ) -> "Instruction":
-        return AllocClosure(func_index, _counted("num_freevar", num_freevar, free_vars), dst)
+        return AllocClosure(func_index, counted("num_freevar", num_freevar, free_vars), dst)
 
     @staticmethod
     def GetField(object_reg: int, field_index: int, dst: int) -> "Instruction":
@@ -143,12 +143,6 @@ class Instruction(HasOperands):
     @staticmethod
     def KillRegister(dst: int) -> "Instruction":
         return KillRegister(dst)
-
-
-def _counted(name: str, count: int, registers: Sequence[int]) -> tuple[int, ...]:
-    if count != len(registers):
-        raise InvalidArgument(f"{name} is {count}, but {len(registers)} registers came")
-    return tuple(registers)
 
 
 OPCODES: dict[int, type[Instruction]] = {}

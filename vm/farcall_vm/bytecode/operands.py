@@ -1,7 +1,7 @@
 """The kinds of operand. An opcode's fields are annotated with these, and the rest follows."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from types import NoneType
 from typing import (
@@ -15,6 +15,7 @@ from typing import (
 )
 
 from farcall_vm.dtypes import DType
+from farcall_vm.errors import InvalidArgument
 
 
 class Role(StrEnum):
@@ -65,6 +66,12 @@ ElementType: TypeAlias = Annotated[DType, Role.DTYPE]
 
 def as_shape(sizes: Iterable[SupportsIndex]) -> tuple[int, ...]:
     return tuple(map(operator.index, sizes))
+
+
+def counted(name: str, count: int, registers: Sequence[int]) -> tuple[int, ...]:
+    if count != len(registers):
+        raise InvalidArgument(f"{name} is {count}, but {len(registers)} registers came")
+    return tuple(registers)
 
 
 def declared_operands(opcode: type) -> tuple[Operand, ...]:
