@@ -108,7 +108,7 @@ def run() -> Report:
         contenders: dict[str, tuple[Sequence[Client], list[Feed]]] = {
             PEER: ([lambda **feed: peer.run(None, feed)], fixed),
             **{
-                f"{model}, {count} clients": (clients(model, count), fixed)
+                f"{model}, {count} client{'s' * (count > 1)}": (clients(model, count), fixed)
                 for count in CLIENTS
                 for model in ("unbatched", "batched")
             },

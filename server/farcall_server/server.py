@@ -19,7 +19,6 @@ from farcall_protos.v1.session_pb2 import ServerDescription
 from farcall_server.kserve import service as kserve
 from farcall_server.models.catalog import Catalog
 from farcall_server.models.shelf import Shelf
-from farcall_server.monitoring.metrics import serving_metrics
 from farcall_server.rpc.handlers import service_handler
 from farcall_server.rpc.reflection import enable_reflection
 from farcall_server.rpc.security import TokenGuard, check_exposure, tls_credentials
@@ -89,6 +88,8 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         if settings.health_port is not None:
             await _serve_health(health_service, settings.host, settings.health_port, stack)
         if settings.metrics_port is not None:
+            from farcall_server.monitoring.metrics import serving_metrics  # slow to import
+
             stack.enter_context(
                 serving_metrics(settings.host, settings.metrics_port, models, sessions)
             )

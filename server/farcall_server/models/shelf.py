@@ -39,7 +39,7 @@ class Record(NamedTuple):
 
 
 class Shelf:
-    """Apart from `read`, its methods may be called on any thread."""
+    """`fill`, `commit` and `remove` wait for the disk, and may be called on any thread."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -89,7 +89,7 @@ class Shelf:
                     os.link(blob, folder / blob.name)
                 except OSError:  # Another file system, or one without links.
                     _sync(shutil.copyfile(blob, folder / blob.name))
-            _sync(folder)
+        _sync_names(folder)
 
     def commit(self, record: Record) -> None:
         contents = {
@@ -100,14 +100,13 @@ class Shelf:
         }
         folder = record.blob_folder.parent
         replace_file(folder / _RECORD, [json.dumps(contents, indent=2).encode(), b"\n"])
-        for directory in (folder, self._root):
-            _sync(directory)
+        _sync_names(folder, self._root)
 
     def remove(self, name: str) -> None:
         folder = self._folder_of(name)
         with file_errors("remove", folder / _RECORD):
             (folder / _RECORD).unlink(missing_ok=True)
-            _sync(folder)
+        _sync_names(folder)
 
     def discard(self, blob_folder: Path) -> None:
         shutil.rmtree(blob_folder, ignore_errors=True)
@@ -142,3 +141,10 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _sync_names(*folders: Path) -> None:
+    """Not every file system can, and by now the change has been made."""
+    for folder in folders:
+        with suppress(OSError):
+            _sync(folder)
