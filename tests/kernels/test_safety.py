@@ -63,6 +63,20 @@ def test_objects_stay_out_of_tensors_and_text():
         call("op.cell_set", ADT(1), 1)
 
 
+@pytest.mark.parametrize(
+    "args", [("atleast_1d", slice(1)), ("full", 2, None), ("squeeze", [np.array("a", object)])]
+)
+def test_no_tensor_kernel_wraps_other_values_in_an_array(args):
+    with pytest.raises(InvalidArgument, match="holds numbers"):
+        call(*args)
+
+
+@pytest.mark.parametrize(("name", "count"), [("op.iter", 1), ("op.reversed", 1), ("op.slice", 2)])
+def test_objects_that_a_ufunc_put_in_an_array_cannot_be_wrapped_again(name, count):
+    with pytest.raises(InvalidArgument, match="holds numbers"):
+        call(name, *[call("logical_or", np.zeros(1), slice(1))] * count)
+
+
 def test_unwritten_memory_cannot_be_asked_for():
     assert not {"empty", "empty_like", "ndarray", "view"} & LIBRARY.keys()
     with pytest.raises(InvalidArgument, match="mode"):

@@ -17,6 +17,14 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or hasattr(value, "__cuda_array_interface__")
 
 
+def checked_elements(value: Any) -> Any:
+    """numpy puts any object in an array, and freeing a deep nest of those overflows the C stack."""
+    holds_objects = type(value) is np.ndarray and value.dtype.hasobject
+    if holds_objects and not all(isinstance(item, str | bytes) for item in value.flat):
+        raise InvalidArgument("a tensor holds numbers of at most 64 bits, or strings")
+    return value
+
+
 def as_numbers(value: Any) -> Any:
     """A tensor as a number or a tuple of them. Any other value is left alone."""
     if type(value) in _READY or not is_array(value):

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.kernels.arguments import CONVERTERS, is_array
+from farcall_vm.kernels.arguments import CONVERTERS, checked_elements, is_array
 
 Function: TypeAlias = Callable[..., Any]
 # What a result may share with the arguments. "new": nothing. "view": the first one's memory.
@@ -124,7 +124,7 @@ def _by_position(
             raise InvalidArgument(f"{name}({names}) cannot take {len(args)} arguments")
         run = method if method and type(args[0]) is np.ndarray else function
         if not plan:
-            return run(*args)
+            return checked_elements(run(*args))
         leading, keywords = list(args[:required]), {}
         for position, keyword, default, convert in plan:
             value = args[position]
@@ -135,7 +135,7 @@ def _by_position(
                     leading[position] = value
                 else:
                     keywords[keyword] = value
-        return run(*leading, **keywords)
+        return checked_elements(run(*leading, **keywords))
 
     return call
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from farcall_vm.errors import ExecutionError, InvalidArgument
-from farcall_vm.kernels.arguments import is_array
+from farcall_vm.kernels.arguments import checked_elements, is_array
 from farcall_vm.kernels.declaring import value_kernel
 from farcall_vm.kernels.library.layout import numeric_target
 
@@ -30,8 +30,10 @@ def sorted_list(iterable: Any, reverse: bool = False) -> list[Any]:
 @value_kernel("op.slice")
 def make_slice(start: Any, stop: Any, step: Any = None) -> slice:
     # Freeing deeply nested slices overflows the C stack.
-    if slice in (type(start), type(stop), type(step)):
+    if slice in (kinds := (type(start), type(stop), type(step))):
         raise InvalidArgument("a slice's bounds cannot be slices")
+    if np.ndarray in kinds:
+        return slice(*map(checked_elements, (start, stop, step)))
     return slice(start, stop, step)
 
 

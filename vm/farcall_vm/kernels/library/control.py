@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from farcall_vm.errors import ExecutionError, InvalidArgument
-from farcall_vm.kernels.arguments import is_array
+from farcall_vm.kernels.arguments import checked_elements, is_array
 from farcall_vm.kernels.declaring import value_kernel
 from farcall_vm.objects.values import ADT, ShapeTuple
 
@@ -26,8 +26,8 @@ def check_bound(value: object, name: str) -> None:
         raise ExecutionError(f"UnboundLocalError: the variable '{to_text(name)}' has no value yet")
 
 
-value_kernel("op.iter", lambda iterable: ..., shares="holder")(iter)
-value_kernel("op.reversed", lambda sequence: ..., shares="holder")(reversed)
+value_kernel("op.iter", shares="holder")(lambda iterable: iter(checked_elements(iterable)))
+value_kernel("op.reversed", shares="holder")(lambda sequence: reversed(checked_elements(sequence)))
 
 
 @value_kernel("op.next", shares="any")

@@ -23,12 +23,8 @@ numpy_kernels("ascontiguousarray", lambda a, dtype=None: ..., shares="view")
 
 
 def _supported(array: Any) -> Any:
-    """Text becomes a string tensor. Other objects do not go in tensors."""
-    if array.dtype.kind in "US":
-        return array.astype(STRING)
-    if array.dtype == STRING and not all(isinstance(item, str | bytes) for item in array.flat):
-        raise InvalidArgument("a tensor holds numbers of at most 64 bits, or strings")
-    return array
+    """Text becomes a string tensor."""
+    return array.astype(STRING) if array.dtype.kind in "US" else array
 
 
 @tensor_kernel("array")
