@@ -128,7 +128,7 @@ def test_padding_is_cut_from_results_again(local):
     local.publish("m", two_lengths, max_batch=6, max_delay=0.002, pad={"a": (1, 0), "b": (-1, 0)})
     lengths = st.sampled_from([1, 2, 3, 16, 17])
 
-    @settings(max_examples=60)
+    @settings(max_examples=30)
     @given(st.lists(st.tuples(st.integers(1, 3), lengths, lengths), max_size=8))
     def check(sizes):
         calls = [

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import farcall
 from tests.support.commands import fails, succeeds
-from tests.support.served import add, adding, remove_models, with_batch_size
+from tests.support.served import add, adding, model_worker, remove_models, with_batch_size
 from tests.support.servers import Server, wait_until
 
 X = np.zeros((1, 2), np.float32)
@@ -57,7 +57,7 @@ def test_a_models_metrics_span_its_versions_and_end_with_it(watched, owner):
         owner.model("m")(X.repeat(2, 0)), first.result()
     with pytest.raises(farcall.InvalidArgument):
         owner.model("m")("text")
-    os.kill(watched.status().models[0].worker_pid, signal.SIGKILL)
+    os.kill(model_worker(watched), signal.SIGKILL)
     wait_until(lambda: scrape(watched)["worker_restarts_total", "m"] == 1)
 
     found = scrape(watched)

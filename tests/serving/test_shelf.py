@@ -18,6 +18,7 @@ FROZEN = Path(__file__).with_name("frozen") / "version1.model"
 X = np.zeros((1, 2), np.float32)
 
 
+@pytest.mark.slow
 def test_models_outlive_eviction_and_kill_9(tmp_path):
     weights = [np.full(100_000, value, np.float32) for value in range(4)]
     with Server(store=tmp_path, max_store_size="1MB") as server, server.connect() as session:
@@ -38,6 +39,7 @@ def test_models_outlive_eviction_and_kill_9(tmp_path):
             assert session.publish("kept", adding(1)).version == 3
 
 
+@pytest.mark.slow
 def test_by_default_models_are_data_and_not_cache(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))

@@ -13,7 +13,7 @@ from farcall.transport.channels import Credentials, call_once
 from farcall_protos.v1.service_pb2 import InvokeRequest
 from farcall_vm.wire.values import decode_values, encode_values
 from tests.support.relay import Relay
-from tests.support.served import add, adding, identity, remove_models
+from tests.support.served import add, adding, identity, model_worker, remove_models
 from tests.support.servers import Server, wait_until
 
 count, hoard, pid, sleep = map(
@@ -62,7 +62,7 @@ def model_status(server):
 def test_all_callers_share_one_worker_which_ends_with_its_version(strict, owner):
     owner.publish("m", napping)
     with strict.connect(shared_memory=False) as other:
-        old = model_status(strict).worker_pid
+        old = model_worker(strict)
         assert owner.model("m")(ROW)[0, 0] == other.model("m")(ROW)[0, 0] == old
         running = other.model("m").submit(ROW, 0.5)
         wait_until(lambda: model_status(strict).queued_calls)
@@ -73,7 +73,7 @@ def test_all_callers_share_one_worker_which_ends_with_its_version(strict, owner)
 
 def test_a_death_fails_just_the_running_batch(strict, owner):
     owner.publish("m", napping, max_batch=2, max_delay=0.3)
-    model, old = owner.model("m"), model_status(strict).worker_pid
+    model, old = owner.model("m"), model_worker(strict)
     # The batch that fills first runs first, although a call of another shape came between.
     first, between, second = (model.submit(*a) for a in ((ROW, 60), (ROW.repeat(2, 1),), (ROW, 60)))
     large = model.submit(np.ones((1, 100_000), np.float32))
@@ -82,7 +82,7 @@ def test_a_death_fails_just_the_running_batch(strict, owner):
     for running in (first, second):
         with pytest.raises(farcall.Unavailable, match="SIGKILL"):
             running.result(10)
-    assert between.result(10)[0, 0] == model_status(strict).worker_pid != old
+    assert between.result(10)[0, 0] == model_worker(strict) != old
     assert (large.result(10) == between.result()[0, 0] + 1).all()
 
 
@@ -92,9 +92,9 @@ def test_a_suspended_stream_is_not_run_again_and_an_idle_worker_is_replaced(stri
     assert next(stream) == 1
     assert owner.model("m").stream(0, 0).result() > 1
     for _ in range(2):
-        old = model_status(strict).worker_pid
+        old = model_worker(strict)
         os.kill(old, signal.SIGKILL)
-        wait_until(lambda old=old: model_status(strict).worker_pid not in (0, old))
+        wait_until(lambda old=old: model_worker(strict) != old)
         assert owner.model("m").stream(0, 0).result() == 1
     with pytest.raises(farcall.Unavailable):
         list(stream)
@@ -102,7 +102,7 @@ def test_a_suspended_stream_is_not_run_again_and_an_idle_worker_is_replaced(stri
 
 def test_cancelling_one_call_of_a_batch_does_not_get_its_worker_killed(strict, owner):
     owner.publish("m", napping, max_batch=2, max_delay=60)
-    model, worker = owner.model("m"), model_status(strict).worker_pid
+    model, worker = owner.model("m"), model_worker(strict)
     [f.result(10) for f in (model.submit(ROW), model.submit(ROW))]
     impatient, patient = model.options(timeout=0.1).submit(ROW, 0.8), model.submit(ROW, 0.8)
     assert isinstance(impatient.exception(10), farcall.Timeout)

@@ -3,6 +3,7 @@
 import numpy as np
 
 import farcall
+from tests.support.servers import wait_until
 
 
 @farcall.script
@@ -57,3 +58,8 @@ def batch_size(result):
 def remove_models(session):
     for model in session.models():
         session.remove_model(model.name)
+
+
+def model_worker(server):
+    """The process id of the first model's worker. Never 0, which `kill` takes for a whole group."""
+    return wait_until(lambda: server.status().models[0].worker_pid)
