@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import farcall
 from tests.support.commands import fails, succeeds
 from tests.support.served import add, adding, model_worker, remove_models, with_batch_size
-from tests.support.servers import Server, wait_until
+from tests.support.servers import PLUGIN, Server, wait_until
 
 X = np.zeros((1, 2), np.float32)
 fail = farcall.packed("test.fail")
@@ -23,7 +23,7 @@ fail = farcall.packed("test.fail")
 def watched():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with Server(metrics_port=port, log_level="debug") as server:
+    with Server(metrics_port=port) as server:
         server.metrics_url = f"http://127.0.0.1:{port}/metrics"
         yield server
 
@@ -87,20 +87,22 @@ def test_sessions_calls_are_counted_and_add_no_series(watched, owner):
     assert [after[key] - before[key] for key in keys] == [10, 5, 5]
 
 
-def test_a_clients_text_stays_text_in_the_log(watched, owner, capsys):
+def test_a_clients_text_stays_text_in_the_log(capsys):
     text, log = '"}\n{"event": "forged"}\r\x1b[2J%s\u2028é', ""
-    owner.publish("m", farcall.script(lambda text: fail(text)))
-    owner.load(add)(X, 1)
-    for function in (owner.model("m"), owner.model("m")[text]):
-        with pytest.raises(farcall.Error):
-            function(text)
+    with farcall.launch(log_level="debug", plugin=PLUGIN) as session:
+        session.publish("m", farcall.script(lambda text: fail(text)))
+        session.load(add)(X, 1)
+        for function in (session.model("m"), session.model("m")[text]):
+            with pytest.raises(farcall.Error):
+                function(text)
 
-    def failures():
+    def is_complete():
         nonlocal log
         log += capsys.readouterr().err
-        return log.count("call failed") == 2 and log.endswith("\n")
+        return log.count("call failed") == 2 and "draining" in log and log.endswith("\n")
 
-    wait_until(failures)
+    wait_until(is_complete)
+    assert session.token not in log
     assert all(line.isascii() and line.isprintable() for line in log.splitlines())
     events = [json.loads(line) for line in log.splitlines()]
     finished, raised, misnamed = [event for event in events if "call" in event][-3:]
@@ -109,9 +111,7 @@ def test_a_clients_text_stays_text_in_the_log(watched, owner, capsys):
     assert (raised["model"], raised["version"], raised["error"]) == ("m", 1, "execution_error")
     assert text in raised["reason"] and misnamed["function"] == text
     ids = {event["call"] for event in (finished, raised, misnamed)}
-    assert len(ids) == 3 and all(
-        i.startswith(f"s{watched.status().sessions[0].number}.") for i in ids
-    )
+    assert len(ids) == 3 and all(each.startswith("s1.") for each in ids)
 
 
 def test_the_publish_and_status_commands(server, tmp_path):

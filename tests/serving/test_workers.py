@@ -171,6 +171,7 @@ def test_a_unary_call_can_name_a_model(strict, owner):
     np.testing.assert_array_equal(decode_values(response.result)[0], array)
 
 
+@pytest.mark.slow
 def test_publishing_can_be_limited_to_its_own_token(tmp_path):
     (tmp_path / "token").write_text("publisher\r\n")
     with Server("caller", publish_token_file=tmp_path / "token") as server:
