@@ -1,5 +1,6 @@
 """A pool on the cluster that it starts itself."""
 
+import collections
 import gc
 import itertools
 import subprocess
@@ -49,6 +50,22 @@ def test_an_input_may_come_from_any_library_with_dlpack(pool):
     assert [y.tolist() for y in pool.map(PROBES, "main", [(Foreign(), 1)])] == [[1, 2, 3]]
 
 
+def test_values_are_those_of_a_session(pool):
+    pair = collections.namedtuple("Pair", "x y")  # No worker could import it.
+    assert list(pool.map(PROBES, "main", [pair(1, 2)])) == [3]
+    chain = farcall.ADT(1)
+    for number in range(3000):
+        chain = farcall.ADT(2, [number, chain])
+    x = random_floats(300, 200).T
+    echo = farcall.assemble("function main(x)\n Ret r0")
+    link, y = pool.map(echo, "main", [chain, x])
+    np.testing.assert_array_equal(y, x, strict=True)
+    assert y.flags.writeable
+    for number in reversed(range(3000)):
+        value, link = link.fields
+        assert value == number
+
+
 def test_a_generator_may_reuse_its_buffer(pool):
     def fill(buffer):
         for number in range(300):
@@ -92,7 +109,8 @@ def test_one_map_feeds_another(pool):
     [
         ((1,), farcall.InvalidArgument, "input 70: .*main"),
         ((np.zeros(2), np.zeros(3)), farcall.ExecutionError, "input 70: "),
-        ((lambda: 0, 1), farcall.InvalidArgument, "plain data"),
+        ((lambda: 0, 1), farcall.InvalidArgument, "input 70: .*function cannot be sent"),
+        ({0: 1}, farcall.InvalidArgument, "input 70: .*parameter names"),
     ],
 )
 def test_the_results_before_a_bad_input_arrive(pool, bad, error, message):

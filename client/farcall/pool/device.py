@@ -1,7 +1,6 @@
 """One device of a worker: its server, and the session through which `map` uses it."""
 
 import concurrent.futures
-import pickle
 import secrets
 import threading
 import time
@@ -12,7 +11,7 @@ from typing import Any
 
 from farcall.functions import Function, Machine
 from farcall.launcher import ServerProcess
-from farcall.pool.parcels import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome
+from farcall.pool.parcels import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome, pack, unpack
 from farcall.pool.shelf import Shelf
 from farcall.session import Session, connect
 from farcall.transport.channels import TLS, Credentials, call_once
@@ -86,9 +85,9 @@ class Device:
                 return None
             function = self._load(session, job, shelf)[job.function].options(timeout=job.timeout)
             start, size = time.perf_counter(), 0
-            for args, kwargs in map(pickle.loads, inputs):
+            for args, kwargs in map(unpack, inputs):
                 result = _call(function, args, kwargs, is_wanted)
-                outcome.results.append(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
+                outcome.results.append(pack(result))
                 outcome.seconds = time.perf_counter() - start
                 size += len(outcome.results[-1])
                 # The task was sized by earlier calls, and these have turned out heavier.

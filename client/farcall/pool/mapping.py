@@ -5,7 +5,6 @@ import concurrent.futures
 import itertools
 import logging
 import operator
-import pickle
 import time
 import uuid
 from collections import deque
@@ -18,7 +17,7 @@ import distributed
 
 from farcall.pool.cluster import Cluster
 from farcall.pool.node import Node, Report, check_some_match, run_chunk
-from farcall.pool.parcels import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome, pack_arguments
+from farcall.pool.parcels import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome, pack_arguments, unpack
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import Error, Unavailable
 
@@ -63,9 +62,9 @@ class Spread:
                 self._advance()
                 if self._window and (outcome := self._window[0].outcome):
                     position = self._window.popleft().first + len(outcome.results)
-                    yield from map(pickle.loads, outcome.results)
+                    yield from map(unpack, outcome.results)
                     if outcome.error is not None:
-                        raise type(outcome.error)(f"input {position}: {outcome.error}")
+                        raise _of_input(position, outcome.error)
         finally:
             for chunk in self._window:
                 self._recall(chunk)
@@ -103,7 +102,7 @@ class Spread:
             wanted = min(wanted, -(-left // (2 * self._devices)))
         try:
             while len(packed) < max(wanted, 1) and size < CHUNK_BYTES:
-                packed.append(pack_arguments(next(self._inputs)))
+                packed.append(_pack_input(self._taken + len(packed), next(self._inputs)))
                 size += len(packed[-1])
                 if time.monotonic() > end:
                     break
@@ -197,6 +196,17 @@ class Spread:
                     arguments = sender, digest, blob.size, piece
                     workers = list(self._cluster.tell(workers, Node.receive, *arguments))
         reports |= self._cluster.ask(lacking, Node.report, self._job.target, list(self._blobs))
+
+
+def _pack_input(position: int, item: Any) -> bytes:
+    try:
+        return pack_arguments(item)
+    except Error as error:
+        raise _of_input(position, error) from None
+
+
+def _of_input(position: int, error: Error) -> Error:
+    return type(error)(f"input {position}: {error}")
 
 
 async def _fetch(task: Any) -> Outcome | None:

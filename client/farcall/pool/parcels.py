@@ -1,18 +1,20 @@
 """Jobs, inputs and results as they cross the Dask cluster, whose members trust each other."""
 
-import io
 import pickle
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from farcall_protos.v1.values_pb2 import Handle, Values
+from farcall_vm.dtypes import Array
 from farcall_vm.errors import Error, InvalidArgument, NotFound
 from farcall_vm.importers.dlpack import from_dlpack
 from farcall_vm.target.matching import parse_request, select_target
 from farcall_vm.target.target import Target
+from farcall_vm.wire.tensors import Payload
+from farcall_vm.wire.values import decode_values, encode_values, refuse_value
 
 # A task costs Dask milliseconds, so quick calls travel several to a task.
 CHUNK_SECONDS = 0.4
@@ -33,7 +35,7 @@ class Job:
 
 @dataclass
 class Outcome:
-    """The pickled results of a task's inputs, up to one that fails or overfills the task."""
+    """The packed results of a task's inputs, up to one that fails or overfills the task."""
 
     results: list[bytes] = field(default_factory=list)
     error: Error | None = None
@@ -58,23 +60,27 @@ def matching(request: str | Target | None, targets: Sequence[Target]) -> list[in
     return positions
 
 
-class _Packer(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        # Workers need not have the library that made a tensor.
-        if hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray | np.generic):
-            return np.asarray, (from_dlpack(value),)
-        return NotImplemented
+def pack(value: Any) -> bytes:
+    """A copy in a session's encoding, which takes any depth and needs no class of the user's."""
+    message, payload = Values(), Payload()
+    encode_values([value], message, payload, _convert, sys.maxsize)
+    parts = message.SerializeToString(), pickle.PickleBuffer(payload.to_buffer())
+    return pickle.dumps(parts, pickle.HIGHEST_PROTOCOL)
+
+
+def unpack(packed: bytes) -> Any:
+    table, payload = pickle.loads(packed)
+    message = Values.FromString(table)
+    return decode_values(message, memoryview(payload), max_nesting=sys.maxsize, writable=True)[0]
 
 
 def pack_arguments(item: Any) -> bytes:
-    """A copy, so the caller may reuse its arrays while the call waits or is repeated."""
-    if isinstance(item, Mapping):
-        arguments: object = (), dict(item)
-    else:
-        arguments = item if isinstance(item, tuple) else (item,), {}
-    packed = io.BytesIO()
-    try:
-        _Packer(packed, pickle.HIGHEST_PROTOCOL).dump(arguments)
-    except (AttributeError, RuntimeError, TypeError, pickle.PicklingError) as error:
-        raise InvalidArgument(f"an input of a pool must be plain data: {error}") from None
-    return packed.getvalue()
+    if not isinstance(item, Mapping):
+        return pack((item if isinstance(item, tuple) else (item,), {}))
+    if not all(isinstance(name, str) for name in item):
+        raise InvalidArgument("its keys must be parameter names; to pass a dict, put it in a tuple")
+    return pack(((), dict(item)))
+
+
+def _convert(value: object) -> Array | Handle:
+    return from_dlpack(value) if hasattr(value, "__dlpack__") else refuse_value(value)
