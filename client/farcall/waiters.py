@@ -134,6 +134,11 @@ class Future(_Outcome, concurrent.futures.Future[Any]):
             self.cancel()
             raise
 
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            self._connection.check_may_wait()
+        return super().exception(timeout)
+
     def fail(self, error: Error) -> None:
         with suppress(concurrent.futures.InvalidStateError):
             self.set_exception(error)

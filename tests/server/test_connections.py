@@ -184,3 +184,20 @@ def test_connecting_from_a_forked_child_is_refused(server, vm):
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
     assert vm(1) == 2
+
+
+def test_a_callback_cannot_wait_when_the_session_is_lost(strict):
+    with Relay(strict.address) as relay, farcall.connect(relay.address) as session:
+        vm, refusals = session.load(WORKBENCH), []
+
+        def try_again(_):
+            with pytest.raises(farcall.InvalidArgument, match="callback") as refusal:
+                vm(1)
+            refusals.append(refusal)
+
+        vm["spin"].submit().add_done_callback(try_again)
+        relay.refusing = True
+        relay.cut()
+        wait_until(lambda: refusals and not strict.status().sessions)
+        relay.refusing = False
+        assert vm(1) == 2

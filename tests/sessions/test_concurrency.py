@@ -167,3 +167,17 @@ def test_a_forked_child_gets_an_error_and_leaves_the_session_alone(session, vm):
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
     assert np.array_equal(vm(handle), X + 1)
+
+
+def test_a_callback_cannot_hold_up_the_timeouts(vm):
+    refusals = []
+
+    def wait_for_the_next(_):
+        with pytest.raises(farcall.InvalidArgument, match="callback") as refusal:
+            running.exception()
+        refusals.append(refusal)
+
+    running = vm["spin"].submit()
+    vm.options(timeout=0.2).submit(1).add_done_callback(wait_for_the_next)
+    assert isinstance(vm.options(timeout=0.3).submit(1).exception(10), farcall.Timeout)
+    assert refusals

@@ -59,6 +59,10 @@ class Pending:
         self.staged: tuple[object, int] | None = None  # the shared memory it lies in, and where
 
 
+class _ThreadState(threading.local):
+    runs_callbacks = False
+
+
 class Connection(ABC):
     """Threads may share it. Subclasses carry the frames, and call `_deliver` with each reply."""
 
@@ -67,7 +71,8 @@ class Connection(ABC):
     def __init__(self) -> None:
         self.on_close = ExitStack()
         self.loads: dict[int, tuple[Load, Executable]] = {}
-        self.delivering_thread = 0
+        # Set on the threads that settle futures. None of them can wait for a reply.
+        self._thread_state = _ThreadState()
         self._lock = threading.Lock()
         self._pending: dict[int, Pending] = {}
         self._queued_bytes = 0
@@ -149,7 +154,7 @@ class Connection(ABC):
             raise Unavailable(self._closed)
 
     def check_may_wait(self) -> None:
-        if self.delivering_thread == threading.get_ident():
+        if self._thread_state.runs_callbacks:
             raise InvalidArgument("a future's callback cannot wait for its session; use submit")
 
     def check_size(self, size: int, queued: int = 0) -> None:
@@ -228,9 +233,8 @@ class Connection(ABC):
                 pending.waiter = None
         # Even after a cancel: the handles in the reply are then released by being collected.
         if waiter is not None:
-            self.delivering_thread = threading.get_ident()
+            self._thread_state.runs_callbacks = True
             waiter.take(reply, payload)
-            self.delivering_thread = 0
 
     def _fail_pending(self, error: Error, which: Callable[[Pending], bool]) -> None:
         with self._lock:
@@ -243,6 +247,7 @@ class Connection(ABC):
                 waiter.fail(copy.copy(error))
 
     def _keep_house(self) -> None:
+        self._thread_state.runs_callbacks = True
         release_at = math.inf
         while True:
             now = time.monotonic()

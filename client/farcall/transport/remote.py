@@ -143,6 +143,7 @@ class RemoteConnection(Connection):
                     self._link.write(ClientFrame(acknowledged=self._received))
 
     def _run(self) -> None:
+        self._thread_state.runs_callbacks = True
         while not self._closed:
             if (link := self._link) is not None:
                 self._read(link)
