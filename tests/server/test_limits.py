@@ -1,11 +1,13 @@
 """Each limit refuses with its own name, and the session goes on."""
 
+import time
+
 import numpy as np
 import pytest
 
 import farcall
 from tests.support.relay import Relay
-from tests.support.servers import is_healthy
+from tests.support.servers import is_healthy, wait_until
 from tests.support.workbench import WORKBENCH, holding
 
 MIB = 1 << 20
@@ -102,3 +104,13 @@ def test_the_store_evicts_only_what_nothing_holds(strict):
         assert session.load(third)(0).max() == 3
         assert held(0).max() == 1
     assert strict.status().store_size <= 20 * MIB
+
+
+def test_values_freed_behind_a_full_queue_are_all_released(strict, limited):
+    vm, handles = limited.load(WORKBENCH), [limited.put(np.ones(2)) for _ in range(50)]
+    running = vm["spin"].submit()
+    for handle in handles:
+        handle.free()
+    time.sleep(0.1)
+    running.cancel()
+    wait_until(lambda: strict.status_of(vm).handles == 0)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol, TypeAlias
 
-from farcall_protos.v1.session_pb2 import ClientFrame, Load, Reply, ServerDescription
+from farcall_protos.v1.session_pb2 import ClientFrame, Failure, Load, Reply, ServerDescription
 from farcall_protos.v1.values_pb2 import Handle
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Timeout, Unavailable
@@ -57,6 +57,22 @@ class Pending:
         self.sent = False
         self.stopped: Error | None = None
         self.staged: tuple[object, int] | None = None  # the shared memory it lies in, and where
+
+
+class _ReleaseRetry:
+    """A full queue refuses even a release, and nobody else would ask again."""
+
+    def __init__(self, connection: "Connection", released: list[Handle | int]) -> None:
+        self._connection = connection
+        self._released = released
+
+    def take(self, reply: Reply, payload: memoryview | None) -> None:
+        if reply.failure.kind == Failure.RESOURCE_EXHAUSTED:
+            for garbage in self._released:
+                self._connection.release_soon(garbage)
+
+    def fail(self, error: Error) -> None:
+        """The session has ended, and taken its values with it."""
 
 
 class _ThreadState(threading.local):
@@ -136,7 +152,7 @@ class Connection(ABC):
         self._wake_ups.put(True)
 
     def flush_releases(self) -> None:
-        frame = ClientFrame()
+        frame, released = ClientFrame(), []
         release = frame.requests.add().release
         with suppress(IndexError):
             while True:
@@ -145,9 +161,10 @@ class Connection(ABC):
                     release.machines.append(garbage)
                 else:
                     release.handles.append(garbage)
-        if (release.machines or release.handles) and not self._closed and self._has_session():
+                released.append(garbage)
+        if released and not self._closed and self._has_session():
             with suppress(Unavailable):
-                self.send(Pending(frame, None, None))
+                self.send(Pending(frame, None, _ReleaseRetry(self, released)))
 
     def check_open(self) -> None:
         if self._closed:
