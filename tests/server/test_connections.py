@@ -4,6 +4,8 @@ import os
 import random
 import signal
 import socket
+import subprocess
+import sys
 import time
 import uuid
 
@@ -201,3 +203,14 @@ def test_a_callback_cannot_wait_when_the_session_is_lost(strict):
         wait_until(lambda: refusals and not strict.status().sessions)
         relay.refusing = False
         assert vm(1) == 2
+
+
+def test_a_client_with_too_little_address_space_keeps_to_grpc(strict):
+    code = f"""
+import resource, farcall
+resource.setrlimit(resource.RLIMIT_AS, (64 << 30, 64 << 30))
+for _ in range(10):
+    with farcall.connect({strict.address!r}) as session:
+        assert session.put(1).fetch() == 1 and not session.shares_memory
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

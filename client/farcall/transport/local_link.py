@@ -50,7 +50,7 @@ class SharedMemory:
 
 class LocalLink:
     def __init__(self, offer: LocalOffer, memory: SharedMemory | None, warm: int) -> None:
-        """Raises OSError where the server is really elsewhere, as in a container."""
+        """Raises ConnectionRefusedError where the server is elsewhere, as in a container."""
         self._socket = socket.socket(socket.AF_UNIX)
         descriptors: list[int] = []
         try:

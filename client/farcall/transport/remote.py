@@ -217,12 +217,18 @@ class RemoteConnection(Connection):
         link = stream = GrpcLink(endpoint, greeting, self._timeout)
         opened = stream.opened
         if opened.HasField("local"):
-            with suppress(OSError):
+            try:
                 warm = warm_size(opened.server.limits.max_session_memory)
                 link = LocalLink(opened.local, self._memory, warm)
                 self._memory = link.memory
                 stream.close()
-            self._wants_memory = link is not stream
+            except ConnectionRefusedError:
+                self._wants_memory = False
+            except OSError:
+                # The server may have taken the ticket, and so ended the stream.
+                self._wants_memory = False
+                stream.close()
+                return self._attach(endpoint, Open(session_id=opened.session_id))
         previous = vars(self).get("endpoint", endpoint)
         with self._lock:
             self.endpoint, self.description = endpoint, opened.server
