@@ -25,6 +25,7 @@ Progress: TypeAlias = Callable[[int, int], None]
 # Collected values are released with the next request, or else after this long.
 _RELEASE_DELAY = 0.02
 _SHORTEST_SLEEP = 0.002
+_LOCK_WAIT = 1.0
 
 _open_connections: set["Connection"] = set()
 
@@ -190,16 +191,23 @@ class Connection(ABC):
     def close(self) -> None:
         if self not in _open_connections:
             return
+        # A signal handler may have interrupted the very thread that holds the lock.
+        if not self._lock.acquire(timeout=_LOCK_WAIT):
+            return self.close_soon()
+        self._lock.release()
         with self._closing:
             with self._lock:
                 was_closed, self._closed = self._closed, "the session is closed"
             if not was_closed:
                 self._wake_ups.put(False)
-                with self.on_close:
+                # Each of these happens even if Ctrl-C cuts the wait for the server short.
+                with ExitStack() as finish:
+                    finish.callback(_open_connections.discard, self)
+                    finish.enter_context(self.on_close)
+                    finish.callback(self.loads.clear)
+                    closed = Unavailable("the session was closed")
+                    finish.callback(self._fail_pending, closed, lambda pending: True)
                     self._shut_down()
-                    self._fail_pending(Unavailable("the session was closed"), lambda p: True)
-                self.loads.clear()
-                _open_connections.discard(self)
 
     @abstractmethod
     def upload(self, executable: Executable, progress: Progress | None = None) -> bool:

@@ -76,6 +76,12 @@ class RemoteConnection(Connection):
                 self._needed.set()  # The name may stand for another address by now.
                 time.sleep(_RETRY_PAUSE)
 
+    def close(self) -> None:
+        if self._thread is threading.current_thread():
+            self.close_soon()  # The goodbye needs this thread to go on reading.
+        else:
+            super().close()
+
     def _has_session(self) -> bool:
         return bool(self._session_id)
 
@@ -121,11 +127,14 @@ class RemoteConnection(Connection):
             if (link := self._link) is not None:
                 link.write(ClientFrame(close=True))
         self._needed.set()
-        if link is not None and self._thread is not threading.current_thread():
-            self._thread.join(_GOODBYE_WAIT)
-            link.close()
-        self.endpoint.close()
-        self._link = self._memory = None
+        try:
+            if link is not None:
+                self._thread.join(_GOODBYE_WAIT)
+        finally:
+            if link is not None:
+                link.close()
+            self.endpoint.close()
+            self._link = self._memory = None
 
     def _take_reply(self, reply: Reply, payload: memoryview | None, size: int) -> None:
         if payload is None:

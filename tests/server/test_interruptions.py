@@ -1,0 +1,38 @@
+"""Ctrl-C, signal handlers and callbacks, at the moments that suit a session least."""
+
+import signal
+import threading
+
+import pytest
+
+import farcall
+from tests.support.servers import wait_until
+
+
+def press_ctrl_c_in(seconds):
+    threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+
+
+def test_closing_from_a_callback_ends_the_session_on_the_server(server, remote, vm):
+    number = server.status_of(vm).number
+    vm["test.sleep"].submit(0.1).add_done_callback(lambda _: remote.close())
+    wait_until(lambda: number not in [session.number for session in server.status().sessions])
+
+
+def test_a_signal_handler_may_close_in_the_middle_of_a_send(remote, vm, monkeypatch):
+    monkeypatch.setattr("farcall.transport.connection._LOCK_WAIT", 0.05)
+    monkeypatch.setattr(remote._client.connection._link, "write_request", lambda _: remote.close())
+    with pytest.raises(farcall.Unavailable, match="closed"):
+        vm(1)
+
+
+def test_ctrl_c_while_closing_still_fails_what_is_running(server, remote, vm):
+    running = vm["test.sleep"].submit(30)
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        press_ctrl_c_in(0.2)
+        with pytest.raises(KeyboardInterrupt):
+            remote.close()
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert isinstance(running.exception(10), farcall.Unavailable)
