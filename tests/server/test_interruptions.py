@@ -3,6 +3,7 @@
 import signal
 import threading
 
+import numpy as np
 import pytest
 
 import farcall
@@ -36,3 +37,21 @@ def test_ctrl_c_while_closing_still_fails_what_is_running(server, remote, vm):
     finally:
         server.process.send_signal(signal.SIGCONT)
     assert isinstance(running.exception(10), farcall.Unavailable)
+
+
+@pytest.mark.parametrize("was_sent", [False, True])
+def test_ctrl_c_inside_submit_leaves_nothing_behind(remote, vm, monkeypatch, was_sent):
+    connection, handle = remote._client.connection, remote.put(7)
+    link, write_request = connection._link, connection._link.write_request
+
+    def interrupted(pending):
+        monkeypatch.undo()
+        if was_sent:
+            write_request(pending)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(link, "write_request", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        vm["spin"].submit() if was_sent else vm.submit(np.zeros(100_000))
+    assert vm.options(timeout=20)(handle) == 8
+    wait_until(lambda: not connection._pending and not connection._queued_bytes)

@@ -16,7 +16,14 @@ from typing import Any, Protocol, TypeAlias
 from farcall_protos.v1.session_pb2 import ClientFrame, Failure, Load, Reply, ServerDescription
 from farcall_protos.v1.values_pb2 import Handle
 from farcall_vm.bytecode.executable import Executable
-from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Timeout, Unavailable
+from farcall_vm.errors import (
+    Cancelled,
+    Error,
+    InvalidArgument,
+    ResourceExhausted,
+    Timeout,
+    Unavailable,
+)
 from farcall_vm.wire.tensors import Payload
 
 # Told how many bytes have been sent, and of how many.
@@ -106,19 +113,30 @@ class Connection(ABC):
         self.check_open()
         if self._garbage:
             self.flush_releases()
-        if pending.payload is not None:
-            self.check_size(pending.size, self._queued_bytes)
-            self._stage(pending, detach)
-        request = pending.frame.requests[0]
-        with self._lock:
-            self.check_open()
-            self._last_id = pending.id = request.id = self._last_id + 1
-            self._pending[pending.id] = pending
-            self._queued_bytes += pending.size
-            if pending.deadline < self._next_deadline:
-                self._next_deadline = pending.deadline
-                self._wake_ups.put(True)
-            self._transmit(pending)
+        try:
+            if pending.payload is not None:
+                self.check_size(pending.size, self._queued_bytes)
+                self._stage(pending, detach)
+            request = pending.frame.requests[0]
+            with self._lock:
+                self.check_open()
+                try:
+                    self._last_id = pending.id = request.id = self._last_id + 1
+                    self._pending[pending.id] = pending
+                    self._queued_bytes += pending.size
+                    if pending.deadline < self._next_deadline:
+                        self._next_deadline = pending.deadline
+                        self._wake_ups.put(True)
+                    self._transmit(pending)
+                except BaseException:
+                    self._resynchronise()
+                    raise
+        except BaseException:  # Most likely Ctrl-C, after which nobody holds the request.
+            if pending.id:
+                self.cancel(pending, Cancelled("the call was interrupted"))
+            else:
+                self._unstage(pending)
+            raise
 
     def cancel(self, pending: Pending, reason: Error) -> None:
         """Fail the waiter now, and stop the request wherever it has got to."""
@@ -237,11 +255,17 @@ class Connection(ABC):
     def _has_session(self) -> bool:
         return True
 
+    def _resynchronise(self) -> None:  # noqa: B027
+        """The last request may or may not have been sent. The lock is held."""
+
+    def _unstage(self, pending: Pending) -> None:
+        pending.payload = None
+
     def _forget(self, pending: Pending) -> None:
         """The lock is held."""
         del self._pending[pending.id]
         self._queued_bytes -= pending.size
-        pending.payload = None
+        self._unstage(pending)
 
     def _start(self) -> None:
         _open_connections.add(self)

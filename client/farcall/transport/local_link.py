@@ -33,15 +33,17 @@ class SharedMemory:
         """Copy the payload in, unless it lies here already."""
         if pending.payload is None or (pending.staged and pending.staged[0] is self):
             return
-        with self._lock:
-            offset = self._space.allocate(pending.size)
-        view = self._requests.view(offset, pending.size)
+        offset = None
         try:
+            with self._lock:
+                offset = self._space.allocate(pending.size)
+            view = self._requests.view(offset, pending.size)
             pending.payload.write_into(view)
+            pending.payload, pending.staged = Payload.of(view), (self, offset)
         except BaseException:
-            self.free(offset)
+            if offset is not None:
+                self.free(offset)
             raise
-        pending.payload, pending.staged = Payload.of(view), (self, offset)
 
     def free(self, offset: int) -> None:
         with self._lock:

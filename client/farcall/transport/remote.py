@@ -91,8 +91,12 @@ class RemoteConnection(Connection):
         elif detach and pending.payload is not None:
             pending.payload.snapshot()
 
-    def _forget(self, pending: Pending) -> None:
-        super()._forget(pending)
+    def _resynchronise(self) -> None:
+        if self._link is not None:
+            self._link.close()  # On resuming, the server says what it has.
+
+    def _unstage(self, pending: Pending) -> None:
+        pending.payload = None
         if pending.staged is not None:
             memory, offset = pending.staged
             assert isinstance(memory, SharedMemory)
