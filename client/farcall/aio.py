@@ -2,9 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy.typing as npt
 
@@ -25,6 +28,7 @@ from farcall.models import (
 )
 from farcall.transport.channels import TLS
 from farcall.transport.connection import Connection, Pending
+from farcall.transport.interruption import INTERRUPTION, Interruption
 from farcall.waiters import Decode, Future, StreamItem, StreamState
 from farcall_protos.v1.session_pb2 import Call
 from farcall_protos.v1.values_pb2 import Handle
@@ -32,6 +36,23 @@ from farcall_vm.dtypes import Array
 from farcall_vm.target.target import TargetLike
 
 __all__ = ["Session", "connect", "launch", "local"]
+
+T = TypeVar("T")
+
+# Each session has its own, since those that wait behind an endless call would use up the loop's.
+_threads: WeakKeyDictionary[Client, ThreadPoolExecutor] = WeakKeyDictionary()
+
+
+async def _in_thread(client: Client, operation: Callable[..., T], *args: Any) -> T:
+    if client not in _threads:
+        _threads[client] = ThreadPoolExecutor(thread_name_prefix="farcall aio")
+    interruption, context = Interruption(client.connection), copy_context()
+    context.run(INTERRUPTION.set, interruption)
+    try:
+        return await asyncio.wrap_future(_threads[client].submit(context.run, operation, *args))
+    except asyncio.CancelledError:
+        interruption.happen()
+        raise
 
 
 class Stream(StreamState):
@@ -134,19 +155,21 @@ class Machine(FunctionTable, Function):
 
 class RemoteValue(Held):
     async def fetch(self) -> Any:
-        return await asyncio.to_thread(self._client.fetch, self)
+        return await _in_thread(self._client, self._client.fetch, self)
 
 
 class RemoteTensor(HeldTensor, RemoteValue):
     async def numpy(self) -> Array:
-        return await asyncio.to_thread(self._client.fetch_tensor, self, self.shape, self.dtype)
+        return await _in_thread(
+            self._client, self._client.fetch_tensor, self, self.shape, self.dtype
+        )
 
     fetch = numpy
 
 
 class RemoteTuple(HeldFields, RemoteValue):
     def __getitem__(self, index: int | slice) -> Awaitable[Any]:
-        return asyncio.to_thread(self._select, index)
+        return _in_thread(self._client, self._select, index)
 
     # Python would otherwise loop over `__getitem__`, whose IndexError comes only when awaited.
     __iter__ = None
@@ -189,11 +212,13 @@ class Session(farcall.session.SessionState):
         precision: str = "float32",
         progress: bool = False,
     ) -> Machine:
-        loaded = await asyncio.to_thread(self._client.load, executable, target, precision, progress)
+        loaded = await _in_thread(
+            self._client, self._client.load, executable, target, precision, progress
+        )
         return Machine(self._client, *loaded)
 
     async def put(self, value: Any, target: TargetLike | None = None) -> Any:
-        return await asyncio.to_thread(self._client.put, value, target)
+        return await _in_thread(self._client, self._client.put, value, target)
 
     async def empty(
         self,
@@ -201,7 +226,7 @@ class Session(farcall.session.SessionState):
         dtype: npt.DTypeLike = "float32",
         target: TargetLike | None = None,
     ) -> Any:
-        return await asyncio.to_thread(self._client.empty, shape, dtype, target)
+        return await _in_thread(self._client, self._client.empty, shape, dtype, target)
 
     async def publish(
         self,
@@ -216,8 +241,16 @@ class Session(farcall.session.SessionState):
         progress: bool = False,
     ) -> ModelInfo:
         batching = batching_request(max_batch, max_delay, pad)
-        return await asyncio.to_thread(
-            publish, self._client, name, executable, target, precision, batching, progress
+        return await _in_thread(
+            self._client,
+            publish,
+            self._client,
+            name,
+            executable,
+            target,
+            precision,
+            batching,
+            progress,
         )
 
     def model(self, name: str, version: int | None = None) -> Model:
@@ -225,10 +258,10 @@ class Session(farcall.session.SessionState):
         return Model(self._client, name, version)
 
     async def models(self) -> list[ModelInfo]:
-        return await asyncio.to_thread(list_models, self._client)
+        return await _in_thread(self._client, list_models, self._client)
 
     async def remove_model(self, name: str) -> None:
-        await asyncio.to_thread(remove_model, self._client, name)
+        await _in_thread(self._client, remove_model, self._client, name)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._client.connection.close)

@@ -16,6 +16,7 @@ import numpy.typing as npt
 
 from farcall.handles import Held
 from farcall.transport.connection import Connection, Pending
+from farcall.transport.interruption import interruptible
 from farcall.transport.uploads import progress_bar
 from farcall.waiters import Blocking, Decode, Future
 from farcall_protos.v1.session_pb2 import (
@@ -61,7 +62,7 @@ class Client:
         return waiter.run(self.connection, pending)
 
     def request(self, payload: Payload | None = None, **operation: Any) -> Pending:
-        return Pending(ClientFrame(requests=[Request(**operation)]), payload, None)
+        return interruptible(Pending(ClientFrame(requests=[Request(**operation)]), payload, None))
 
     def call(
         self, template: Call, timeout: float | None, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -129,7 +130,7 @@ class Client:
         frame, payload = ClientFrame(), Payload()
         put = frame.requests.add(put={"target": target_request(target)}).put
         self._encode([value], put.value, payload)
-        return self.ask(Pending(frame, payload, None), self.value)
+        return self.ask(interruptible(Pending(frame, payload, None)), self.value)
 
     def empty(
         self, shape: int | Iterable[int], dtype: npt.DTypeLike, target: TargetLike | None

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import farcall
+from tests.support.relay import Relay
 from tests.support.servers import PLUGIN
-from tests.support.workbench import WORKBENCH
+from tests.support.workbench import WORKBENCH, holding
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -78,3 +79,41 @@ def test_both_interfaces_have_the_same_operations():
     for name in ("Session", "Machine", "RemoteTensor", "RemoteTuple", "RemoteClosure", "Stream"):
         blocking, awaited = (set(dir(getattr(module, name))) for module in (farcall, farcall.aio))
         assert {member for member in blocking - awaited if not member.startswith("_")} == set()
+
+
+def test_transfers_that_wait_behind_an_endless_call_can_be_cancelled_or_closed(run):
+    async def scenario(session, vm):
+        running = vm["spin"].submit()
+        puts = [asyncio.create_task(session.put(X)) for _ in range(40)]
+        await asyncio.sleep(0.1)
+        waiting = list(session._client.connection._pending.values())[1:]
+        for put in puts:
+            put.cancel()
+        async with asyncio.timeout(20):
+            while not (waiting and all(pending.stopped for pending in waiting)):
+                await asyncio.sleep(0.01)
+            puts = asyncio.gather(*(session.put(X) for _ in range(40)), return_exceptions=True)
+            await asyncio.sleep(0.1)
+            await session.close()
+        outcomes = [*await puts, *await asyncio.gather(running, return_exceptions=True)]
+        assert {type(outcome) for outcome in outcomes} == {farcall.Unavailable}
+
+    run(scenario)
+
+
+def test_cancelling_a_load_stops_its_upload(server):
+    model = holding(np.full(8 << 20, 0.25))
+
+    async def main(relay):
+        async with farcall.aio.connect(relay.address) as session:
+            loading = asyncio.create_task(session.load(model))
+            while relay.total_bytes < 1 << 20:
+                await asyncio.sleep(0.01)
+            loading.cancel()
+            sent = 0
+            while sent != (sent := relay.total_bytes):
+                await asyncio.sleep(0.3)
+            assert sent < 48 << 20
+
+    with Relay(server.address, rate=20 << 20) as relay:
+        asyncio.run(main(relay))

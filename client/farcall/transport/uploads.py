@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 
 from farcall.transport.channels import Endpoint
 from farcall.transport.connection import Progress
+from farcall.transport.interruption import INTERRUPTION
 from farcall_protos.v1.service_pb2 import BlobInfo, FindMissingBlobsRequest, UploadBlobRequest
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.wire.frames import CHUNK_SIZE
@@ -23,8 +25,14 @@ def upload_missing(
         if progress is not None:
             progress(sent, total)
 
+    interruption = INTERRUPTION.get()
+
+    def is_wanted(_: UploadBlobRequest) -> bool:
+        """The server refuses a blob that ends early."""
+        return interruption is None or not interruption.happened
+
     for digest in missing:
-        endpoint.call("UploadBlob", blob_messages(blobs[digest], count))
+        endpoint.call("UploadBlob", takewhile(is_wanted, blob_messages(blobs[digest], count)))
     return bool(missing)
 
 
