@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from farcall_server.workers.memory import Gauge
 from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
 from farcall_vm.devices.base import CPU
@@ -33,7 +34,8 @@ class Board:
 
 
 class WorkerSurroundings(Surroundings):
-    def __init__(self, board: Board, slot: int) -> None:
+    def __init__(self, board: Board, slot: int, gauges: memoryview) -> None:
+        self._gauges = gauges
         self._marks = board.marks
         self._slots = board.slots
         self._busy = slot
@@ -60,6 +62,15 @@ class WorkerSurroundings(Surroundings):
             context.contended |= not self._marks[self._holding]
         finally:
             self._marks[self._holding] = 0
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        self._gauges[Gauge.LOADING] = 1
+        try:
+            yield
+        finally:
+            self._gauges[Gauge.RUNNING_SINCE] = time.monotonic_ns()
+            self._gauges[Gauge.LOADING] = 0
 
     @contextmanager
     def watching_memory(self, report: Callable[[int], None]) -> Iterator[None]:

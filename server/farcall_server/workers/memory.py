@@ -35,6 +35,7 @@ class Gauge(IntEnum):
     RUNNING_SINCE = 3  # time.monotonic_ns
     HANDLES = 4
     TENSOR_MEMORY = 5
+    LOADING = 15  # 1 while an executable is being loaded
     # A model's worker starts requests out of order: how many it started last, and then their ids.
     STARTED_TOGETHER = 64
 

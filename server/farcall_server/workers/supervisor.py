@@ -149,7 +149,10 @@ class Supervisor:
         job = self._running_job(worker)
         if job is None:
             return
-        since = worker.gauges[Gauge.RUNNING_SINCE]
+        loading, since = worker.gauges[Gauge.LOADING], worker.gauges[Gauge.RUNNING_SINCE]
+        # A load cannot be stopped, and a new worker would only have to begin it again.
+        if loading and now - since <= settings.max_call_time * 1e9:
+            return
         if job.stopped is None:
             if now - since > settings.max_call_time * 1e9:
                 limit = f"{settings.max_call_time:g} s (--max-call-time)"

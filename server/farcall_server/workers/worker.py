@@ -57,7 +57,9 @@ class Worker:
         unread = [(extent.offset, extent.size) for extent in setup.unread]
         self._space = Allocator(self._replies, WORKER_HALF, warm_size(self._max_memory), unread)
         self._space_freed = threading.Condition()
-        self._surroundings = WorkerSurroundings(Board(descriptors.board), setup.board_slot)
+        self._surroundings = WorkerSurroundings(
+            Board(descriptors.board), setup.board_slot, self._gauges
+        )
         self._executor = Executor(_workspace(setup, self._surroundings), self._send)
 
     def run(self) -> None:

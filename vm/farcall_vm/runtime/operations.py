@@ -45,6 +45,8 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
         machine, function = closure.machine, closure
     else:
         machine, function = workspace.machine(call.machine), call.function
+        if context.stopped is not None:  # while the executable was loaded again
+            raise context.stopped
     args = exchange.read(call.arguments)
     if workspace.has_gpu and machine.device.device_type == CPU:
         args = rebuild(args, _fetched)

@@ -24,6 +24,11 @@ class Surroundings:
         yield
 
     @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around the loading of an executable, which nothing can interrupt."""
+        yield
+
+    @contextmanager
     def watching_memory(self, report: Callable[[int], None]) -> Iterator[None]:
         """Report the block's peak resident memory. Sampled, to leave the user's own peak alone."""
         process, done = psutil.Process(), threading.Event()

@@ -68,8 +68,9 @@ class Workspace:
                 raise NotFound(f"the executable needs blob {digest}, which the request omits")
             return self._fetch(digest)
 
-        executable = Executable.from_blobs(load.digest, fetch, self.limits)
-        machine = VirtualMachine(executable, devices, self.limits, options, private=private)
+        with self.surroundings.loading():
+            executable = Executable.from_blobs(load.digest, fetch, self.limits)
+            machine = VirtualMachine(executable, devices, self.limits, options, private=private)
         self._machines[load.machine] = machine
         return machine
 

@@ -1,0 +1,47 @@
+"""A server whose machine is slow, or short of something."""
+
+import signal
+
+import pytest
+
+import farcall
+from tests.support.servers import PLUGIN, Server, wait_until
+from tests.support.workbench import WORKBENCH
+
+AILMENTS = """
+import pathlib, time
+from farcall import Executable
+
+ailment, from_blobs = pathlib.Path(__file__).with_name, Executable.from_blobs
+Executable.from_blobs = lambda *args: time.sleep(ailment("slow").exists()) or from_blobs(*args)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ailments")
+
+
+@pytest.fixture(scope="module")
+def ailing(folder):
+    (folder / "ailments.py").write_text(AILMENTS)
+    with Server(plugin=[PLUGIN, folder / "ailments.py"], kill_grace=0.3) as running:
+        yield running
+
+
+@pytest.fixture
+def afflict(folder):
+    yield lambda name: (folder / name).touch()
+    for name in ("slow", "full"):
+        (folder / name).unlink(missing_ok=True)
+
+
+def test_calls_with_short_timeouts_let_a_slow_executable_come_back(ailing, afflict):
+    with ailing.connect() as session:
+        vm = session.load(WORKBENCH)
+        afflict("slow")
+        with pytest.raises(farcall.Unavailable):
+            vm["test.signal"](signal.SIGKILL)
+        handle = session.put(1)
+        wait_until(lambda: not vm.options(timeout=0.2).submit(1).exception())
+        assert vm(handle) == 2
