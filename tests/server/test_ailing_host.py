@@ -9,11 +9,18 @@ from tests.support.servers import PLUGIN, Server, wait_until
 from tests.support.workbench import WORKBENCH
 
 AILMENTS = """
-import pathlib, time
+import errno, os, pathlib, time
 from farcall import Executable
 
 ailment, from_blobs = pathlib.Path(__file__).with_name, Executable.from_blobs
 Executable.from_blobs = lambda *args: time.sleep(ailment("slow").exists()) or from_blobs(*args)
+
+def fork(real_fork=os.fork):
+    if ailment("full").exists():
+        raise OSError(errno.EAGAIN, "")
+    return real_fork()
+
+os.fork = fork
 """
 
 
@@ -45,3 +52,12 @@ def test_calls_with_short_timeouts_let_a_slow_executable_come_back(ailing, affli
         handle = session.put(1)
         wait_until(lambda: not vm.options(timeout=0.2).submit(1).exception())
         assert vm(handle) == 2
+
+
+def test_a_full_process_table_harms_only_the_newcomer(ailing, afflict):
+    with ailing.connect() as first:
+        handle = first.put(1)
+        afflict("full")
+        with ailing.connect() as second, pytest.raises(farcall.ResourceExhausted, match="start"):
+            second.put(2)
+        assert handle.fetch() == 1

@@ -15,3 +15,4 @@ class Order(IntEnum):
 class Report(IntEnum):
     STARTED = 0
     ENDED = 1
+    REFUSED = 2  # by the system, with an error number

@@ -67,7 +67,7 @@ class WorkerProcess:
         with suppress(psutil.Error):
             self._process = psutil.Process(pid)
 
-    def ended(self, exit_code: int) -> None:
+    def ended(self, exit_code: int, reason: Error | None = None) -> None:
         # Replies that it wrote before it died still count.
         while self.calls.read():
             pass
@@ -75,7 +75,7 @@ class WorkerProcess:
         self._control.close()
         # The last readings, without the mapping, whose descriptor would wait for a collection.
         self.gauges = memoryview(bytes(self.gauges)).cast("Q")
-        self._on_death(self, self._killed_for or Unavailable(_explain(exit_code)))
+        self._on_death(self, reason or self._killed_for or Unavailable(_explain(exit_code)))
 
 
 def _explain(exit_code: int) -> str:

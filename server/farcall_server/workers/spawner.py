@@ -15,7 +15,7 @@ from typing import Protocol
 
 from farcall_protos.v1.worker_pb2 import TemplateReady
 from farcall_server.workers.orders import MESSAGE, Order, Report
-from farcall_vm.errors import InvalidArgument, Unavailable
+from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
 
 log = logging.getLogger(__name__)
 _RETRY_PAUSE = 1.0
@@ -24,7 +24,7 @@ _RETRY_PAUSE = 1.0
 class Child(Protocol):
     def started(self, pid: int) -> None: ...
 
-    def ended(self, exit_code: int) -> None:
+    def ended(self, exit_code: int, reason: Error | None = None) -> None:
         """Negative for a signal, as in `subprocess`."""
 
 
@@ -117,6 +117,9 @@ class Spawner:
         report, number, detail = MESSAGE.unpack(message)
         if report == Report.STARTED:
             self._children[number].started(detail)
+        elif report == Report.REFUSED:
+            reason = ResourceExhausted(f"the server cannot start a worker: {os.strerror(detail)}")
+            self._children.pop(number).ended(1, reason)
         else:
             self._children.pop(number).ended(detail)
 

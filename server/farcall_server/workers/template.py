@@ -88,7 +88,13 @@ def _serve(front: socket.socket) -> None:
             return
         order, number, _ = MESSAGE.unpack(message)
         if order == Order.START:
-            parent, pid = os.getpid(), os.fork()
+            try:
+                parent, pid = os.getpid(), os.fork()
+            except OSError as error:  # Were this process to end, every worker would go with it.
+                front.send(MESSAGE.pack(Report.REFUSED, number, error.errno or 0))
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                continue
             if pid == 0:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
