@@ -1,7 +1,10 @@
 """A server whose machine is slow, or short of something."""
 
+import os
 import signal
+from pathlib import Path
 
+import psutil
 import pytest
 
 import farcall
@@ -61,3 +64,16 @@ def test_a_full_process_table_harms_only_the_newcomer(ailing, afflict):
         with ailing.connect() as second, pytest.raises(farcall.ResourceExhausted, match="start"):
             second.put(2)
         assert handle.fetch() == 1
+
+
+def test_a_server_out_of_address_space_says_so_and_leaks_nothing(ailing):
+    front = psutil.Process(ailing.process.pid)
+    soft, hard = front.rlimit(psutil.RLIMIT_AS)
+    front.rlimit(psutil.RLIMIT_AS, (64 << 30, hard))
+    try:
+        with pytest.raises(farcall.ResourceExhausted, match="address space"):
+            ailing.connect()
+    finally:
+        front.rlimit(psutil.RLIMIT_AS, (soft, hard))
+    descriptors = Path(f"/proc/{front.pid}/fd")
+    wait_until(lambda: not any("requests" in os.path.realpath(d) for d in descriptors.iterdir()))

@@ -7,6 +7,9 @@ from enum import IntEnum
 
 import psutil
 
+from farcall_vm.errors import ResourceExhausted
+from farcall_vm.wire.arena import ARENA_SIZE, Arena
+
 
 def create_memory(name: str, size: int) -> int:
     """A descriptor whose size is sealed, so that no holder can give another a bus error."""
@@ -15,6 +18,21 @@ def create_memory(name: str, size: int) -> int:
     seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
     fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
     return descriptor
+
+
+def create_arenas(*names: str) -> tuple[list[int], list[Arena]]:
+    descriptors = []
+    try:
+        for name in names:
+            descriptors.append(create_memory(name, ARENA_SIZE))
+        return descriptors, list(map(Arena, descriptors))
+    except OSError as error:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        raise ResourceExhausted(
+            f"the server has no room for another worker, which takes open files and "
+            f"{len(names) * ARENA_SIZE >> 30} GiB of address space (ulimit -v): {error.strerror}"
+        ) from None
 
 
 def bytes_in_use(descriptor: int) -> int:

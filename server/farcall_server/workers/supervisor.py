@@ -23,10 +23,10 @@ from farcall_protos.v1.values_pb2 import Extent
 from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerSetup
 from farcall_server.workers.backlog import Backlog, Job
 from farcall_server.workers.crew import Crew
-from farcall_server.workers.memory import Gauge, bytes_in_use, create_memory
+from farcall_server.workers.memory import Gauge, bytes_in_use, create_arenas
 from farcall_server.workers.process import WorkerProcess
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Timeout, Unavailable
-from farcall_vm.wire.arena import ARENA_SIZE, FRONT_HALF, WORKER_HALF, Allocator, Arena, warm_size
+from farcall_vm.wire.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
 from farcall_vm.wire.failures import failure_from
 
 log = logging.getLogger(__name__)
@@ -52,8 +52,7 @@ class Supervisor:
         self._crew = crew
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
-        self.descriptors = [create_memory(name, ARENA_SIZE) for name in ("requests", "replies")]
-        self.requests, self.replies = map(Arena, self.descriptors)
+        self.descriptors, (self.requests, self.replies) = create_arenas("requests", "replies")
         self.warm_size = warm_size(crew.settings.max_session_memory)
         self.staging = Allocator(self.requests, FRONT_HALF, self.warm_size)
         self.backlog = self.backlog_type(crew, self.staging)
