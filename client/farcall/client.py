@@ -37,6 +37,7 @@ from farcall_vm.formats.loading import load as load_file
 from farcall_vm.importers.dlpack import from_dlpack
 from farcall_vm.target.messages import target_to_proto
 from farcall_vm.target.target import Target, TargetLike
+from farcall_vm.wire.arena import warm_size
 from farcall_vm.wire.frames import MAX_FRAME_SIZE
 from farcall_vm.wire.tensors import Payload, count_bytes, describe_tensor, raw_bytes
 from farcall_vm.wire.values import decode_values, encode_values, refuse_value
@@ -55,6 +56,9 @@ class Client:
         self.connection = connection
         self.wrap = wrap
         self._machine_numbers = itertools.count(1)
+        # The pieces in flight fit the warm pages, which do not count against the server's limit.
+        warm = warm_size(connection.description.limits.max_session_memory)
+        self._piece_size = min(warm // (_PIECES_IN_FLIGHT + 1) or PIECE_SIZE, PIECE_SIZE)
         weakref.finalize(self, connection.close_soon).atexit = False
 
     def ask(self, pending: Pending, decode: Decode) -> Any:
@@ -123,7 +127,7 @@ class Client:
             value = from_dlpack(value)
         if (
             isinstance(value, np.ndarray)
-            and value.nbytes > PIECE_SIZE
+            and value.nbytes > self._piece_size
             and value.dtype.kind not in "OUST"
         ):
             return self._put_in_pieces(value, target)
@@ -151,19 +155,19 @@ class Client:
 
     def fetch_tensor(self, held: Held, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = count_bytes(dtype, shape)
-        if size <= PIECE_SIZE or dtype == STRING:
+        if size <= self._piece_size or dtype == STRING:
             tensor: Array = self.fetch(held)
             return tensor
         data = np.empty(size, np.uint8)
 
         def fetch_piece(start: int) -> tuple[Pending, Decode]:
             def store(reply: Reply, payload: memoryview | None) -> None:
-                data[start : start + PIECE_SIZE] = decode_values(reply.values, payload)[0]
+                data[start : start + self._piece_size] = decode_values(reply.values, payload)[0]
 
-            extent = {"offset": start, "size": min(PIECE_SIZE, size - start)}
+            extent = {"offset": start, "size": min(self._piece_size, size - start)}
             return self.request(fetch={"handle": held.reference(self), "range": extent}), store
 
-        self._pipeline(map(fetch_piece, range(0, size, PIECE_SIZE)))
+        self._pipeline(map(fetch_piece, range(0, size, self._piece_size)))
         return data.view(dtype).reshape(shape)
 
     def unpack(self, held: Held, indices: Iterable[int]) -> list[Any]:
@@ -178,10 +182,10 @@ class Client:
         def write_piece(start: int) -> tuple[Pending, Decode]:
             write = {"handle": held.reference(self), "offset": start}
             return self.request(
-                Payload.of(data[start : start + PIECE_SIZE]), write=write
+                Payload.of(data[start : start + self._piece_size]), write=write
             ), self.values
 
-        self._pipeline(map(write_piece, range(0, len(data), PIECE_SIZE)))
+        self._pipeline(map(write_piece, range(0, len(data), self._piece_size)))
         return held
 
     def _pipeline(self, requests: Iterator[tuple[Pending, Decode]]) -> None:

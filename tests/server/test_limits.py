@@ -114,3 +114,11 @@ def test_values_freed_behind_a_full_queue_are_all_released(strict, limited):
     time.sleep(0.1)
     running.cancel()
     wait_until(lambda: strict.status_of(vm).handles == 0)
+
+
+def test_a_session_filled_to_its_limit_keeps_its_worker(limited):
+    block = np.ones(51 * MIB, np.uint8)
+    kept = [limited.put(block) for _ in range(5)]
+    with pytest.raises(farcall.ResourceExhausted, match="cannot allocate"):
+        limited.put(block)
+    assert all(handle.numpy().all() for handle in kept)

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 # Replies in order, each with the serialised `ServerFrame` that holds just that reply.
 Deliver: TypeAlias = Callable[[list[tuple[Reply, bytes]]], None]
 _REMEMBERED_WORKERS = 16
+_INTERPRETER_MEMORY = 16 << 20
 
 
 class Supervisor:
@@ -138,7 +139,7 @@ class Supervisor:
         if worker is None or not (self.backlog.jobs or now - self._watched_at > 1e9):
             return
         self._watched_at = now
-        if self.measure_memory() > settings.max_session_memory:
+        if self.measure_memory() > settings.max_session_memory + self._uncharged():
             worker.kill(
                 ResourceExhausted(
                     f"the worker was killed for using {self.memory:,} bytes of memory; the limit "
@@ -180,6 +181,11 @@ class Supervisor:
             arena.close()
         while self.descriptors:
             os.close(self.descriptors.pop())
+
+    def _uncharged(self) -> int:
+        """Without this, storing what the allocator allows, or fetching it, kills the worker."""
+        warm = sum(min(bytes_in_use(each), self.warm_size) for each in self.descriptors)
+        return warm + _INTERPRETER_MEMORY
 
     def _running_job(self, worker: WorkerProcess) -> Job | None:
         return self.backlog.jobs.get(worker.gauges[Gauge.RUNNING])
