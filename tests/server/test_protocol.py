@@ -232,3 +232,12 @@ def test_senseless_requests_get_typed_errors(fuzzed, requests):
             reply = raw.ask(id=number, timeout=0.2, **request)
             if reply.HasField("failure"):
                 assert reply.failure.kind not in (Failure.INTERNAL, Failure.UNAVAILABLE), reply
+
+
+def test_one_message_cannot_keep_the_front_busy(channel):
+    many = [{"id": 1}] * 70_000
+    with RawSession(channel) as raw:
+        request = pb.CancelRequest(session_id=raw.opened.session_id, cancellations=many)
+        assert status_of(lambda: method_of(channel, "Cancel")(request))[0] == "INVALID_ARGUMENT"
+        raw.send(ClientFrame(cancellations=many))
+        assert "65,536" in status_of(lambda: next(raw.replies()))[1]

@@ -25,6 +25,7 @@ from farcall_server.stateless.workers import WarmWorkers
 from farcall_server.workers.caller import Caller
 from farcall_server.workers.crew import Crew
 from farcall_vm.errors import InvalidArgument, PermissionDenied
+from farcall_vm.wire.frames import check_entries
 
 
 class FarcallService:
@@ -95,6 +96,7 @@ class FarcallService:
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
         session = self._sessions.find(request.session_id)
+        check_entries(len(request.cancellations))
         for cancellation in request.cancellations:
             session.cancel(cancellation)
         return pb.CancelResponse()

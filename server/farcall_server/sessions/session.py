@@ -28,7 +28,7 @@ from farcall_vm.errors import (
     Unavailable,
 )
 from farcall_vm.wire.arena import CLIENT_HALF, FRONT_HALF
-from farcall_vm.wire.frames import MAX_FRAME_SIZE, bare_chunk
+from farcall_vm.wire.frames import MAX_FRAME_ENTRIES, MAX_FRAME_SIZE, bare_chunk, check_entries
 
 log = logging.getLogger(__name__)
 
@@ -169,6 +169,8 @@ class Session:
         return status
 
     def _take_frame(self, frame: ClientFrame, data: bytes, shares_memory: bool) -> None:
+        if len(data) > MAX_FRAME_ENTRIES:
+            check_entries(len(frame.requests) + len(frame.credits) + len(frame.cancellations))
         if frame.acknowledged > self.outbox.acknowledged:
             self.outbox.acknowledge(frame.acknowledged)
             self._apply_window()

@@ -8,6 +8,8 @@ PROTOCOL_VERSION = 1
 CHUNK_SIZE = 1 << 20
 # A frame holds small tensors and the table of values. Large tensors go in chunks.
 MAX_FRAME_SIZE = 256 << 20
+# Requests, credits and cancellations. The front serves nobody else while it goes through them.
+MAX_FRAME_ENTRIES = 65_536
 # Queued messages are joined into frames of about this size.
 COALESCE_SIZE = 256 << 10
 # A client acknowledges with each request, and by itself once this many bytes of replies have come.
@@ -36,6 +38,14 @@ def bare_chunk(frame: bytes) -> memoryview | None:
             if frame[:start] == chunk_header(len(frame) - start):
                 return memoryview(frame)[start:]
     return None
+
+
+def check_entries(count: int) -> None:
+    if count > MAX_FRAME_ENTRIES:
+        raise InvalidArgument(
+            f"a message has {count:,} requests, credits and cancellations, "
+            f"and the limit is {MAX_FRAME_ENTRIES:,}"
+        )
 
 
 def with_length(frame: bytes) -> bytes:
