@@ -88,6 +88,8 @@ class Stream(StreamState):
         except BaseException:
             self.close()
             raise
+        if not item[2]:
+            self._items.put_nowait(item)  # Every reader must see the end.
         return item if self._accept(item) else None
 
 

@@ -264,4 +264,6 @@ class Stream(StreamState):
         except BaseException:
             self.close()
             raise
+        if not item[2]:
+            self._items.put(item)  # Every reader must see the end.
         return item if self._accept(item) else None

@@ -181,3 +181,13 @@ def test_a_callback_cannot_hold_up_the_timeouts(vm):
     vm.options(timeout=0.2).submit(1).add_done_callback(wait_for_the_next)
     assert isinstance(vm.options(timeout=0.3).submit(1).exception(10), farcall.Timeout)
     assert refusals
+
+
+def test_every_thread_that_reads_a_stream_sees_its_end(vm, key):
+    running, stream, values = vm["spin"].submit(), vm["generate"].stream(key, 3), []
+    readers = [threading.Thread(target=values.extend, args=[stream], daemon=True) for _ in range(3)]
+    for reader in readers:
+        reader.start()
+    running.cancel()
+    wait_until(lambda: not any(reader.is_alive() for reader in readers))
+    assert sorted(values) == [1, 2, 3]
