@@ -116,3 +116,16 @@ def test_loading_and_unloading_levels_off(server):
         status = server.status_of(vm)
         assert (status.machines, status.tensor_memory) == (1, 0)
         assert max(resident[100:]) - max(resident[:100]) < 16 << 20
+
+
+def test_a_forked_child_does_not_keep_a_dead_clients_session(strict):
+    code = f"""
+import os, farcall
+session = farcall.connect({strict.address!r})
+if os.fork() == 0:
+    os.read(0, 1)
+os._exit(0)
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as client:
+        assert client.wait() == 0
+        wait_until(lambda: not strict.status().sessions)

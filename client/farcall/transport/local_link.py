@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,6 +19,18 @@ _READ_SIZE = 256 << 10
 _HANDSHAKE_WAIT = 2.0
 # The server always reads, so a write that makes no progress for this long has met a stopped one.
 _SEND_TIMEOUT = struct.pack("ll", 5, 0)
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited_sockets() -> None:
+    """The server knows that a client has died only when every copy of its socket is closed."""
+    for inherited in list(_sockets):
+        inherited.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_sockets)
 
 
 class SharedMemory:
@@ -54,6 +67,7 @@ class LocalLink:
     def __init__(self, offer: LocalOffer, memory: SharedMemory | None, warm: int) -> None:
         """Raises ConnectionRefusedError where the server is elsewhere, as in a container."""
         self._socket = socket.socket(socket.AF_UNIX)
+        _sockets.add(self._socket)
         descriptors: list[int] = []
         try:
             self._socket.settimeout(_HANDSHAKE_WAIT)
