@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import operator
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -96,6 +97,13 @@ class _WaitTimedOut(Timeout, TimeoutError):
     pass
 
 
+class _Condition(threading.Condition):
+    """Entered and left without Python code, in which Ctrl-C would leave it locked for ever."""
+
+    __enter__ = property(operator.attrgetter("_lock.__enter__"))
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))
+
+
 class Future(_Outcome, concurrent.futures.Future[Any]):
     """A call in progress. `cancel` stops it even while it runs."""
 
@@ -103,6 +111,7 @@ class Future(_Outcome, concurrent.futures.Future[Any]):
         self, connection: Connection, pending: Pending, decode: Decode, *, detach: bool = True
     ) -> None:
         super().__init__()
+        self._condition.__class__ = _Condition
         self._connection = connection
         self._pending = pending
         self._decode = decode

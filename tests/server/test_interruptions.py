@@ -1,7 +1,9 @@
 """Ctrl-C, signal handlers and callbacks, at the moments that suit a session least."""
 
 import signal
+import sys
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -55,3 +57,16 @@ def test_ctrl_c_inside_submit_leaves_nothing_behind(remote, vm, monkeypatch, was
         vm["spin"].submit() if was_sent else vm.submit(np.zeros(100_000))
     assert vm.options(timeout=20)(handle) == 8
     wait_until(lambda: not connection._pending and not connection._queued_bytes)
+
+
+def test_ctrl_c_anywhere_in_a_look_at_a_future_leaves_it_unlocked(vm):
+    def interrupt(frame, event, _):
+        if event == "c_return":
+            raise KeyboardInterrupt
+
+    future = vm["test.sleep"].submit(0.2)
+    with suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        future.done()
+        sys.setprofile(None)
+    assert vm.options(timeout=20)(1) == 2
