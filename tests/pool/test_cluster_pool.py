@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -182,3 +183,24 @@ def test_a_map_fails_when_the_scheduler_goes(fleet):
     fleet.cluster.close()
     with pytest.raises(farcall.Unavailable, match="lost its Dask scheduler"):
         list(results)
+
+
+@pytest.mark.parametrize("ending", ["scheduler", "pool", "pool on the user's client"])
+def test_a_queued_lease_fails_when_its_pool_ends(fleet, ending):
+    ahead = fleet.pool()
+    pool = farcall.Pool(fleet.client if "client" in ending else fleet.address)
+    with ThreadPoolExecutor() as threads, ahead, pool, ahead._cluster.turn("lease of None"):
+        waiting = threads.submit(pool.lease, timeout=15)
+        time.sleep(0.5)
+        (fleet.cluster if ending == "scheduler" else pool).close()
+        with pytest.raises(farcall.Unavailable, match="the pool"):
+            waiting.result(10)
+
+
+def test_a_lease_that_left_the_queue_holds_nobody_up(fleet):
+    ahead, leaving = fleet.pool(), farcall.Pool(fleet.client)
+    with ThreadPoolExecutor() as threads, ahead._cluster.turn("lease of None"), leaving:
+        threads.submit(leaving.lease, timeout=15)
+        time.sleep(0.5)
+    with ahead._cluster.turn("lease of None", 10) as came:
+        assert came

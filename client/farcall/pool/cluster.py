@@ -5,6 +5,7 @@ import atexit
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -12,13 +13,14 @@ import dask
 import distributed
 
 from farcall.pool.node import PLUGIN_NAME, NodePlugin, Recipe, on_node
-from farcall_vm.errors import InvalidArgument, Unavailable
+from farcall_vm.errors import Error, InvalidArgument, Unavailable
 from farcall_vm.target.detect import usable_cores
 
 T = TypeVar("T")
 
 # Dask takes minutes to give up on a silent worker, and the others must not wait for that.
 _PATIENCE = 5.0
+_CLOSE_CHECK = 0.25
 # Dask always listens for HTTP and samples itself for a dashboard, which a local pool lacks.
 _UNWATCHED = {
     "distributed.scheduler.http.routes": [],
@@ -61,10 +63,8 @@ class Cluster:
 
     def workers(self) -> list[str]:
         self.check_open()
-        try:
+        with self.reaching():
             return sorted(self.client.nthreads())
-        except OSError as error:
-            raise Unavailable(f"the pool has lost its Dask scheduler: {error}") from None
 
     def ask(
         self, workers: Iterable[str], method: Callable[..., T | None], *args: Any
@@ -80,26 +80,65 @@ class Cluster:
         async def ask_all() -> None:
             await asyncio.gather(*map(ask_one, workers))
 
-        self.client.sync(ask_all)
+        with self.reaching():
+            self.client.sync(ask_all)
         return dict(sorted(answers.items()))
 
     def tell(self, workers: list[str], method: Callable[..., T], *args: Any) -> dict[str, T]:
         """Like `ask`, for large arguments: they leave this process once, however long it takes."""
-        return _answered(
-            self.client.run(on_node, method, *args, workers=workers, on_error="return")
-        )
+        with self.reaching():
+            replies = self.client.run(on_node, method, *args, workers=workers, on_error="return")
+        return _answered(replies)
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Turn what Dask raises when its client is closed or cut off into `Unavailable`."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            self.check_open()
+            if isinstance(error, OSError):
+                raise Unavailable(f"the pool has lost its Dask scheduler: {error}") from None
+            raise
 
     @contextmanager
     def turn(self, queue: str, timeout: float | None = None) -> Iterator[bool]:
         """Wait at the scheduler behind others, in any process. Gives whether the turn came."""
+        came, done = Future[bool](), Future[None]()
+        was_open = not self.closed  # Closing takes a turn too.
+        with self.reaching():
+            loop = self.client.loop.asyncio_loop
+            holding = asyncio.run_coroutine_threadsafe(self._hold(queue, timeout, came, done), loop)
+        try:
+            with self.reaching():
+                either: list[Future[Any]] = [came, holding]
+                while not wait(either, _CLOSE_CHECK, "FIRST_COMPLETED").done:
+                    if was_open or self.client.status != "running":
+                        self.check_open()
+                if not came.done():
+                    holding.result()
+            yield came.result()
+        finally:
+            done.set_result(None)
+            if came.done() and self.client.status == "running":
+                wait([holding], _PATIENCE)
+
+    async def _hold(
+        self, queue: str, timeout: float | None, came: Future[bool], done: Future[None]
+    ) -> None:
+        """Nobody can leave Dask's queue, so one who gives up passes the turn on when it comes."""
         lock = distributed.Semaphore(1, f"farcall {queue}", self.client.scheduler, self.client.loop)
-        with ExitStack() as stack:
-            # Dask would refresh it for ever, even after an interrupted wait.
+        try:
+            came.set_result(await lock.acquire(timeout))
+            if came.result():
+                await asyncio.shield(asyncio.wrap_future(done))
+                if self.client.status == "running":
+                    await lock.release()
+        finally:
             if refresher := getattr(lock, "refresh_callback", None):
-                stack.callback(self.client.loop.add_callback, refresher.stop)
-            if came := lock.acquire(timeout):
-                stack.callback(lambda: self.client.status == "running" and lock.release())
-            yield came
+                self.client.loop.add_callback(refresher.stop)
 
     def _join(self, recipe: Recipe | None, stack: ExitStack) -> None:
         """The first pool on a cluster starts the servers, and the last one stops them."""
@@ -119,7 +158,7 @@ class Cluster:
     def _leave(self) -> None:
         if self.client.status != "running":
             return
-        with suppress(OSError), self.turn("membership"):
+        with suppress(OSError, Unavailable), self.turn("membership"):
             others, _ = self.client.run_on_scheduler(_enrol, self._member, False)
             if not others:
                 self.client.unregister_worker_plugin(PLUGIN_NAME)

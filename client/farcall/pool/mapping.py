@@ -118,7 +118,8 @@ class Spread:
         client = self._cluster.client
         chunk.workers = self._usable
         # The warning's advice, to scatter the data, would lose it along with a worker.
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
+        quiet = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
+        with self._cluster.reaching(), dask.config.set(quiet):
             task = client.submit(
                 run_chunk,
                 self._job,
@@ -127,7 +128,7 @@ class Spread:
                 workers=chunk.workers,
                 retries=_RETRIES,
             )
-        chunk.flight = asyncio.run_coroutine_threadsafe(_fetch(task), client.loop.asyncio_loop)
+            chunk.flight = asyncio.run_coroutine_threadsafe(_fetch(task), client.loop.asyncio_loop)
 
     def _recall(self, chunk: _Chunk) -> None:
         if chunk.flight:
