@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -180,6 +181,18 @@ def test_a_lease_takes_a_device_from_a_running_map(pool):
     assert [run[0] for run in runs] == list(range(150))
     assert len(later := {run[1] for run in runs if run[3] > since}) == 1
     assert leased not in later
+
+
+def test_a_lease_that_awaits_a_long_call_takes_another_device_that_comes_free(pool):
+    inputs = [(np.int64(n), np.zeros(1, np.float32)) for n in (20_000, 1 << 60)]
+    results = pool.map(import_model(counting_loop()), "main", inputs, target="llvm:1")
+    with closing(results), pool.lease("llvm:0") as holder, ThreadPoolExecutor() as threads:
+        next(results)
+        time.sleep(0.2)
+        waiting = threads.submit(pool.lease, timeout=8)
+        time.sleep(0.5)
+        holder.close()
+        waiting.result().close()
 
 
 def test_a_map_waits_while_every_device_is_leased(pool):

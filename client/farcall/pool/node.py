@@ -50,7 +50,8 @@ class Recipe:
 class Report:
     host: str
     targets: list[Target]
-    # The matching devices that nobody has leased. The lower the number, the sooner one is had.
+    # The matching devices that nobody has leased. The lower the number, the sooner one is had:
+    # idle ones come first, and of those alike, one that the asker has reserved.
     free: dict[int, int]
     missing: list[str]
 
@@ -79,7 +80,7 @@ class Node:
     ) -> Report:
         targets = [device.target for device in self._devices]
         free = {
-            index: -1 if self._reserver(index) else int(index in self._busy)
+            index: 2 * (index in self._busy) + (self._reserver(index) is None)
             for index in matching(target, targets)
             if self._reserver(index) in (None, ticket) and not self._devices[index].is_leased()
         }
