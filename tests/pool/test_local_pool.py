@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -193,6 +194,16 @@ def test_a_lease_that_awaits_a_long_call_takes_another_device_that_comes_free(po
         time.sleep(0.5)
         holder.close()
         waiting.result().close()
+
+
+def test_a_full_disk_fails_the_map(pool, monkeypatch):
+    def open_full(path, mode="r", *args, **kwargs):
+        return open("/dev/full" if mode == "ab" else path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", open_full)
+    unseen = farcall.assemble('const c = "too much"\nfunction main(x)\n Ret r0')
+    with pytest.raises(farcall.ResourceExhausted, match=r"cannot keep the executable.*No space"):
+        list(pool.map(unseen, "main", [1]))
 
 
 def test_a_map_waits_while_every_device_is_leased(pool):

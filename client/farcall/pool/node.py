@@ -20,7 +20,7 @@ from farcall.pool.device import Access, Device
 from farcall.pool.parcels import Job, Outcome, matching
 from farcall.pool.shelf import Shelf
 from farcall.transport.channels import TLS
-from farcall_vm.errors import NotFound
+from farcall_vm.errors import NotFound, ResourceExhausted
 from farcall_vm.target.detect import usable_cores
 from farcall_vm.target.gpus import offered_targets, one_by_one
 from farcall_vm.target.target import Target
@@ -87,7 +87,14 @@ class Node:
         return Report(self._host, targets, free, self._shelf.find_missing(digests))
 
     def receive(self, sender: str, digest: str, size: int, piece: bytes) -> bool:
-        self._shelf.append(sender, digest, size, piece)
+        try:
+            self._shelf.append(sender, digest, size, piece)
+        except FileNotFoundError:  # The node is closing.
+            raise
+        except OSError as error:  # It would pass for a lost worker, and be sent again for ever.
+            raise ResourceExhausted(
+                f"the worker on {self._host} cannot keep the executable: {error.strerror}"
+            ) from None
         return True
 
     def reserve(self, index: int, ticket: str) -> Access | None:

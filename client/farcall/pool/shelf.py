@@ -31,8 +31,12 @@ class Shelf:
 
     def append(self, sender: str, digest: str, size: int, piece: bytes) -> None:
         partial = self._folder / f"{digest}.{sender}"
-        with partial.open("ab") as file:
-            file.write(piece)
+        try:
+            with partial.open("ab") as file:
+                file.write(piece)
+        except OSError:
+            partial.unlink(missing_ok=True)
+            raise
         if partial.stat().st_size == size:
             partial.replace(self._folder / digest)
 
