@@ -1,6 +1,7 @@
 """Servers in Docker containers. Nothing here pulls an image, or touches what it did not label."""
 
 import math
+import numbers
 import re
 import secrets
 import time
@@ -29,8 +30,9 @@ class Resources:
     def as_options(self) -> dict[str, Any]:
         import docker
 
-        if self.cpus is not None and not 0.01 <= self.cpus < math.inf:
-            raise InvalidArgument(f"cpus is a number of cores from 0.01 up, not {self.cpus}")
+        cpus: object = 1 if self.cpus is None else self.cpus
+        if not (isinstance(cpus, numbers.Real) and 0.01 <= float(cpus) < math.inf):
+            raise InvalidArgument(f"cpus is a number of cores from 0.01 up, not {cpus!r:.80}")
         try:
             memory = None if self.memory is None else docker.utils.parse_bytes(self.memory)
         except (docker.errors.DockerException, OverflowError, ValueError):

@@ -43,3 +43,9 @@ def test_gpus_are_requested_as_docker_run_does(gpus, count, devices):
     (request,) = Resources(gpus=gpus).as_options()["device_requests"]
     assert (request["Count"], request["DeviceIDs"]) == (count, devices)
     assert request["Capabilities"] == [["gpu"]]
+
+
+@pytest.mark.parametrize("limit", [{"cpus": "2"}, {"cpus": 0}, {"memory": ""}])
+def test_a_limit_of_the_wrong_kind_is_named(limit):
+    with pytest.raises(farcall.InvalidArgument, match=f"{next(iter(limit))} is a"):
+        Resources(**limit).as_options()
