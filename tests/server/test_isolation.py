@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import uuid
 
 import numpy as np
@@ -11,7 +12,10 @@ import psutil
 import pytest
 
 import farcall
+from farcall.client import load_request
+from farcall_protos.v1.session_pb2 import ClientFrame
 from tests.support import onnx_models
+from tests.support.raw_session import RawSession
 from tests.support.servers import is_healthy, wait_until
 from tests.support.workbench import WORKBENCH, holding
 
@@ -79,6 +83,38 @@ input()
     with strict.connect() as other:
         assert other.load(WORKBENCH)["sum"](1, 2) == 3
     wait_until(lambda: not strict.status().sessions and not psutil.pid_exists(left.worker_pid))
+
+
+def test_a_program_may_end_with_calls_running(server):
+    code = f"""
+import farcall
+from tests.support.workbench import WORKBENCH
+sessions = [farcall.connect({server.address!r}, shared_memory=shared) for shared in (False, True)]
+for vm in [session.load(WORKBENCH) for session in sessions]:
+    print(vm["test.pid"]())
+    vm["spin"].submit()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    workers = list(map(int, done.stdout.split()))
+    assert (len(workers), done.stderr) == (2, "")
+    wait_until(lambda: not any(map(psutil.pid_exists, workers)))
+
+
+def test_a_client_that_never_reads_is_made_to_wait(server, channel):
+    with server.connect() as other:
+        vm = other.load(WORKBENCH)
+        with RawSession(channel, restore=[load_request(WORKBENCH, None, "float32")]) as deaf:
+            # Each result takes 8 MB, and they would take 8 GB together.
+            call = {"machine": 0, "function": "zeros", "arguments": {"table": [{"integer": 10**6}]}}
+            deaf.send(ClientFrame(requests=[{"id": n, "call": call} for n in range(1, 1001)]))
+
+            def status():
+                return max(server.status().sessions, key=lambda session: session.number)
+
+            wait_until(lambda: 0 < status().queued_calls < 975)
+            time.sleep(0.5)
+            assert status().queued_calls > 950
+            assert vm(1) == 2
 
 
 def test_tight_deadlines_give_the_value_or_a_timeout_and_leak_nothing(server, vm):

@@ -49,6 +49,16 @@ def test_sizes_are_refused_before_the_transfer(strict):
         assert relay.total_bytes < 50 * MIB
 
 
+def test_a_session_that_fills_the_servers_queue_starves_nobody(strict):
+    with strict.connect() as greedy, strict.connect() as other:
+        vm = greedy.load(WORKBENCH)
+        vm["spin"].submit()
+        vm.submit(np.zeros(100 * MIB - 2000, np.uint8))
+        with pytest.raises(farcall.ResourceExhausted, match="--max-queued-bytes"):
+            vm(np.zeros(MIB, np.uint8))
+        assert other.load(WORKBENCH)(np.zeros(MIB, np.uint8)).all()
+
+
 def test_queued_calls(limited):
     vm = limited.load(WORKBENCH)
     running = vm["spin"].submit()

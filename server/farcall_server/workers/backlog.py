@@ -53,7 +53,8 @@ class Backlog:
             self._releases += 1
         elif crew.draining:
             raise Unavailable("the server is shutting down")
-        else:
+        elif self.queued_bytes + size > settings.max_queued_bytes // settings.max_sessions:
+            # Up to its even share a queue is never refused, so a greedy one cannot starve it.
             crew.check_queue_room(size)
         if stage:
             job.staged_at = request.payload.offset = self._space.allocate(request.payload.size)
