@@ -185,3 +185,18 @@ def test_the_asyncio_client_has_the_same_operations(server, name):
 
     asyncio.run(use(farcall.aio.local()))
     asyncio.run(use(farcall.aio.connect(server.address)))
+
+
+def test_no_earlier_result_shows_between_the_tensors_of_a_reply(server, name):
+    with server.connect() as first, server.connect(shared_memory=False) as second:
+        first.publish(name, identity)
+        first.model(name)(np.full(100_000, 7, np.uint8))
+        odd = np.zeros(40_001, np.uint8)
+        result, _ = second.model(name)((odd, odd + 1))
+        first.remove_model(name)
+    # The client's array is a view of the whole payload that it was sent.
+    while isinstance(result, np.ndarray | memoryview):
+        payload, result = result, result.base if isinstance(result, np.ndarray) else result.obj
+    payload = bytes(payload if result is None else result)
+    assert len(payload) > 2 * len(odd)
+    assert 7 not in payload

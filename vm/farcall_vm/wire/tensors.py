@@ -48,8 +48,13 @@ class Payload:
         return offset
 
     def write_into(self, destination: memoryview) -> None:
+        """Gaps are cleared, since the memory may last have held another client's tensors."""
+        end = 0
         for offset, array in self.parts:
+            if end < offset:
+                destination[end:offset] = bytes(offset - end)
             np.ndarray(array.shape, array.dtype, destination, offset)[...] = array
+            end = offset + array.nbytes
 
     def to_buffer(self) -> memoryview:
         """A private copy of the payload."""
