@@ -124,6 +124,13 @@ def test_bytes_may_be_text_or_not(client, owner, name):
     assert result.as_numpy("y").tolist() == ["éé".encode(), b"abab"]
 
 
+def test_bytes_may_have_any_rank(client):
+    deep = np.full((1,) * 40, b"a", object)
+    tensor = triton.InferInput("x", [1], "BYTES").set_data_from_numpy(deep.ravel())
+    result = client.infer("kserve-echo", [tensor.set_shape(deep.shape)]).get_response()
+    assert tuple(result.outputs[0].shape) == deep.shape
+
+
 def test_tuples_and_numbers_become_named_outputs(client, owner, name):
     @farcall.script
     def both(x):

@@ -15,6 +15,7 @@ from farcall_vm import __version__
 from farcall_vm.bytecode.signature import Signature, ValueSpec
 from farcall_vm.errors import Error, InvalidArgument, NotFound
 from farcall_vm.formats.messages import signature_from_proto
+from farcall_vm.wire.failures import error_from, failure_from
 from farcall_vm.wire.tensors import Payload
 from farcall_vm.wire.values import decode_values, encode_values
 
@@ -87,8 +88,9 @@ class InferenceService:
         call, payload = ModelCall(self._models, ours, recorder), None
         try:
             payload = _fill_arguments(ours.call, request)
-        except Error as error:  # The call reports it, so that it is counted and logged.
-            call.cancel(error)
+        except Exception as error:  # The call reports it, and only then lets go of its version.
+            failure = failure_from(error)
+            call.cancel(error_from(failure.kind, failure.message))
         await call.run(payload, take)
         return response
 

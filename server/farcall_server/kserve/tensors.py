@@ -86,7 +86,7 @@ def _read(tensor: ModelInferRequest.InferInputTensor, raw: bytes | None) -> Arra
 def _as_text(array: Array) -> Array:
     """The protocol has one datatype for both text and bytes, and ONNX's strings are text."""
     with suppress(UnicodeDecodeError):
-        return np.array([item.decode() for item in array.flat], STRING).reshape(array.shape)
+        return np.array([item.decode() for item in array.ravel()], STRING).reshape(array.shape)
     return array
 
 
