@@ -223,3 +223,24 @@ def test_random_results_are_not_taken_for_dependence(local):
         local.publish("m", farcall.script(lambda x: noise(x), inputs=MATRIX), max_batch=2).version
         == 1
     )
+
+
+def test_what_one_setting_shows_is_not_assumed_of_another(local):
+    @farcall.script(inputs=MATRIX)
+    def embed(x, mode="pooled"):
+        if mode == "pooled":
+            return x.sum(axis=1)
+        return x if mode == "tokens" else x - x.mean(axis=0)
+
+    def batch(mode, *lengths):
+        calls = [zeros(1, length) + i for i, length in enumerate(lengths)]
+        futures = [local.model("m").submit(x, mode) for x in calls]
+        for x, future in zip(calls, futures, strict=True):
+            np.testing.assert_array_equal(future.result(10), embed(x, mode), strict=True)
+
+    local.publish("m", embed, max_batch=2, max_delay=LONG, pad={"x": (1, 0)})
+    for mode in ("pooled", "tokens", "pooled"):
+        batch(mode, 2, 5)
+    assert local.models()[0].error is None
+    batch("centred", 5, 5)
+    assert "other calls' rows" in local.models()[0].error

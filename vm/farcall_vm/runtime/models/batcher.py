@@ -1,6 +1,6 @@
 """Runs calls as one and splits the result, checking that each gets what it would get alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +19,7 @@ Trims: TypeAlias = list[list[tuple[int, int]]]
 _TOLERANCE = 1e-3
 _LOW_PRECISION_TOLERANCE = 5e-2
 _NOISE = 1e-6
+_REMEMBERED_CHECKS = 256
 
 
 class CannotBatch(InvalidArgument):
@@ -27,13 +28,13 @@ class CannotBatch(InvalidArgument):
 
 
 class Batcher:
-    """The first calls to be padded in each new way, or not at all, are also run alone."""
+    """The first calls with each setting, padded in each new way or not, are also run alone."""
 
     def __init__(self, machine: VirtualMachine, joiner: Joiner, *, low_precision: bool) -> None:
         self.joiner = joiner
         self._machine = machine
         self._low_precision = low_precision
-        self._trims: dict[tuple[int, ...], Trims] = {}
+        self._trims: dict[Hashable, Trims] = {}
 
     def run(self, parts: Sequence[Part], context: CallContext) -> list[Any]:
         """Each part's result. Raises `CannotBatch` if joining them is seen to change any."""
@@ -41,7 +42,9 @@ class Batcher:
         total = sum(part.rows for part in parts)
         self.check_rows(outputs, total)
         longest = tuple(map(max, zip(*(part.lengths for part in parts), strict=True)))
-        learnt: dict[tuple[int, ...], Trims] = {}
+        learnt: dict[Hashable, Trims] = {}
+        # A flag may change what the function does. A hash keeps no long argument in memory.
+        setting = hash(parts[0].setting)
         results, start = [], 0
         for part in parts:
             pieces = [output[start : start + part.rows] for output in outputs]
@@ -49,10 +52,12 @@ class Batcher:
             growth = list(zip(part.lengths, longest, strict=True))
             # Inputs that grow alike cannot be told apart in a result, and need not be.
             pattern = tuple([growth.index(g) if g[0] < g[1] else -1 for g in growth])
-            trims = self._trims.get(pattern)
+            trims = self._trims.get((setting, pattern))
             if trims is None:
-                trims = learnt[pattern] = self._compare(part, pieces, growth, context)
+                trims = learnt[setting, pattern] = self._compare(part, pieces, growth, context)
             results.append(_refill(result, self._trim(pieces, trims, growth)))
+        if learnt and len(self._trims) >= _REMEMBERED_CHECKS:
+            self.forget()
         self._trims.update(learnt)
         return results
 

@@ -24,6 +24,7 @@ class Part(NamedTuple):
 
     args: list[Any]
     key: Hashable
+    setting: Hashable  # the key without the sizes of the arguments that have rows
     rows: int
     stacked: tuple[int, ...]  # the positions of the arguments that have rows
     lengths: tuple[int, ...]  # of those among them that are padded
@@ -60,7 +61,7 @@ class Joiner:
         """None for a call that has to run alone."""
         args = bind(self.info, self.signature, args, kwargs)
         key: list[object] = []
-        rows, stacked, lengths = set(), [], []
+        rows, stacked, lengths, sizes = set(), [], [], []
         for position, value in enumerate(args):
             if value is self.inputs[position].default:
                 key.append(None)
@@ -80,14 +81,16 @@ class Joiner:
                 stacked.append(position)
                 # A string tensor holds either text or bytes.
                 element = type(value.flat[0]) if value.dtype == STRING and value.size else None
-                key.append((value.dtype, element, *shape[1:]))
+                key.append((value.dtype, element, value.ndim))
+                sizes += shape[1:]
             elif value.nbytes <= _LARGEST_SHARED and value.dtype != STRING:
                 key.append((value.tobytes(), value.dtype, value.shape))
             else:
                 return None
         if len(rows) != 1 or 0 in rows:
             return None
-        return Part(args, tuple(key), rows.pop(), tuple(stacked), tuple(lengths))
+        setting = tuple(key)
+        return Part(args, (setting, *sizes), setting, rows.pop(), tuple(stacked), tuple(lengths))
 
     def join(self, parts: Sequence[Part]) -> list[Any]:
         """Padding goes only as far as the longest of the parts, which the function is to accept."""
