@@ -3,6 +3,8 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -143,6 +145,22 @@ def test_queued_tensors_are_refused_before_they_can_get_the_worker_killed(owner)
     with pytest.raises(farcall.ResourceExhausted, match="queued for the model"):
         futures[1].result(10)
     assert model(large).shape == large.shape
+
+
+def test_tensors_inside_messages_cannot_get_the_worker_killed_either(strict, owner):
+    owner.publish("m", napping)
+    request = InvokeRequest(model={"name": "m"})
+    encode_values([np.zeros((1, 3_500_000), np.float32)], request.arguments)
+    invoke = partial(call_once, strict.address, Credentials(None, None), "Invoke", request)
+    busy = owner.model("m").submit(ROW, 60)
+    wait_until(lambda: model_status(strict).queued_calls)
+    with ThreadPoolExecutor(1) as pool:
+        queued = pool.submit(invoke, 20)
+        wait_until(lambda: model_status(strict).queued_calls == 2)
+        with pytest.raises(farcall.ResourceExhausted, match="queued for the model"):
+            invoke(5)
+        busy.cancel()
+        assert queued.result().result == invoke(20).result
 
 
 def test_the_number_of_models_is_bounded(owner):

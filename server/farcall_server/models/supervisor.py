@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from farcall_protos.v1.session_pb2 import Load, Reply
+from farcall_protos.v1.session_pb2 import Load, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
 from farcall_server.workers.backlog import Backlog, Job
 from farcall_server.workers.crew import Crew
@@ -13,6 +13,22 @@ from farcall_vm.errors import Error, ResourceExhausted
 
 
 class _ModelBacklog(Backlog):
+    """The worker reads each message as it comes, and holds it twice if it can join a batch."""
+
+    _message_bytes = 0
+
+    def add(self, request: Request, message_size: int, *, stage: bool) -> Job:
+        if request.HasField("call"):
+            _check_room(self._crew, self._message_bytes, message_size, 8, "an eighth")
+        job = super().add(request, message_size, stage=stage)
+        self._message_bytes += _message_size(job)
+        return job
+
+    def remove(self, request_id: int) -> Job:
+        job = super().remove(request_id)
+        self._message_bytes -= _message_size(job)
+        return job
+
     def add_load(self, load: Load) -> None:
         """A model holds nothing in the store."""
 
@@ -31,12 +47,7 @@ class ModelSupervisor(Supervisor):
 
     def stage(self, size: int) -> int:
         """Queued payloads count as the worker's memory, and must not get it killed."""
-        queued, limit = self.staging.used, self._crew.settings.max_session_memory // 4
-        if queued and queued + size > limit:
-            raise ResourceExhausted(
-                f"{size:,} bytes, after {queued:,} that are queued for the model, "
-                f"pass the limit of {limit:,} (a quarter of --max-session-memory)"
-            )
+        _check_room(self._crew, self.staging.used, size, 4, "a quarter")
         return self.staging.allocate(size)
 
     def _note_streams(self, answers: list[tuple[Reply, bytes]]) -> None:
@@ -64,6 +75,19 @@ class ModelSupervisor(Supervisor):
         super()._bury(worker, reason)
         if was_serving:
             self._on_death()
+
+
+def _check_room(crew: Crew, queued: int, size: int, divisor: int, share: str) -> None:
+    limit = crew.settings.max_session_memory // divisor
+    if queued and queued + size > limit:
+        raise ResourceExhausted(
+            f"{size:,} bytes, after {queued:,} that are queued for the model, "
+            f"pass the limit of {limit:,} ({share} of --max-session-memory)"
+        )
+
+
+def _message_size(job: Job) -> int:
+    return job.size - job.request.payload.size if job.request.HasField("call") else 0
 
 
 def _started_last(worker: WorkerProcess) -> list[int]:
