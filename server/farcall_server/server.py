@@ -143,7 +143,8 @@ async def _drain(crew: Crew, sessions: SessionTable, stop_requests: asyncio.Sema
     """Wait until every call is answered, or for a second request to stop."""
 
     def is_busy() -> bool:
-        running = any(supervisor.backlog.jobs for supervisor in crew.supervisors)
+        # A model's result counts as queued bytes while it is copied from the worker to its caller.
+        running = crew.queued_bytes > 0 or any(each.backlog.jobs for each in crew.supervisors)
         return running or any(s.link is not None and s.outbox.is_sending() for s in sessions)
 
     while is_busy() and stop_requests.locked():

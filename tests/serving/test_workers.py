@@ -205,3 +205,19 @@ def test_publishing_can_be_limited_to_its_own_token(tmp_path):
                     action()
             assert caller.model("m")(ROW)[0, 0] == len(caller.models()) == 1
         assert server.status().store_size == stored
+
+
+@farcall.script
+def filling(size, seconds):
+    sleep(seconds)
+    return np.ones(size, np.uint8)
+
+
+@pytest.mark.slow
+def test_draining_waits_for_a_result_that_has_left_the_worker():
+    with Server(drain_time=30) as server, server.connect() as session:
+        session.publish("m", filling)
+        future = session.model("m").submit(200_000_000, 0.5)
+        wait_until(lambda: model_status(server).queued_calls)
+        server.process.terminate()
+        assert future.result(20).all()
