@@ -132,6 +132,8 @@ class ServerProcess:
 
 def command_line(flags: Mapping[str, Any]) -> Iterator[str]:
     for name, given in flags.items():
+        if name.endswith("token"):
+            raise InvalidArgument(f"`ps` would show {name} on a command line; use {name}_file")
         flag = name.replace("_", "-")
         for value in given if isinstance(given, list | tuple) else [given]:
             if isinstance(value, bool):
