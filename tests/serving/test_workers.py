@@ -88,6 +88,25 @@ def test_a_death_fails_just_the_running_batch(strict, owner):
     assert (large.result(10) == between.result()[0, 0] + 1).all()
 
 
+def test_an_impatient_call_does_not_cost_a_new_worker_its_load(strict, owner):
+    @farcall.script(inputs={"x": "float32[n, k]"})
+    def slow_to_load(x, seconds=0.0):
+        sleep(1.5 if count("runs") == 1 else seconds)  # The first run is the spot check's.
+        return x + pid()
+
+    owner.publish("m", slow_to_load, max_batch=2)
+    model, old = owner.model("m"), model_worker(strict)
+    running, impatient = model.submit(ROW, 60), model.submit(ROW)
+    wait_until(lambda: model_status(strict).queued_calls == 2)
+    time.sleep(0.2)
+    os.kill(old, signal.SIGKILL)
+    assert isinstance(running.exception(10), farcall.Unavailable)
+    new = model_worker(strict)
+    time.sleep(0.5)
+    impatient.cancel()
+    assert model(ROW)[0, 0] == new != old
+
+
 def test_a_suspended_stream_is_not_run_again_and_an_idle_worker_is_replaced(strict, owner):
     owner.publish("m", counting)
     stream = owner.model("m").stream(1000, 0)

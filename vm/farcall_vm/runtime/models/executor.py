@@ -74,7 +74,11 @@ class ModelExecutor(Executor):
 
     def submit(self, request: Request, payload: memoryview | None) -> None:
         super().submit(request, payload)
-        self._arrivals.append((self.ready.pop(), time.monotonic()))
+        if request.HasField("load"):
+            # Ahead of the calls: one that loaded the model would end the load by giving up.
+            self.ready.rotate()
+        else:
+            self._arrivals.append((self.ready.pop(), time.monotonic()))
 
     def plan(self) -> float | None:
         """In how many seconds there is something to run, or None if nothing waits."""
