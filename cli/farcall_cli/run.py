@@ -44,9 +44,10 @@ def run(
                 take(_leaves(f"yielded.{at}", value))
             take(_name_results(stream.result(), function.signature))
         elif job.fills_arguments and function.signature is not None:
-            function(*job.arguments)
+            result = function(*job.arguments)
             named = zip(function.signature.inputs, job.arguments, strict=True)
             take((spec.name, x.numpy()) for spec, x in named if isinstance(x, farcall.RemoteTensor))
+            take(() if result is None else _name_results(result, None))
         else:
             take(_name_results(function(*job.arguments), function.signature))
     if output is not None:

@@ -25,3 +25,7 @@ def test_bench_calls_a_kernel_from_several_sessions():
 
 def test_a_relax_function_gives_its_result():
     assert "output.0: float32[3, 3]" in succeeds("run", library(MODEL), "--shape", "x=3,2")
+
+
+def test_run_shows_the_number_that_a_kernel_returns():
+    assert succeeds("run", library(KERNELS), "-f", "successor", "-i", "41") == "output: 42\n"
