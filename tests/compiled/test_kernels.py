@@ -137,6 +137,11 @@ def test_a_library_from_the_c_target_runs(session):
     np.testing.assert_array_equal(out.numpy(), X + 1)
 
 
+def test_the_only_kernel_from_the_c_target_is_the_entry_and_has_its_signature():
+    executable = farcall.load(library(ADD_ONE, "c"))
+    assert str(executable.signatures[executable.entry]) == "(A: float32[64], B: float32[64])"
+
+
 def test_libraries_with_one_function_name_stay_apart(session):
     machines = [
         session.load(library(ADD_ONE)),

@@ -53,6 +53,9 @@ def read_contents(data: memoryview) -> Contents:
             functions = _relax_functions(modules[_RELAX])
         else:
             functions = kernel_parameters(elf.functions, elf.strings)
+            undescribed = [name for name, parameters in functions.items() if parameters is None]
+            if len(functions) == 2 and undescribed == ["main"]:
+                del functions["main"]  # The C target's second name is not marked as weak.
     except (ELFError, struct.error, ValueError, OverflowError) as error:
         raise InvalidExecutable(f"the library is truncated or corrupt: {error}") from None
     if not functions:
