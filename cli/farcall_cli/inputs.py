@@ -1,8 +1,10 @@
 """A function's arguments, from the flags that give them or ask for random ones."""
 
 import ast
+import json
 import os
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,8 +17,6 @@ from farcall_cli.random_inputs import InputMaker, terms_of
 from farcall_vm.bytecode.executable import VMFuncInfo
 from farcall_vm.bytecode.signature import Signature, ValueSpec, bind
 from farcall_vm.errors import InvalidArgument
-
-_JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 @dataclass(frozen=True)
@@ -143,10 +143,9 @@ def _parse_value(text: str) -> Any:
     if not text:
         raise InvalidArgument("--input lacks its file or value")
     if not os.path.exists(text):
-        try:
-            return _JSON_WORDS[text] if text in _JSON_WORDS else ast.literal_eval(text)
-        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            pass
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                return parse(text)
     return Path(os.path.expanduser(text))
 
 

@@ -91,6 +91,12 @@ def test_bfloat16_and_strings_pass_through_files(folder):
     assert results["s"].tolist() == ["für", ""]
 
 
+def test_literals_may_be_json_or_python(folder):
+    program = echo(folder, "a: bool[2]", "b: bool[2]", "c: float32[2]")
+    results = saved(program, "-i", "[true, false]", "-i", "(False, True)", "-i", "[NaN, 1]")
+    np.testing.assert_array_equal(list(results.values()), [[1, 0], [0, 1], [np.nan, 1]])
+
+
 def test_nested_results_are_named_by_their_path():
     closures = FACTORIAL.with_stem("closures")
     results = saved(closures, "-i", "[10, 20]", "-f", "difference", "-i", "3")
