@@ -72,7 +72,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     while stack:
         name, value = stack.pop()
         parts: list[tuple[Any, Any]]
-        if isinstance(value, farcall.ShapeTuple) or len(name) > _MAX_NAME:
+        if isinstance(value, farcall.ShapeTuple) or _is_too_deep(name, value):
             parts = []
         elif isinstance(value, farcall.ADT):
             parts = [("tag", value.tag), *enumerate(value.fields)]
@@ -88,6 +88,8 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _as_array(name: str, value: Any) -> Array:
     if isinstance(value, np.ndarray):
         return value
+    if _is_too_deep(name, value):
+        raise farcall.InvalidArgument(f"cannot save {name:.80}...: it is nested too deeply")
     if isinstance(value, farcall.RemoteValue) or (array := np.asarray(value)).dtype == object:
         raise farcall.InvalidArgument(
             f"cannot save {name:.80} as an array: it is {reprlib.repr(value)}"
@@ -95,7 +97,13 @@ def _as_array(name: str, value: Any) -> Array:
     return array
 
 
+def _is_too_deep(name: str, value: Any) -> bool:
+    return len(name) > _MAX_NAME and isinstance(value, farcall.ADT | dict | tuple | list)
+
+
 def _describe(name: str, value: Any, with_values: bool) -> str:
+    if _is_too_deep(name, value):
+        return f"{name}: ..."
     if not isinstance(value, np.ndarray):
         return f"{name}: {value!r}"
     heading = str(ValueSpec(name, "tensor", value.dtype, value.shape))

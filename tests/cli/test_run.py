@@ -107,6 +107,15 @@ def test_nested_results_are_named_by_their_path():
     assert {name: v.tolist() for name, v in results.items()} == wanted
 
 
+def test_a_long_linked_list_is_cut_short_and_not_saved(folder):
+    links = "AllocADT 0, [r0, r1] -> r1\n" * 3000
+    (folder / "list.fasm").write_text(f"function main(x, rest)\n{links}Ret r1")
+    words = ["run", "list.fasm", "-i", "7", "-i", "None"]
+    lines = succeeds(*words).splitlines()
+    assert lines[0] == "output.0: 7" and lines[-1].endswith(".1: ...")
+    assert "nested too deeply" in fails(*words, "-o", "out.npz")
+
+
 def test_yielded_values_come_before_the_result(folder):
     text = "packed vm.yield\nfunction main(x, y)\nInvoke vm.yield, [r0] -> r2\nRet r1"
     (folder / "stream.fasm").write_text(text)
