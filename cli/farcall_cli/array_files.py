@@ -59,10 +59,11 @@ def _damage_reported(path: Path) -> Iterator[None]:
 
 def check_destination(path: Path) -> None:
     """Refuses what can be known to fail, before the work is done."""
-    if path.is_dir():
-        raise InvalidArgument(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise NotFound(f"cannot write {path}: there is no folder {path.parent}")
+    with file_errors("write", path):
+        if path.is_dir():
+            raise InvalidArgument(f"cannot write {path}: it is a folder")
+        if not path.parent.is_dir():
+            raise NotFound(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -187,6 +187,7 @@ def test_made_up_inputs_agree_with_given_ones_and_are_announced():
         ("-f other", "no function 'other'; it has main"),
         ("-i a.npy -i b.npy --target cuda", "llvm"),
         ("-i a.npy -i b.npy -o y.npy", "holds one array, but 2 came"),
+        pytest.param(f"-o {'long' * 100}.npz", "File name too long", id="long name"),
         ("-o none/out.npz", "there is no folder none"),
         ("-i a.npy -i b.npy --plugin kernels", "for a private server"),
     ],
