@@ -14,6 +14,7 @@ import farcall
 from farcall_cli import connecting
 from farcall_cli.inputs import Inputs
 from farcall_vm.bytecode.executable import FuncKind
+from farcall_vm.target.matching import parse_request
 
 File: TypeAlias = Annotated[
     Path, typer.Argument(metavar="FILE", help="An .onnx, .fcx, .fasm, Relay .ro or TVM .so file.")
@@ -34,7 +35,7 @@ class Placement:
     target: Annotated[
         str | None, typer.Option(help="The device. The default is the server's first.")
     ] = None
-    precision: Annotated[str, typer.Option(help="float32, or bfloat16.")] = "float32"
+    precision: Annotated[str, typer.Option(help="float32, bfloat16 or tf32.")] = "float32"
     shared_memory: Annotated[bool, typer.Option(help="Use it for a server on this host.")] = True
     plugin: Annotated[
         list[str] | None,
@@ -52,7 +53,7 @@ class Placement:
     def open(self, **private_flags: Any) -> farcall.Session:
         if self.server is None:
             return farcall.launch(
-                target=self.target,
+                target=self._offered(),
                 plugin=self.plugin,
                 allow_native=self.allow_native,
                 shared_memory=self.shared_memory,
@@ -64,6 +65,13 @@ class Placement:
                 f"give them to `farcall serve` on {self.server}"
             )
         return self._connect(self.server)
+
+    def _offered(self) -> str | None:
+        """A private server offers every GPU, and the request then chooses among them."""
+        if self.target is None:
+            return None
+        wanted, _ = parse_request(self.target)
+        return "cuda" if wanted.kind == "cuda" else str(wanted)
 
     def join(self, first: farcall.Session) -> farcall.Session:
         """Another session on the same server."""
@@ -136,8 +144,7 @@ class Workload:
         self, session: farcall.Session, executable: farcall.Executable, name: str, inputs: list[Any]
     ) -> Job:
         place = self.placement
-        # A private server has that one device, whatever the index in the request.
-        target = None if place.server is None else place.target
+        target = place.target
         machine = session.load(
             executable, target, precision=place.precision, progress=sys.stderr.isatty()
         )

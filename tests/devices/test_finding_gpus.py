@@ -1,5 +1,6 @@
 """Listing GPUs, and saying why there is none."""
 
+import json
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 import farcall
 from farcall_vm.importers.onnx_model import import_model
+from tests.support.commands import succeeds
 from tests.support.gpus import HAS_CUPY, available, why_no_gpu
 from tests.support.onnx_models import dense_layer
 from tests.support.servers import Server
@@ -60,6 +62,16 @@ def test_a_server_lists_each_gpu_and_its_workers_can_use_them(stand_in):
         np.testing.assert_array_equal(session.put(x, "cuda:1").numpy(), x)
         with pytest.raises(farcall.NotFound, match=r"cuda:1 \(Stand-in 1, sm_90\)"):
             session.put(1, "cuda:2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cuda:1", "cuda -arch=sm_90", "llvm:0 -num-cores=1"])
+def test_a_command_chooses_one_device_of_its_private_server(stand_in, target, tmp_path):
+    (tmp_path / "negate.fasm").write_text(NEGATE)
+    words = ["-i", "1", "--duration", "0.01", "--min-repeat-ms", "0", "--json", "--target", target]
+    report = json.loads(succeeds("bench", tmp_path / "negate.fasm", *words))
+    chosen = farcall.Target(report["target"])
+    assert chosen.get_attr("arch") == "sm_90" or chosen.get_attr("num-cores") == 1
 
 
 @pytest.mark.slow
