@@ -61,6 +61,13 @@ def test_a_numpy_output_is_refused_and_left_alone(kernels):
     assert X.tolist() == list(range(64))
 
 
+def test_a_list_or_a_number_is_refused_as_an_output(session, kernels):
+    with pytest.raises(farcall.InvalidArgument, match="writes to its argument 'C'"):
+        kernels["add"]([1], [2], C=[0])
+    with pytest.raises(farcall.InvalidArgument, match="writes to its argument 'total'"):
+        kernels["split"]([1], session.empty(1, bool), 0)
+
+
 def test_a_nan_input_is_not_taken_for_an_output(session, kernels):
     out = session.empty(1)
     kernels["add"](np.float32([np.nan]), np.float32([1]), out)

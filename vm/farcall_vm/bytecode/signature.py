@@ -101,6 +101,7 @@ class ValueSpec:
             except (TypeError, ValueError, OverflowError) as error:
                 came = f"{part}{_describe(value)}"
                 raise self._refusal(function, came, f" ({error})") from None
+            value.setflags(write=False)  # What a kernel wrote here would reach nobody.
         if not _is_tensor(value) or not self._fits(value):
             raise self._refusal(function, part + _describe(value))
         return value
