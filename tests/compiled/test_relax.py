@@ -172,3 +172,9 @@ def test_a_library_is_unloaded_with_its_machine():
         assert mappings() > before
     del vm, session
     assert mappings() == before
+
+
+def test_a_shape_may_hold_numpys_integers(model):
+    assert model["ones"]((np.int64(3), np.array(2))).shape == (3, 2)
+    with pytest.raises(farcall.InvalidArgument, match="expect a Shape"):
+        model["ones"]((3.5, 2))

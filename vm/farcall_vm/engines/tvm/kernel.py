@@ -1,7 +1,9 @@
 """Calling one function of a TVM library."""
 
+import operator
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -75,9 +77,9 @@ class _Function:
                     value = values[position] = value.item()
                 elif wanted == "shape" and value.ndim == 1:
                     value = value.tolist()
-            is_sequence = isinstance(value, tuple | list)
-            if wanted == "shape" and is_sequence and all(type(size) is int for size in value):
-                values[position] = ShapeTuple(value)
+            if wanted == "shape" and isinstance(value, tuple | list):
+                with suppress(TypeError):  # TVM then says what it wanted.
+                    values[position] = ShapeTuple([operator.index(on_host(n)) for n in value])
         return values
 
     def _to_tvm(self, value: Any, lent: list[Any]) -> Any:
