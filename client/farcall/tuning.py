@@ -28,6 +28,7 @@ from farcall_vm.errors import (
     Unavailable,
 )
 from farcall_vm.formats.loading import load
+from farcall_vm.target.matching import parse_request
 from farcall_vm.target.target import TargetLike
 
 # Opens a session on a device that suits the Target.
@@ -57,9 +58,13 @@ def meta_schedule_runner(
     """
     try:
         from tvm.support.cc import create_shared
+        from tvm.target import Target as TvmTarget
     except ImportError:
         raise Unavailable("tuning needs TVM: install farcall's tvm extra") from None
     measuring(number, repeat, min_repeat_ms, 0)  # refuses bad counts now, and not mid-search
+    target = str(target) if isinstance(target, TvmTarget) else target
+    if target is not None:
+        parse_request(target)
     plan = _Plan(
         target,
         check_seconds("timeout", timeout),

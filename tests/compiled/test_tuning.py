@@ -33,6 +33,13 @@ def test_a_crash_and_a_hang_fail_alone(native_server):
 
 
 @pytest.mark.slow
+def test_the_target_may_be_tvms_own(native_server):
+    target = import_tvm().target.Target({"kind": "llvm", "num-cores": 1})
+    runner = farcall.meta_schedule_runner(native_server.address, target=target, min_repeat_ms=0)
+    assert measure(runner, ADD_ONE)[0].error_msg is None
+
+
+@pytest.mark.slow
 def test_a_missing_flag_ends_the_search(server):
     import_tvm()
     with pytest.raises(Exception, match="--allow-native"):
@@ -40,11 +47,12 @@ def test_a_missing_flag_ends_the_search(server):
 
 
 @pytest.mark.parametrize(
-    "options", [{"servers": []}, {"servers": 9090}, {"timeout": -1}, {"number": 0}]
+    "options",
+    [{"servers": []}, {"servers": 9090}, {"timeout": -1}, {"number": 0}, {"target": "lvm"}],
 )
 def test_bad_options_are_refused_at_once(options):
     import_tvm()
-    with pytest.raises(farcall.InvalidArgument, match=next(iter(options))):
+    with pytest.raises(farcall.InvalidArgument, match=f"(?i){next(iter(options))}"):
         farcall.meta_schedule_runner(**{"servers": "localhost:9090", **options})
 
 
