@@ -1,10 +1,13 @@
 import json
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
 import farcall
+from farcall_vm.engines.ort import kernel as ort_kernel
+from farcall_vm.engines.ort.profiler import report_operators
 from farcall_vm.importers.onnx_model import import_model
 from farcall_vm.runtime import profiling
 from tests.support.onnx_models import counting_loop
@@ -61,6 +64,33 @@ def test_operators_are_counted_also_inside_a_loop(session, tmp_path):
         ends = [other for other in ends if other > start]
         assert 0 <= start <= end <= min(ends, default=end)
         ends.append(end)
+
+
+def test_a_trace_that_the_engine_cut_short_gives_no_partial_counts(monkeypatch):
+    def cut_and_report(trace, runs):
+        trace.write_text("".join(trace.read_text().splitlines(keepends=True)[:-2]) + "]\n")
+        report_operators(trace, runs)
+
+    model = import_model(counting_loop())
+
+    @farcall.script
+    def twice(n, x):
+        return model(n, model(n, x))
+
+    with farcall.local() as session:
+        profile = partial(session.load(twice).profile, twice.entry, 7, np.zeros(1, "float32"))
+        assert by_name(profile())["operator", "Add"].calls == 14
+        monkeypatch.setattr(ort_kernel, "report_operators", cut_and_report)
+        assert {row.kind for row in profile().rows} == {"function", "kernel"}
+
+
+@pytest.mark.parametrize("name", ['a"b', "a\\b", "a\n{b", "a\rb"])
+def test_a_nodes_name_cannot_break_the_engines_trace(name):
+    model = counting_loop()
+    model.graph.node[0].name = name
+    with farcall.local() as session:
+        profile = session.load(import_model(model)).profile("main", 1, np.zeros(1, "float32"))
+    assert by_name(profile)["operator", "Loop"].calls == 1
 
 
 def test_a_long_call_keeps_its_counts_and_the_start_of_its_trace(monkeypatch, tmp_path):

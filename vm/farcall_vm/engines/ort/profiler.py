@@ -1,7 +1,7 @@
 """Operator spans from ONNX Runtime's trace."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,18 +16,29 @@ class Run(NamedTuple):
 def report_operators(trace: Path, runs: Sequence[Run]) -> None:
     """Give each run's operators to its `record`.
 
-    The trace lists events as they end, on a clock of its own. Each run's end ties that to ours.
+    The trace has a clock of its own. Each run's end ties that to ours.
     """
-    remaining = iter(runs)
+    traced = list(_traced_runs(trace))
+    # The engine stops tracing at a million events, and counts of some runs would pass for all.
+    if len(traced) != len(runs):
+        return
+    for run, (end_us, operators) in zip(runs, traced, strict=True):
+        if run.record is not None:
+            for name, start_us, duration_us in operators:
+                start = run.end_ns - 1000 * (end_us - start_us)
+                run.record(Span("operator", name, start, start + 1000 * duration_us))
+
+
+def _traced_runs(trace: Path) -> Iterator[tuple[int, list[tuple[str, int, int]]]]:
+    """Events come as they end, one to a line. Parsed all at once, they can take gigabytes."""
     operators = []
-    for event in json.loads(trace.read_text("utf-8", errors="replace"), strict=False):
-        if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
-            operators.append(event)
-        elif event["name"] == "model_run" and (run := next(remaining, None)):
-            origin = run.end_ns - 1000 * (event["ts"] + event["dur"])
-            if run.record is not None:
-                for operator in operators:
-                    start = origin + 1000 * operator["ts"]
-                    end = start + 1000 * operator["dur"]
-                    run.record(Span("operator", operator["args"]["op_name"], start, end))
-            operators = []
+    with trace.open(encoding="utf-8", errors="replace", newline="\n") as lines:
+        for line in lines:
+            if not line.startswith("{"):
+                continue
+            event = json.loads(line.rstrip(",\n"), strict=False)
+            if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
+                operators.append((event["args"]["op_name"], event["ts"], event["dur"]))
+            elif event["name"] == "model_run":
+                yield event["ts"] + event["dur"], operators
+                operators = []
