@@ -104,10 +104,10 @@ def _is_too_deep(name: str, value: Any) -> bool:
 def _describe(name: str, value: Any, with_values: bool) -> str:
     if _is_too_deep(name, value):
         return f"{name}: ..."
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, np.ndarray | np.generic):
         return f"{name}: {value!r}"
     heading = str(ValueSpec(name, "tensor", value.dtype, value.shape))
     if not with_values:
         return heading
-    text = np.array2string(value, max_line_width=100, threshold=100, separator=", ")
+    text = np.array2string(np.asarray(value), max_line_width=100, threshold=100, separator=", ")
     return f"{heading} =\n{text}" if "\n" in text else f"{heading} = {text}"

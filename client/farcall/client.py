@@ -125,6 +125,8 @@ class Client:
     def put(self, value: Any, target: TargetLike | None) -> Any:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             value = from_dlpack(value)
+        elif isinstance(value, np.generic) and not isinstance(value, str | bytes):
+            value = np.asarray(value)
         if (
             isinstance(value, np.ndarray)
             and value.nbytes > self._piece_size
@@ -156,8 +158,7 @@ class Client:
     def fetch_tensor(self, held: Held, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = count_bytes(dtype, shape)
         if size <= self._piece_size or dtype == STRING:
-            tensor: Array = self.fetch(held)
-            return tensor
+            return np.asarray(self.fetch(held))
         data = np.empty(size, np.uint8)
 
         def fetch_piece(start: int) -> tuple[Pending, Decode]:

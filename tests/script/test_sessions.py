@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import farcall
+from farcall_vm.formats.fasm import assemble
 from farcall_vm.importers.onnx_model import import_model
 from tests.support.onnx_models import dense_layer, parse, random_floats
 from tests.support.scripts import assert_same
@@ -221,3 +222,25 @@ def test_an_endless_loop_obeys_its_deadline(session):
 
     with pytest.raises(farcall.Timeout):
         session.load(spin).options(timeout=0.05)()
+
+
+def test_numpy_scalars_stay_apart_from_0d_arrays(session):
+    rates = {"slow": np.float32(0.1), "fast": np.float64(2)}
+    usual = np.float16(3), np.True_
+
+    @farcall.script
+    def step(x, i, cell, name, scales=usual):
+        x[i][0] = 9  # a view only if i is a scalar
+        before, alias, rate, scale = i, cell, rates[name], scales[0]
+        i += 0.5
+        cell += 1
+        rate *= 2
+        scale += 1
+        return x, before, i, alias, rate, scale, scales, [7] * before, x.sum()
+
+    def arguments():
+        return np.zeros((2, 2)), np.int64(1), np.array(1), "slow"
+
+    expected = step.__wrapped__(*arguments())
+    for run in (step, session.load(step), assemble(step.text())):
+        assert_same(run(*arguments()), expected)

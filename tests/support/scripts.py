@@ -14,9 +14,10 @@ _cells = itertools.count()
 
 
 def assert_same(found, expected, where="the result"):
-    """Equal nesting, types, dtypes, shapes and values. A numpy scalar may be a 0-d array."""
+    """Equal nesting, types, dtypes, shapes and values."""
     if isinstance(expected, np.ndarray | np.generic):
-        assert isinstance(found, np.ndarray | np.generic), f"{where} is {found!r}"
+        kind = np.ndarray if isinstance(expected, np.ndarray) else np.generic
+        assert isinstance(found, kind), f"{where} is {found!r}"
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), where
         np.testing.assert_array_equal(found, expected, err_msg=where)
     elif isinstance(expected, tuple | list):

@@ -157,7 +157,12 @@ class NDArray(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
+    SCALAR_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
+    scalar: _builtins.bool
+    """With no dimensions: a numpy scalar, which unlike a 0-d array is immutable, and indexes as an
+    integer does. A reader that has no such type may ignore this.
+    """
     @_builtins.property
     def dtype(self) -> Global___DataType: ...
     @_builtins.property
@@ -178,10 +183,11 @@ class NDArray(_message.Message):
         device: Global___Device | None = ...,
         data: _builtins.bytes = ...,
         payload: Global___Extent | None = ...,
+        scalar: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["contents", b"contents", "data", b"data", "device", b"device", "dtype", b"dtype", "payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["contents", b"contents", "data", b"data", "device", b"device", "dtype", b"dtype", "payload", b"payload", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contents", b"contents", "data", b"data", "device", b"device", "dtype", b"dtype", "payload", b"payload", "scalar", b"scalar", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_contents: _TypeAlias = _typing.Literal["data", "payload"]  # noqa: Y015
     _WhichOneofArgType_contents: _TypeAlias = _typing.Literal["contents", b"contents"]  # noqa: Y015

@@ -92,7 +92,7 @@ def _as_text(array: Array) -> Array:
 
 def write_output(response: ModelInferResponse, name: str, value: Any) -> None:
     array = value
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, np.ndarray | np.generic):
         try:
             array = convert_data(value, None)
         except (TypeError, ValueError, OverflowError):

@@ -33,7 +33,7 @@ def is_data(value: object) -> bool:
 
 
 def is_storable(value: object) -> bool:
-    """Whether a constant can hold the value, though numpy scalars in it become 0-d tensors."""
+    """Whether a constant can hold the value."""
     if type(value) in (tuple, list):
         return all(map(is_storable, value))  # type: ignore[call-overload]
     return type(value) in _ATOMS + _ARRAYS or isinstance(value, np.generic)
@@ -71,7 +71,7 @@ def _constant(body: Body, known: Known, value: object) -> int:
 def _build(body: Body, known: Known) -> int:
     value, name = known.value, known.name
     if isinstance(value, np.generic):
-        return body.kernel("op.getitem", _constant(body, known, value), Known(()))
+        return _constant(body, known, value)
     if type(value) in _ARRAYS:
         # Constants are row-major. The layout decides the order of sums, and so their rounding.
         if value.flags.f_contiguous and not value.flags.c_contiguous:

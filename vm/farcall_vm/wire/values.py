@@ -118,6 +118,7 @@ def _encode_leaf(
         entry.binary = bytes(value)
     elif isinstance(value, np.ndarray | np.generic):
         encode_tensor(np.asarray(value), entry.tensor, payload)
+        entry.tensor.scalar = isinstance(value, np.generic)
     elif value is None:
         entry.none.SetInParent()
     elif isinstance(value, bool):
@@ -155,9 +156,11 @@ def decode_values(
     for entry in message.table:
         kind, depth = entry.WhichOneof("kind"), 0
         if kind == "tensor":
-            array = decode_tensor(entry.tensor, payload)
+            array = decode_tensor(tensor := entry.tensor, payload)
             flags = array.flags
-            if (writable and not flags.writeable) or not flags.aligned:
+            if not array.ndim and tensor.scalar:
+                array = array[()]
+            elif (writable and not flags.writeable) or not flags.aligned:
                 array = array.copy()
                 array.setflags(write=writable)
             decoded.append(array)

@@ -87,6 +87,10 @@ class ValueReader:
             return ShapeTuple(tokens.listed("[", tokens.integer))
         if word.text == "complex":
             return complex(*tokens.listed("(", self._number))
+        if word.text == "scalar":
+            if (tensor := self._tensor(read_dtype(tokens))).ndim:
+                raise ValueError("a scalar has no dimensions, as in scalar float32[] (1)")
+            return tensor[()]
         if tokens.next.text == "[":
             return self._tensor(_as_dtype(tokens, word))
         if word.text not in self.parts:
@@ -165,6 +169,8 @@ class ValueWriter:
     def _leaf(self, value: Any) -> str:
         if isinstance(value, ShapeTuple):
             return f"shape{list(value)}"
+        if isinstance(value, np.generic):
+            return f"scalar {self._leaf(np.asarray(value))}"
         if not isinstance(value, np.ndarray):
             return _scalar(value)
         elements = _elements(value)

@@ -67,6 +67,8 @@ class Joiner:
                 key.append(None)
             elif isinstance(value, _SCALARS):
                 key.append(repr(value))  # which tells 1 from 1.0, and 0.0 from -0.0
+            elif isinstance(value, np.generic):
+                key.append((value.tobytes(), value.dtype))
             elif not isinstance(value, np.ndarray):
                 return None
             elif value.ndim and self._may_have_rows[position]:
