@@ -18,7 +18,7 @@ def binder(params, inputs):
     ("spec", "given", "wanted"),
     [
         ("float32[n, 2]", [[1, 0.1]], np.float32([[1, 0.1]])),
-        ("float32[]", np.float32(2), np.array(2, np.float32)),
+        ("float32[]", np.float32(2), np.float32(2)),
         ("float32[?]", [], np.zeros(0, np.float32)),
         ("float32[1]", np.array([3], ">f4"), np.float32([3])),
         ("int8[2]", [2.0, True], np.int8([2, 1])),

@@ -244,3 +244,14 @@ def test_numpy_scalars_stay_apart_from_0d_arrays(session):
     expected = step.__wrapped__(*arguments())
     for run in (step, session.load(step), assemble(step.text())):
         assert_same(run(*arguments()), expected)
+
+
+def test_a_declared_scalar_stays_a_scalar(session):
+    @farcall.script(inputs={"i": "int64[]"})
+    def mark(i):
+        x, before = np.zeros((2, 2)), i
+        x[i][0] = 9
+        i += 1
+        return x, before, i
+
+    assert_same(session.load(mark)(np.int64(1)), mark.__wrapped__(np.int64(1)))

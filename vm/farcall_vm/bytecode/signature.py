@@ -92,9 +92,11 @@ class ValueSpec:
         return len(shape) == len(self.shape)
 
     def _accept_tensor(self, value: Any, function: str, part: str = "") -> Any:
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, np.ndarray | np.str_ | np.bytes_):
             value = np.asarray(value)
             value = value.astype(parse_dtype(value.dtype), copy=False)
+        elif isinstance(value, np.generic):  # stays a scalar, which behaves unlike a 0-d array
+            parse_dtype(value.dtype)
         elif isinstance(value, _PYTHON_DATA):
             try:
                 value = convert_data(value, self.dtype)
