@@ -214,3 +214,24 @@ def test_a_million_steps_take_constant_memory():
     x = np.zeros(1000)
     assert count(x, 10**6) == (1000, 999_999)
     assert peak_bytes(count, x, 10**5) < 4 * x.nbytes
+
+
+def test_equal_captured_arrays_stay_separate():
+    empty = np.zeros(2), np.zeros(2)
+
+    @script
+    def store(cache):
+        cache[0][0] = 1
+        return cache
+
+    def caller():
+        return store(empty), store((empty[1], empty[1]))
+
+    agrees(caller)
+
+    def defaulted(cache=empty):
+        cache[0][0] = 1
+        return cache
+
+    with pytest.raises(InvalidExecutable, match="this changes the default of cache"):
+        script(defaulted)

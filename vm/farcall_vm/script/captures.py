@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from types import FunctionType, ModuleType, NoneType
 from typing import TYPE_CHECKING, Any
 
@@ -33,10 +34,20 @@ def is_data(value: object) -> bool:
 
 
 def is_storable(value: object) -> bool:
-    """Whether a constant can hold the value."""
+    """Whether a constant can hold the value. It would make one array of two equal ones."""
+    leaves = list(_leaves(value))
+    arrays = {id(leaf): leaf for leaf in leaves if type(leaf) in _ARRAYS}.values()
+    return len({(a.dtype, a.shape, a.tobytes()) for a in arrays}) == len(arrays) and all(
+        type(leaf) in _ATOMS + _ARRAYS or isinstance(leaf, np.generic) for leaf in leaves
+    )
+
+
+def _leaves(value: Any) -> Iterator[Any]:
     if type(value) in (tuple, list):
-        return all(map(is_storable, value))  # type: ignore[call-overload]
-    return type(value) in _ATOMS + _ARRAYS or isinstance(value, np.generic)
+        for member in value:
+            yield from _leaves(member)
+    else:
+        yield value
 
 
 def dtype_text(body: Body, spelling: Any) -> str | None:
@@ -76,7 +87,10 @@ def _build(body: Body, known: Known) -> int:
         # Constants are row-major. The layout decides the order of sums, and so their rounding.
         if value.flags.f_contiguous and not value.flags.c_contiguous:
             return body.kernel("transpose", _constant(body, known, value.T))
-        return _constant(body, known, value)
+        register = _constant(body, known, value)
+        # A script that gets one object twice copies it once, so equal arrays need a view each.
+        is_twin = body.program.is_twin(value)
+        return body.kernel("op.getitem", register, Known(...)) if is_twin else register
     if isinstance(value, tuple) or type(value) is list:
         if all(map(is_literal, value)):
             items: Any = Known(tuple(value))

@@ -46,6 +46,7 @@ class Program:
         # By id, with the object itself so that the id stays its own.
         self._compiled: dict[int, tuple[object, Function]] = {}
         self._constants: dict[object, tuple[object, int]] = {}
+        self._first_arrays: dict[int, object] = {}
         self._is_decorated = bool(getattr(find_source(root).definition, "decorator_list", ()))
         self._entry = self._python_function(root, inputs)
 
@@ -66,6 +67,10 @@ class Program:
         if key not in self._constants:
             self._constants[key] = value, self.builder.constant(value)
         return self._constants[key][1]
+
+    def is_twin(self, array: object) -> bool:
+        """Whether another array, with equal contents, already stands for the same constant."""
+        return self._first_arrays.setdefault(self.constant(array), array) is not array
 
     def own_name(self, source: Source, name: str) -> FunctionType | None:
         """The script's function, where `name` is the variable that its decorator binds.
