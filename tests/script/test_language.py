@@ -31,6 +31,19 @@ def operators(a, b):
     return a + b, a - b, a * b, a / b, a // b, a % b, a**2, -a, +a, abs(a), divmod(a, b), a < b
 
 
+@case(V)
+def generator_expressions_are_read_item_by_item(x):
+    def step():
+        x[0] += 1
+        return x
+
+    offsets = [0]
+    offsets.extend(offsets[-1] + size for size in (1, 2, 3))
+    sum(([row] for row in x[None]), [])[0][1] = 7  # noqa: RUF017
+    mixed = sum((term for term in (1, True, 0.1, 1e16, -1e16, x[0], 2)), start=3)
+    return offsets, sum(step() for _ in range(3)), mixed, sum(k for k in ()), sum(k for k in M)
+
+
 @case((12, 10), (M, 3), (np.uint8([200, 3]), 1), (True, False))
 def bits(a, b):
     return a & b, a | b, a ^ b, a << b, a >> b, a == b, a != b, a <= b, a >= b, a > b

@@ -124,6 +124,13 @@ def _known_call(body: Body, node: ast.Call, callee: Any, name: str) -> Operand:
         return _kernel(body, callee.name, name, _arguments(body, node))
     if kernel in ("op.any", "op.all") and [type(arg) for arg in node.args] == [ast.GeneratorExp]:
         return loops.search(body, node.args[0], kernel == "op.any")
+    if kernel == "op.sum" and node.args and isinstance(node.args[0], ast.GeneratorExp):
+        rest = _arguments(body, ast.Call(node.func, node.args[1:], node.keywords))
+        rest.positional.insert(0, Known(()))
+        if rest.spliced is None:
+            start = _match(body, LIBRARY[kernel].signature, name, rest).get("start", Known(0))
+            return loops.total(body, node.args[0], start)
+        body.refuse("sum takes no *tuple after a generator expression")
     if kernel:
         return _spelled(body, callee, kernel, name, _arguments(body, node, kernel))
     if isinstance(callee, type) and issubclass(callee, np.generic):
@@ -187,6 +194,10 @@ def _one_or_all(body: Body, arguments: Arguments, first: int) -> None:
 def _method(body: Body, node: ast.Call, receiver: Operand, name: str) -> Operand:
     if name not in METHODS and name != "type":
         body.refuse(f"a script cannot call the method .{name}")
+    if name == "extend" and [type(a) for a in (*node.args, *node.keywords)] == [ast.GeneratorExp]:
+        # Its items may read the list as it grows.
+        loops.each(body, node.args[0], lambda item: body.kernel("op.append", receiver, item))
+        return Known(None)
     arguments = _arguments(body, node, METHODS.get(name))
     if name == "type":  # of a dtype
         arguments.keywords["dtype"] = receiver

@@ -128,6 +128,14 @@ def consumed(body: Body, node: ast.expr) -> Operand:
     return expressions.evaluate(body, node)
 
 
+def total(body: Body, node: ast.expr, start: Operand) -> int:
+    """`sum` of a generator expression, whose later items may change the earlier ones."""
+    terms = body.kernel("op.list", body.produce("tuple", [start]))
+    each(body, node, lambda item: body.kernel("op.add_term", terms, item))
+    first = body.kernel("op.pop", terms, Known(0))
+    return body.kernel("op.sum", terms, first)
+
+
 def search(body: Body, node: ast.expr, truth: bool) -> int:
     """`any` if `truth`, else `all`. Both stop at the first item that settles the answer."""
     result, end = body.register(), Label()

@@ -33,7 +33,7 @@ _NEW_CONTAINERS = {
     *("array_split", "finfo", "iinfo", "nonzero", "op.divmod", "shape", "split", "top_k"),
     *("linalg.eigh", "linalg.qr", "linalg.svd", "meshgrid", "unique", "unravel_index"),
 }
-_STORES = ("op.setitem", "op.append", "op.extend", "op.insert")
+_STORES = ("op.add_term", "op.setitem", "op.append", "op.extend", "op.insert")
 _SURE_VIEWS = ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "reshape", "ravel")
 
 

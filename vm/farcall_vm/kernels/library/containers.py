@@ -22,6 +22,14 @@ value_kernel("op.any", lambda iterable: ...)(any)
 value_kernel("op.all", lambda iterable: ...)(all)
 
 
+@value_kernel("op.add_term", writes=0)
+def add_term(terms: list[Any], term: Any) -> None:
+    """One step of `sum`. Python's floats wait for the end, as it may add them with more care."""
+    list.append(terms, term)
+    if type(terms[0]) is type(terms[1]) is int or type(term) not in (bool, int, float, complex):
+        terms[:] = [sum(terms[1:], terms[0])]
+
+
 @value_kernel("op.sorted", shares="holder")
 def sorted_list(iterable: Any, reverse: bool = False) -> list[Any]:
     return sorted(iterable, reverse=reverse)
