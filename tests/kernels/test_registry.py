@@ -31,9 +31,7 @@ def test_names_and_parameter_orders_are_frozen():
 
 def test_the_manual_lists_every_kernel():
     words = set(re.findall(r"\w+(?:\.\w+)*", (HERE.parents[1] / "docs/kernels.md").read_text()))
-    assert [
-        name for name in LIBRARY if name.removeprefix("op.").removeprefix("math.") not in words
-    ] == []
+    assert [name for name in LIBRARY if re.sub(r"^(op|math|numpy)\.", "", name) not in words] == []
 
 
 def test_elementwise_kernels_are_bare_ufuncs():

@@ -44,6 +44,11 @@ def generator_expressions_are_read_item_by_item(x):
     return offsets, sum(step() for _ in range(3)), mixed, sum(k for k in ()), sum(k for k in M)
 
 
+@case(np.ones(600, "bfloat16"))
+def bfloat16_rounds_as_in_numpy(x):
+    return x.sum(), np.mean(x), x.cumsum(), np.sum(x, dtype=np.float32)
+
+
 @case((12, 10), (M, 3), (np.uint8([200, 3]), 1), (True, False))
 def bits(a, b):
     return a & b, a | b, a ^ b, a << b, a >> b, a == b, a != b, a <= b, a >= b, a > b

@@ -123,7 +123,7 @@ def numpy_signatures():
     functions |= {name: operator.attrgetter(name)(np) for name in LIBRARY if "linalg." in name}
     functions |= {k: getattr(np.random.Generator, m) for m, k in METHODS.items() if "random." in k}
     for name, function in functions.items():
-        assert "random." in name or kernel_of(function) == name
+        assert "random." in name or kernel_of(function) in (name, f"numpy.{name}")
         if not isinstance(function, np.ufunc | type):
             try:
                 yield name, inspect.signature(function)

@@ -28,6 +28,8 @@ _IN_FLOAT32 = {
     *("sum", "prod", "nansum", "mean", "nanmean", "std", "var", "trace", "cumsum", "cumprod"),
     *("sort", "argsort", "partition", "argpartition"),
 }
+# Before one of those names, this gives numpy's own result, which a script has to match.
+EXACT = "numpy."
 _ML_FLOATS = {t for name, t in vars(ml_dtypes).items() if name.startswith(("float", "bfloat"))}
 _ALSO_METHODS = {
     *("all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "max", "mean", "min"),
@@ -76,15 +78,18 @@ def numpy_kernels(names: str, stub: Function, *, outputs: int = 1, shares: Shari
     """Offer numpy's functions of these names, with only the parameters that `stub` has."""
     signature = inspect.signature(stub)
 
-    def build(name: str, xp: Any) -> tuple[Function, Function]:
+    def build(name: str, widens: bool, xp: Any) -> tuple[Function, Function]:
         method = getattr(np.ndarray, name) if name in _ALSO_METHODS else None
         call = _by_position(name, operator.attrgetter(name)(xp), signature, method)
-        if name in _IN_FLOAT32:
+        if widens:
             call = _widening(call, signature)
         return call, _filling(name, call, outputs, xp)
 
     for name in names.split():
-        declare(Kernel(name, signature, functools.partial(build, name), shares))
+        widens = name in _IN_FLOAT32
+        declare(Kernel(name, signature, functools.partial(build, name, widens), shares))
+        if widens:
+            declare(Kernel(EXACT + name, signature, functools.partial(build, name, False), shares))
 
 
 def value_kernel(

@@ -9,6 +9,7 @@ import operator
 import ml_dtypes
 import numpy as np
 
+from farcall_vm.kernels.declaring import EXACT
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import PackedFunction
 
@@ -51,9 +52,14 @@ _TENSOR_METHODS = """
 """
 _CONTAINER_METHODS = "append copy count extend index insert item pop reverse sort tolist"
 
+
+def _exact(kernel: str) -> str:
+    return EXACT + kernel if EXACT + kernel in LIBRARY else kernel
+
+
 # The receiver is the kernel's first argument.
 METHODS = {
-    **{name: name for name in _TENSOR_METHODS.split()},
+    **{name: _exact(name) for name in _TENSOR_METHODS.split()},
     **{name: f"op.{name}" for name in _CONTAINER_METHODS.split()},
     **{name.removeprefix("random."): name for name in LIBRARY if name.startswith("random.")},
     "conj": "conjugate",
@@ -90,7 +96,7 @@ def _kernels_by_id() -> dict[int, str]:
         (ml_dtypes.finfo, "finfo"),
         (ml_dtypes.iinfo, "iinfo"),
     ]
-    return {id(function): kernel for function, kernel in functions}
+    return {id(function): _exact(kernel) for function, kernel in functions}
 
 
 def kernel_of(function: object) -> str | None:
