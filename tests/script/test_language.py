@@ -49,6 +49,13 @@ def bfloat16_rounds_as_in_numpy(x):
     return x.sum(), np.mean(x), x.cumsum(), np.sum(x, dtype=np.float32)
 
 
+@case(V, V * 1j, V > 0, 2, 1j)
+def the_conjugate_method_may_give_its_receiver(x):
+    y = x.conj() if np.ndim(x) else x.conjugate()
+    y *= False
+    return x, y
+
+
 @case((12, 10), (M, 3), (np.uint8([200, 3]), 1), (True, False))
 def bits(a, b):
     return a & b, a | b, a ^ b, a << b, a >> b, a == b, a != b, a <= b, a >= b, a > b

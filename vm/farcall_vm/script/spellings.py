@@ -46,11 +46,11 @@ ATTRIBUTES = {
 }
 
 _TENSOR_METHODS = """
-    all any argmax argmin argpartition argsort astype clip conjugate cumprod cumsum diagonal dot
+    all any argmax argmin argpartition argsort astype clip cumprod cumsum diagonal dot
     fill flatten max mean min nonzero prod ravel repeat reshape round searchsorted squeeze std sum
     swapaxes take trace transpose var
 """
-_CONTAINER_METHODS = "append copy count extend index insert item pop reverse sort tolist"
+_CONTAINER_METHODS = "append conjugate copy count extend index insert item pop reverse sort tolist"
 
 
 def _exact(kernel: str) -> str:
@@ -62,7 +62,7 @@ METHODS = {
     **{name: _exact(name) for name in _TENSOR_METHODS.split()},
     **{name: f"op.{name}" for name in _CONTAINER_METHODS.split()},
     **{name.removeprefix("random."): name for name in LIBRARY if name.startswith("random.")},
-    "conj": "conjugate",
+    "conj": "op.conjugate",
 }
 del METHODS["default_rng"]
 

@@ -112,6 +112,12 @@ def copy(value: Any) -> Any:
     return _receiver(value, "copy", list).copy()
 
 
+@value_kernel("op.conjugate", shares="view")
+def conjugate(value: Any) -> Any:
+    """Unlike numpy's function, the method gives a real tensor itself."""
+    return _receiver(value, "conjugate", int, float, complex).conjugate()
+
+
 @value_kernel("op.sort", writes=0)
 def sort(value: Any, axis: Any = -1) -> None:
     if type(value) is list:
