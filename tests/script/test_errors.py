@@ -249,3 +249,12 @@ def test_long_functions_compile():
     chain = "".join(f"    {'el' * bool(k)}if x == {k}: y = {k * k}\n" for k in range(300))
     text = f"def f(x):\n{chain}" + "    y = y + 1\n" * 2000 + f"    return {' + '.join('y' * 500)}"
     assert script(run_cell(text)["f"])(299) == (299**2 + 2000) * 500
+
+
+def test_a_message_may_be_a_tuple_of_shapes():
+    @script
+    def same_shape(a, b):
+        assert a.shape == b.shape, (a.shape, b.shape)
+
+    with pytest.raises(ExecutionError, match=r"AssertionError: \(\(2,\), \(1, 3\)\)"):
+        same_shape(np.zeros(2), np.zeros((1, 3)))

@@ -68,10 +68,14 @@ _FORMATTER = string.Formatter()
 _PRINTABLE = (str, bytes, int, float, complex, type(None), np.generic, np.dtype)
 
 
+def _parts(value: Any) -> Any:
+    return value if isinstance(value, tuple | list) else [value]
+
+
 @value_kernel("op.format")
 def to_text(value: Any, spec: str = "", conversion: str = "") -> str:
     """One field of an f-string. Other objects would print their addresses."""
-    for item in value if isinstance(value, tuple | list) else [value]:
+    for item in (item for part in _parts(value) for item in _parts(part)):
         if not (isinstance(item, _PRINTABLE) or is_array(item)):
             raise InvalidArgument(f"a value of type {type(item).__name__} cannot be formatted")
     return format(_FORMATTER.convert_field(value, conversion or None), spec)
