@@ -42,7 +42,7 @@ REFUSALS = [
     ("np.nope(x)", "np has no attribute 'nope'"),
     ("np.cumsum(x, out=x)", r"np.cumsum takes \(a, axis, dtype\): .*'out'"),
     ("x.sum(0, None, x)", "too many positional"),
-    ("max(x, key=abs)", "'key'"),
+    ("max(x, default=0)", "'default'"),
     ("x.astype(object)", "numeric"),
     ("x.astype('flaot32')", "'flaot32' is not a dtype"),
     ("x.tofile('a')", r"cannot call the method \.tofile"),

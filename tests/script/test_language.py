@@ -56,6 +56,16 @@ def the_conjugate_method_may_give_its_receiver(x):
     return x, y
 
 
+@case(V)
+def ranking_by_key(scores):
+    beams = [(score // 2, np.array([token, 0])) for token, score in enumerate(scores)]
+    best = sorted(beams, key=lambda beam: abs(beam[0]), reverse=True)[:3]
+    beams.sort(key=lambda beam: -beam[0], reverse=True)
+    max(scores[None], key=len)[0] = min(scores, key=int)
+    first = min(reversed(range(4)), key=lambda token: scores[token] ** 2 > 1)
+    return best, beams, first, max(-3, 2, 3, key=abs), sorted((s for s in scores), key=None)
+
+
 @case((12, 10), (M, 3), (np.uint8([200, 3]), 1), (True, False))
 def bits(a, b):
     return a & b, a | b, a ^ b, a << b, a >> b, a == b, a != b, a <= b, a >= b, a > b

@@ -23,6 +23,7 @@ _CONSUMERS = {
     *(f"op.{name}" for name in "all any extend list max min sorted sum tuple".split()),  # noqa: SIM905
     "math.prod",
 }
+_KEYED = ("op.max", "op.min", "op.sort", "op.sorted")
 _REASONS: list[tuple[object, str]] = [
     (print, "it runs on the server; return or yield the value"),
     (zip, "outside a loop, wrap it in list or tuple"),
@@ -208,8 +209,26 @@ def _method(body: Body, node: ast.Call, receiver: Operand, name: str) -> Operand
     return _kernel(body, METHODS[name], f".{name}", arguments)
 
 
+def _find_keys(body: Body, kernel: str, name: str, arguments: Arguments) -> None:
+    """Replace the `key` function with what it gives for each item."""
+    key = arguments.keywords["key"]
+    if isinstance(key, Known) and key.value is None:
+        return
+    if not arguments.positional:
+        body.refuse(f"with key=, {name} needs its items as a plain first argument")
+    if isinstance(key, Known) and (named := kernel_of(key.value)):  # `float` is also a dtype
+        key = body.produce("closure", detail=named)
+    if kernel != "op.sort":  # They are read twice, and may be an iterator.
+        arguments.positional[0] = body.kernel("op.list", arguments.positional[0])
+    arguments.keywords["key"] = loops.mapped(
+        body, arguments.positional[0], lambda item: _apply(body, key, Arguments([item], {}))
+    )
+
+
 def _kernel(body: Body, kernel: str, name: str, arguments: Arguments) -> int:
     signature = packed_signature(kernel)
+    if kernel in _KEYED and "key" in arguments.keywords:
+        _find_keys(body, kernel, name, arguments)
     if arguments.spliced is not None:
         return _apply(body, body.produce("closure", detail=kernel), arguments)
     if signature is None or (kernel not in LIBRARY and not arguments.keywords):

@@ -121,6 +121,14 @@ def collect(body: Body, node: ast.expr) -> int:
     return items
 
 
+def mapped(body: Body, iterable: Operand, change: Callable[[Operand], Operand]) -> int:
+    items = body.kernel("op.list")
+    _repeat(
+        body, _plain(body, iterable), lambda item: body.kernel("op.append", items, change(item))
+    )
+    return items
+
+
 def consumed(body: Body, node: ast.expr) -> Operand:
     """An iterable that is about to be read to its end, so that a list can stand for a lazy one."""
     if isinstance(node, ast.GeneratorExp) or _lazy_built_in(body, node):

@@ -15,8 +15,6 @@ value_kernel("op.len", lambda obj: ...)(len)
 value_kernel("op.tuple", lambda iterable=(): ..., shares="holder")(tuple)
 value_kernel("op.list", lambda iterable=(): ..., shares="holder")(list)
 value_kernel("op.ellipsis")(lambda: ...)
-value_kernel("op.min", lambda iterable: ..., shares="any")(min)
-value_kernel("op.max", lambda iterable: ..., shares="any")(max)
 value_kernel("op.sum", lambda iterable, start=0: ..., shares="any")(sum)
 value_kernel("op.any", lambda iterable: ...)(any)
 value_kernel("op.all", lambda iterable: ...)(all)
@@ -30,9 +28,27 @@ def add_term(terms: list[Any], term: Any) -> None:
         terms[:] = [sum(terms[1:], terms[0])]
 
 
+def _in_turn(keys: Any) -> Any:
+    """No kernel takes a callback, so `key` holds the keys, which Python asks for in order."""
+    if keys is None:
+        return None
+    remaining = iter(keys)
+    return lambda _: next(remaining)
+
+
+@value_kernel("op.min", shares="any")
+def least(iterable: Any, key: Any = None) -> Any:
+    return min(iterable, key=_in_turn(key))
+
+
+@value_kernel("op.max", shares="any")
+def greatest(iterable: Any, key: Any = None) -> Any:
+    return max(iterable, key=_in_turn(key))
+
+
 @value_kernel("op.sorted", shares="holder")
-def sorted_list(iterable: Any, reverse: bool = False) -> list[Any]:
-    return sorted(iterable, reverse=reverse)
+def sorted_list(iterable: Any, reverse: bool = False, key: Any = None) -> list[Any]:
+    return sorted(iterable, key=_in_turn(key), reverse=reverse)
 
 
 @value_kernel("op.slice")
@@ -119,9 +135,11 @@ def conjugate(value: Any) -> Any:
 
 
 @value_kernel("op.sort", writes=0)
-def sort(value: Any, axis: Any = -1) -> None:
+def sort(value: Any, axis: Any = -1, reverse: bool = False, key: Any = None) -> None:
     if type(value) is list:
-        value.sort()
+        value.sort(key=_in_turn(key), reverse=reverse)
+    elif reverse or key is not None:
+        raise ExecutionError("TypeError: only a list's sort takes reverse and key")
     else:
         numeric_target(value).sort(axis)
 
