@@ -255,3 +255,14 @@ def test_a_declared_scalar_stays_a_scalar(session):
         return x, before, i
 
     assert_same(session.load(mark)(np.int64(1)), mark.__wrapped__(np.int64(1)))
+
+
+def test_one_array_twice_in_a_tuple_stays_one(session):
+    @farcall.script
+    def store(pair):
+        pair[0][0] = 1
+        return pair
+
+    expected = store.__wrapped__((np.zeros(2),) * 2)
+    for run in (store, session.load(store)):
+        assert_same(run((np.zeros(2),) * 2), expected)

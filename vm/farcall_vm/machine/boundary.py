@@ -73,9 +73,13 @@ def rebuild(value: Any, convert: Callable[[Array], Array]) -> Any:
     kind = type(value)
     if kind is np.ndarray:
         return convert(value)
-    if kind is tuple and FLAT.issuperset(map(type, value)):
+    if kind is tuple and FLAT.issuperset(map(type, value)) and _all_differ(value):
         return tuple([convert(item) if type(item) is np.ndarray else item for item in value])
     return value if kind in _PLAIN else _Rebuilder(convert).run(value)
+
+
+def _all_differ(items: tuple[object, ...]) -> bool:
+    return len(set(map(id, items))) == len(items)
 
 
 def holds_mutable_container(value: object) -> bool:
