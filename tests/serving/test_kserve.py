@@ -209,6 +209,7 @@ ONE = {"inputs": [x()], "raw_input_contents": [bytes(4)]}
         ({**ONE, "inputs": [x(shape=[2**62, 4])]}, r"under 2\*\*63 bytes"),
         ({**ONE, "inputs": [x("FLOAT")]}, "the datatype 'FLOAT' is none of BOOL"),
         ({**ONE, "inputs": [x("BYTES", [2**40])]}, "elements, but 1 came"),
+        ({"inputs": [x("BYTES")], "raw_input_contents": [bytes(4000)]}, "but more came"),
         ({**ONE, "inputs": [x(contents={"fp32_contents": [1]})]}, "both raw and typed"),
         ({**ONE, "inputs": [x(name="y")]}, "none is named 'y'"),
         ({**ONE, "outputs": [{"name": "y"}]}, "no output 'y'; it has output0"),

@@ -72,13 +72,13 @@ def _read(tensor: ModelInferRequest.InferInputTensor, raw: bytes | None) -> Arra
         return np.ndarray(shape, dtype, raw)
     if field is None:
         raise InvalidArgument(f"{tensor.datatype} must be sent in raw_input_contents")
-    elements = list(getattr(tensor.contents, field))
+    elements = getattr(tensor.contents, field)
     if len(elements) != (count := size // dtype.itemsize):
         raise InvalidArgument(f"{kind} takes {count} {field}, but {len(elements)} came")
     if dtype is STRING:
-        return _as_text(np.array(elements, STRING).reshape(shape))
+        return _as_text(np.array(list(elements), STRING).reshape(shape))
     try:
-        return np.array(elements, dtype).reshape(shape)
+        return np.array(list(elements), dtype).reshape(shape)
     except OverflowError as error:
         raise InvalidArgument(str(error)) from None
 

@@ -167,7 +167,7 @@ def unpack_strings(data: bytes | memoryview, shape: tuple[int, ...], *, as_text:
     items: list[str | bytes] = []
     position = 0
     try:
-        while position < len(data):
+        while position < len(data) and len(items) <= count:
             start = position + _LENGTH.size
             position = start + _LENGTH.unpack_from(data, position)[0]
             item = bytes(data[start:position])
@@ -179,8 +179,9 @@ def unpack_strings(data: bytes | memoryview, shape: tuple[int, ...], *, as_text:
             f"the last element of a string tensor ends past its {len(data)} bytes"
         )
     if len(items) != count:
+        came = "more" if position < len(data) else len(items)
         raise InvalidArgument(
-            f"a string tensor of shape {list(shape)} has {count} elements, but {len(items)} came"
+            f"a string tensor of shape {list(shape)} has {count} elements, but {came} came"
         )
     return np.array(items, STRING).reshape(shape)
 
