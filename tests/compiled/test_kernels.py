@@ -50,6 +50,13 @@ def test_a_number_is_returned(kernels):
     assert kernels["successor"](41) == 42
 
 
+@pytest.mark.parametrize("number", [2**31, -(2**31) - 1, np.int64(2**40), 10**30])
+def test_an_integer_that_does_not_fit_is_refused(kernels, number):
+    with pytest.raises(farcall.InvalidArgument, match="from -2147483648 to 2147483647"):
+        kernels["successor"](number)
+    assert kernels["successor"](-(2**31)) == 1 - 2**31
+
+
 def test_a_numpy_output_is_refused_and_left_alone(kernels):
     out = np.zeros_like(X)
     for call in (kernels["add"], kernels.time_evaluator("add")):

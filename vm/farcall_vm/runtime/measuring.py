@@ -1,6 +1,7 @@
 """Timing a call where it runs."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Generator
 from functools import partial
@@ -104,7 +105,8 @@ def measure(call: Invocation, workspace: Workspace, plan: Call.Measure, timings:
             if repeat:
                 _pause(plan.cooldown_interval_ms / 1000, call.context)
             while (elapsed := _time(run, number, call)) < shortest:
-                number = math.ceil(number * max(1.1 * shortest / max(elapsed, 1e-7), 1.5))
+                growth = max(1.1 * shortest / max(elapsed, 1e-7), 1.5)
+                number = math.ceil(min(number * growth, sys.maxsize))
             timings.seconds.append(elapsed / number)
     timings.number, timings.contended = number, call.context.contended
 

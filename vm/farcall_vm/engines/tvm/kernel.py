@@ -45,6 +45,7 @@ class _Function:
         parameters = library.contents.functions[name] or ()
         self._labels = {at: repr(each.spec.name) for at, each in enumerate(parameters)}
         self._takes = {at: each.takes for at, each in enumerate(parameters) if each.takes}
+        self._bounds = {at: each.bounds for at, each in enumerate(parameters) if each.bounds}
         _use_threads(device.threads)
 
     def share(self, array: Array) -> Any:
@@ -77,6 +78,11 @@ class _Function:
                     value = values[position] = value.item()
                 elif wanted == "shape" and value.ndim == 1:
                     value = value.tolist()
+            bounds = self._bounds.get(position)
+            if bounds and type(value) is int and value not in bounds:
+                raise InvalidArgument(
+                    f"{self.name}: {self._labels[position]} must be from {bounds[0]} to {bounds[-1]}"
+                )
             if wanted == "shape" and isinstance(value, tuple | list):
                 with suppress(TypeError):  # TVM then says what it wanted.
                     values[position] = ShapeTuple([operator.index(on_host(n)) for n in value])

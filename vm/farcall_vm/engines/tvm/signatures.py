@@ -12,6 +12,7 @@ from farcall_vm.errors import InvalidArgument
 _KERNEL = re.compile(rb"\(((?:\w{1,200}: [ -~]{1,20000})?)\)\0")
 _KERNEL_TENSOR = re.compile(r"Tensor\(\[(.*)\], (\w+)\)")
 _NUMBER = re.compile(r"(T\.)?(u?int|b?float|bool)\d*")
+_INTEGER = re.compile(r"(?:T\.)?(u?)int(8|16|32|64)")
 _RELAX = re.compile(
     rb"ErrorContext\(fn=([^,\0]{1,1024}), loc=param\[(\d{1,9})\], param=[^,\0]{0,1024}, "
     rb"annotation=([ -~]{1,20000}?)\) (?![ -~]{2})"
@@ -24,6 +25,8 @@ class Parameter(NamedTuple):
     spec: ValueSpec
     # What TVM wants in place of a tensor of one element, or of a tuple of integers.
     takes: Literal["number", "shape", None] = None
+    # For an integer, since TVM would cut a wider one down in silence.
+    bounds: range | None = None
 
 
 def kernel_parameters(
@@ -62,6 +65,10 @@ def relax_parameters(
 
 
 def _parameter(name: str, text: str, tensor_pattern: re.Pattern[str]) -> Parameter:
+    if integer := _INTEGER.fullmatch(text):
+        count = 1 << int(integer[2])
+        lowest = 0 if integer[1] else -count // 2
+        return Parameter(ValueSpec(name), "number", range(lowest, lowest + count))
     if _NUMBER.fullmatch(text) or text.startswith("R.Prim"):
         return Parameter(ValueSpec(name), "number")
     if text.startswith("R.Shape"):
