@@ -80,9 +80,8 @@ class _Function:
                     value = value.tolist()
             bounds = self._bounds.get(position)
             if bounds and type(value) is int and value not in bounds:
-                raise InvalidArgument(
-                    f"{self.name}: {self._labels[position]} must be from {bounds[0]} to {bounds[-1]}"
-                )
+                allowed = f"from {bounds[0]} to {bounds[-1]}"
+                raise InvalidArgument(f"{self.name}: {self._labels[position]} must be {allowed}")
             if wanted == "shape" and isinstance(value, tuple | list):
                 with suppress(TypeError):  # TVM then says what it wanted.
                     values[position] = ShapeTuple([operator.index(on_host(n)) for n in value])
