@@ -12,10 +12,9 @@ from farcall.transport.connection import Pending
 from farcall.transport.grpc_link import check_frame
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, LocalOffer, Reply, ServerFrame
 from farcall_vm.wire.arena import CLIENT_HALF, Allocator, Arena
-from farcall_vm.wire.frames import FrameSplitter, with_length
+from farcall_vm.wire.frames import READ_SIZE, FrameSplitter, with_length
 from farcall_vm.wire.tensors import Payload
 
-_READ_SIZE = 256 << 10
 _HANDSHAKE_WAIT = 2.0
 # The server always reads, so a write that makes no progress for this long has met a stopped one.
 _SEND_TIMEOUT = struct.pack("ll", 5, 0)
@@ -110,7 +109,7 @@ class LocalLink:
         """Pass on each reply, with its payload and size, until the socket closes."""
         splitter = FrameSplitter()
         with suppress(OSError):
-            while received := self._socket.recv(_READ_SIZE):
+            while received := self._socket.recv(READ_SIZE):
                 for data in splitter.feed(received):
                     frame = ServerFrame.FromString(data)
                     if not (replies := frame.replies):

@@ -5,9 +5,7 @@ import socket
 from collections.abc import Callable
 
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.wire.frames import FrameSplitter, with_length
-
-_READ_SIZE = 256 << 10
+from farcall_vm.wire.frames import READ_SIZE, FrameSplitter, with_length
 
 
 class Pipe:
@@ -54,7 +52,7 @@ class Pipe:
         if self.closed:
             return False
         try:
-            data = self._socket.recv(_READ_SIZE)
+            data = self._socket.recv(READ_SIZE)
             frames = self._splitter.feed(data)
         except BlockingIOError:
             return False

@@ -21,10 +21,9 @@ from farcall_vm.runtime.workspace import Workspace
 from farcall_vm.target.messages import target_from_proto
 from farcall_vm.wire.arena import WORKER_HALF, Allocator, Arena, warm_size
 from farcall_vm.wire.failures import error_from
-from farcall_vm.wire.frames import MAX_FRAME_SIZE, FrameSplitter, with_length
+from farcall_vm.wire.frames import MAX_FRAME_SIZE, READ_SIZE, FrameSplitter, with_length
 from farcall_vm.wire.tensors import Payload
 
-_READ_SIZE = 64 << 10
 # The worker waits for its client once this many bytes of replies lie unread.
 _UNREAD_LIMIT = 256 << 20
 
@@ -85,7 +84,7 @@ class Worker:
     def _receive(self, flags: int) -> bool:
         """Say whether more may be waiting."""
         try:
-            data = self._calls.recv(_READ_SIZE, flags)
+            data = self._calls.recv(READ_SIZE, flags)
         except BlockingIOError:
             return False
         if not data:
@@ -103,7 +102,7 @@ class Worker:
             for cancellation in frame.cancellations:
                 self._cancel(cancellation)
                 executor.wake(cancellation.id)
-        return len(data) == _READ_SIZE
+        return len(data) == READ_SIZE
 
     def _send(self, frame: ServerFrame, payload: Payload | None) -> None:
         # From here on it is the client that the worker may wait for, and no clock runs.
@@ -148,7 +147,7 @@ def _check_size(size: int, limit: int, which: str) -> None:
 
 def _frames_from(pipe: socket.socket) -> Iterator[bytes]:
     splitter = FrameSplitter()
-    while data := pipe.recv(_READ_SIZE):
+    while data := pipe.recv(READ_SIZE):
         yield from splitter.feed(data)
     os._exit(0)
 

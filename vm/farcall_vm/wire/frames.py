@@ -10,6 +10,8 @@ CHUNK_SIZE = 1 << 20
 MAX_FRAME_SIZE = 256 << 20
 # Requests, credits and cancellations. The front serves nobody else while it goes through them.
 MAX_FRAME_ENTRIES = 65_536
+# For one `recv`. From 128 KiB, malloc maps fresh pages for each, which costs more than the read.
+READ_SIZE = 64 << 10
 # Queued messages are joined into frames of about this size.
 COALESCE_SIZE = 256 << 10
 # A client acknowledges with each request, and by itself once this many bytes of replies have come.
