@@ -11,7 +11,6 @@ from benchmarks.harness import Figure, Report, alternate, main
 from benchmarks.peers import served_by
 from benchmarks.peers.echo import Echo
 from benchmarks.peers.tvm_rpc import AddOne
-from tests.support.relay import Relay
 
 X = np.arange(16, dtype=np.float32)
 ROUND_TRIP = 0.010
@@ -34,7 +33,7 @@ def run() -> Report:
         for name, vm in ours.items():
             np.testing.assert_array_equal(_pipelined(vm), [X + 1] * PIPELINED)
             contenders[f"{name}, pipelined"] = lambda vm=vm: _pipelined(vm)
-        report.timings |= alternate(contenders)
+        report.timings |= alternate(contenders, blocks=20, block_seconds=0.1, pause=0.05)
         for name in ours:
             batch = report.timings[pipelined := f"{name}, pipelined"]
             report.timings[pipelined] = replace(
@@ -50,13 +49,13 @@ def run() -> Report:
         # TVM's server takes one client at a time.
         tvm_address = stack.enter_context(served_by("benchmarks.peers.tvm_rpc"))
         ours_relay, tvm_relay = (
-            stack.enter_context(Relay(address, ROUND_TRIP))
+            stack.enter_context(served_by("benchmarks.peers.distance", address, str(ROUND_TRIP)))
             for address in (near.address, tvm_address)
         )
-        far = stack.enter_context(farcall.connect(ours_relay.address, near.token))
+        far = stack.enter_context(farcall.connect(ours_relay, near.token))
         functions = {
             "gRPC, far": far.load(ADD_ONE),
-            "TVM RPC, far": AddOne(tvm_relay.address, len(X)),
+            "TVM RPC, far": AddOne(tvm_relay, len(X)),
         }
         report.timings |= alternate(checked(functions, X), blocks=3)
     report.ratio("TVM RPC, far", "gRPC, far", at_least=4)

@@ -12,7 +12,7 @@ from benchmarks.harness import Figure, Report, alternate, main
 from benchmarks.peers import served_by
 from benchmarks.peers.echo import Echo
 from benchmarks.peers.tvm_rpc import AddOne
-from tests.support.servers import Server
+from tests.support.servers import Server, wait_until
 
 GIB = 1 << 30
 
@@ -43,6 +43,8 @@ def run() -> Report:
 
 def _peaks_of_a_put(name: str, session: farcall.Session, server: Server) -> list[Figure]:
     """The client's figure includes the array itself. Each process counts shared pages in full."""
+    session.empty(1)  # Its worker has started,
+    wait_until(lambda: len(server.descendants()) == 2)  # and the last session's has ended.
     sides = {
         "client": [psutil.Process()],
         "server": [psutil.Process(server.process.pid), *server.descendants()],
