@@ -66,7 +66,8 @@ def returning_chain(adds: int) -> Executable:
 
 def on_farcall(executable: Executable, x: np.ndarray) -> Callable[[], np.ndarray]:
     device = open_device(Target("llvm"))
-    machine = VirtualMachine(executable, [device], options=EngineOptions(allow_native=True))
+    as_on_a_server = EngineOptions(allow_native=True, in_worker=True)
+    machine = VirtualMachine(executable, [device], options=as_on_a_server)
     args = [device.copy_in(x)]
     return lambda: machine.invoke("main", args)
 

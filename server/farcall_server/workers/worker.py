@@ -174,7 +174,9 @@ def _workspace(setup: WorkerSetup, surroundings: WorkerSurroundings) -> Workspac
             max_nesting=limits.max_nesting,
             max_memory=limits.max_session_memory,
         ),
-        options=EngineOptions(allow_native=setup.allow_native, cache_dir=Path(setup.cache_folder)),
+        options=EngineOptions(
+            allow_native=setup.allow_native, cache_dir=Path(setup.cache_folder), in_worker=True
+        ),
         surroundings=surroundings,
         generation=setup.generation,
         lost={worker.generation: worker.reason for worker in setup.lost},

@@ -58,7 +58,7 @@ def _prepare_native(
     # Only now is TVM known to be installed.
     from farcall_vm.engines.tvm.kernel import prepare
 
-    return prepare(library, kernel.symbol, device)
+    return prepare(library, kernel.symbol, device, keep_gil=options.in_worker)
 
 
 def preload_native() -> None:

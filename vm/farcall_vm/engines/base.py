@@ -19,6 +19,8 @@ class EngineOptions:
     allow_native: bool = False
     # Where prepared kernels are kept between loads, one file or folder each.
     cache_dir: Path | None = None
+    # In a server's worker a kernel may keep the GIL, since a stuck one is ended from outside.
+    in_worker: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -29,11 +29,16 @@ _BIG_CORES = 1  # TVM's default choice of cores
 _pool = threading.local()  # TVM keeps a pool of threads for each thread that calls it
 
 
-def prepare(library: Library, symbol: str, device: Device) -> "KernelFunction | RelaxFunction":
+def prepare(
+    library: Library, symbol: str, device: Device, *, keep_gil: bool
+) -> "KernelFunction | RelaxFunction":
     if symbol not in library.contents.functions:
         raise InvalidExecutable(f"the library has no function {symbol!r:.120}")
     kind = RelaxFunction if library.contents.is_relax else KernelFunction
-    return kind(library, symbol, device)
+    prepared = kind(library, symbol, device)
+    # Dropping and taking the GIL costs as much as all the rest of a small kernel's call.
+    prepared.function.release_gil = not keep_gil
+    return prepared
 
 
 class _Function:
