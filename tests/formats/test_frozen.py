@@ -30,6 +30,12 @@ def test_a_version_1_file_still_runs(name):
     assert set(exe.source_lines.values()) == {("model.py", 3, "y = relu(x) + scale")}
 
 
+@pytest.mark.parametrize("suffix", ["fasm", "fcx"])
+def test_a_version_1_scalar_is_not_an_array(suffix):
+    values = load(FROZEN / f"version1-scalar.{suffix}")()
+    assert [(type(value), value) for value in values] == [(np.float32, 1.5), (np.ndarray, 1.5)]
+
+
 def test_version_1_weights_are_found():
     machine = load_machine(load(FROZEN / "version1.fcx"))
     assert_same(machine.invoke("weights"), np.arange(8200, dtype=np.int32) % 7)
