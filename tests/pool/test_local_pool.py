@@ -1,5 +1,6 @@
 """A pool on the cluster that it starts itself."""
 
+import asyncio
 import collections
 import gc
 import itertools
@@ -99,6 +100,25 @@ def test_results_that_turn_out_large_do_not_pile_up(pool):
     early = list(itertools.takewhile(lambda stamp: stamp < resumed, (r[1] for r in results)))
     results.close()
     assert len(early) < 50
+
+
+def test_a_fetch_cancelled_as_it_begins_does_not_break_later_ones(pool):
+    from farcall.pool.mapping import _fetch
+
+    client = pool._cluster.client
+
+    async def cancel_one_and_fetch_another(turns, first, second):
+        doomed = asyncio.ensure_future(_fetch(first))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        doomed.cancel()
+        await asyncio.sleep(0.02)
+        return await asyncio.gather(_fetch(second), return_exceptions=True)
+
+    for turns in range(1, 16):
+        tasks = [client.submit(abs, -n, pure=False) for n in (1, 2)]
+        assert client.gather(tasks) == [1, 2]
+        assert client.sync(cancel_one_and_fetch_another, turns, *tasks) == [2]
 
 
 def test_one_map_feeds_another(pool):

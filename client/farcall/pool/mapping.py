@@ -212,7 +212,9 @@ def _of_input(position: int, error: Error) -> Error:
 
 async def _fetch(task: Any) -> Outcome | None:
     try:
-        outcome: Outcome | None = await task
+        # Dask's client shares one request among its fetches. Cancelled as it begins, that request
+        # stays in place, and every later fetch fails.
+        outcome: Outcome | None = await asyncio.shield(task)
         return outcome
     finally:
         task.release()
