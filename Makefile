@@ -11,9 +11,12 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# tritonclient needs these. Left to find that out, pip tries versions for minutes.
+BOUNDS := 'protobuf<7' 'ml_dtypes<=0.5.4' 'grpcio-health-checking<1.82' 'grpcio-reflection<1.82'
+
 # A stamp such as .venv/with-test says that the extra of that name is installed.
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[$*]'
+	$(BIN)/python -m pip install --editable '.[$*]' $(BOUNDS)
 	touch $@
 
 demo: $(VENV)/with-examples
