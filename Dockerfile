@@ -17,6 +17,7 @@ RUN mv wheels/pyproject.toml . && touch README.md && install-farcall ".${EXTRAS:
 COPY README.md ./
 COPY protos protos
 COPY vm vm
+COPY session session
 COPY server server
 COPY client client
 COPY cli cli

@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias
 import typer
 
 import farcall
-from farcall_vm.tokens import check_token, read_token
+from farcall_session.auth import check_token, read_token
 
 Server: TypeAlias = Annotated[
     str | None, typer.Option(envvar="FARCALL_SERVER", metavar="HOST:PORT", help="The server.")

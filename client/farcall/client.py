@@ -29,6 +29,8 @@ from farcall_protos.v1.session_pb2 import (
     TargetRequest,
 )
 from farcall_protos.v1.values_pb2 import Handle, Values
+from farcall_session.arena import warm_size
+from farcall_session.frames import MAX_FRAME_SIZE
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.dtypes import STRING, Array, parse_dtype
 from farcall_vm.engines.base import EngineOptions
@@ -37,8 +39,6 @@ from farcall_vm.formats.loading import load as load_file
 from farcall_vm.importers.dlpack import from_dlpack
 from farcall_vm.target.messages import target_to_proto
 from farcall_vm.target.target import Target, TargetLike
-from farcall_vm.wire.arena import warm_size
-from farcall_vm.wire.frames import MAX_FRAME_SIZE
 from farcall_vm.wire.tensors import Payload, count_bytes, describe_tensor, raw_bytes
 from farcall_vm.wire.values import decode_values, encode_values, refuse_value
 

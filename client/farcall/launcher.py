@@ -12,8 +12,8 @@ from typing import Any
 from farcall.containers import DEFAULT_IMAGE, PrivateContainer, Resources
 from farcall.session import Session, connect
 from farcall.transport.channels import TLS
+from farcall_session.auth import read_token
 from farcall_vm.errors import InvalidArgument, Unavailable
-from farcall_vm.tokens import read_token
 
 _READY = "listening on "
 _USAGE_ERROR = 2

@@ -19,10 +19,10 @@ from farcall_protos.v1.models_pb2 import (
 )
 from farcall_protos.v1.session_pb2 import Call, ModelName
 from farcall_protos.v1.values_pb2 import Values
+from farcall_session.models.specs import check_name, check_spec
 from farcall_vm.bytecode.signature import Signature
 from farcall_vm.errors import InvalidArgument, NotFound
 from farcall_vm.formats.messages import signature_from_proto
-from farcall_vm.runtime.models.specs import check_name, check_spec
 from farcall_vm.target.messages import target_from_proto
 from farcall_vm.target.target import Target, TargetLike
 from farcall_vm.wire.values import encode_values

@@ -11,8 +11,8 @@ from typing import Any, Self, TypeAlias
 
 from farcall.transport.connection import Connection, Pending
 from farcall_protos.v1.session_pb2 import Reply
+from farcall_session.failures import error_from
 from farcall_vm.errors import Cancelled, Error, ResourceExhausted, Timeout
-from farcall_vm.wire.failures import error_from
 
 # Turns a successful reply into what the caller gets.
 Decode: TypeAlias = Callable[[Reply, memoryview | None], Any]

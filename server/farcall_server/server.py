@@ -29,13 +29,13 @@ from farcall_server.settings import Settings
 from farcall_server.store import Store
 from farcall_server.workers.crew import Crew
 from farcall_server.workers.spawner import Spawner
+from farcall_session.frames import MAX_FRAME_SIZE, PROTOCOL_VERSION
 from farcall_vm import __version__
 from farcall_vm.errors import Unavailable
 from farcall_vm.target.detect import usable_cores
 from farcall_vm.target.gpus import offered_targets
 from farcall_vm.target.messages import target_to_proto
 from farcall_vm.target.target import Target
-from farcall_vm.wire.frames import MAX_FRAME_SIZE, PROTOCOL_VERSION
 
 log = logging.getLogger(__name__)
 

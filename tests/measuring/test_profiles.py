@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import farcall
+from farcall_session import profiling
 from farcall_vm.engines.ort import kernel as ort_kernel
 from farcall_vm.engines.ort.profiler import report_operators
 from farcall_vm.importers.onnx_model import import_model
-from farcall_vm.runtime import profiling
 from tests.support.onnx_models import counting_loop
 from tests.support.programs import FACTORIAL
 from tests.support.relay import Relay

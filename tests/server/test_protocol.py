@@ -16,7 +16,7 @@ from farcall.transport.channels import method_of
 from farcall_protos.v1 import service_pb2 as pb
 from farcall_protos.v1.session_pb2 import ClientFrame, Failure, Request
 from farcall_protos.v1.values_pb2 import DataType, Values
-from farcall_vm.wire.frames import PROTOCOL_VERSION
+from farcall_session.frames import PROTOCOL_VERSION
 from farcall_vm.wire.values import decode_values, encode_values
 from tests.support.raw_session import RawSession
 from tests.support.workbench import WORKBENCH

@@ -9,7 +9,7 @@ import farcall
 from farcall.transport.channels import SERVICE, Credentials
 from farcall_server.rpc.security import check_exposure
 from farcall_server.settings import Settings
-from farcall_vm.tokens import read_token
+from farcall_session.auth import read_token
 from tests.support.servers import Server, is_healthy
 from tests.support.workbench import WORKBENCH
 

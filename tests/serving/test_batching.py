@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import farcall
+from farcall_session.models.joining import bucket
 from farcall_vm.importers.onnx_model import import_model
-from farcall_vm.runtime.models.joining import bucket
 from tests.support.onnx_models import dense_layer, parse, random_floats
 from tests.support.served import batch_size, with_batch_size
 

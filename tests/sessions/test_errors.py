@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import farcall
-from farcall_vm.wire.failures import error_from, failure_from
+from farcall_session.failures import error_from, failure_from
 from tests.support.workbench import WORKBENCH
 
 X = np.ones((1, 2), np.float32)

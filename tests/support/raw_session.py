@@ -6,7 +6,7 @@ import grpc
 
 from farcall.transport.channels import method_of
 from farcall_protos.v1.session_pb2 import ClientFrame, Open, ServerFrame
-from farcall_vm.wire.frames import PROTOCOL_VERSION
+from farcall_session.frames import PROTOCOL_VERSION
 
 
 class RawSession:

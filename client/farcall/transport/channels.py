@@ -14,9 +14,9 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from farcall_protos.v1 import service_pb2
+from farcall_session.auth import check_token
+from farcall_session.failures import error_from
 from farcall_vm.errors import Error, InvalidArgument, PermissionDenied, Unavailable
-from farcall_vm.tokens import check_token
-from farcall_vm.wire.failures import error_from
 
 DEFAULT_PORT = 9090
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["Farcall"]

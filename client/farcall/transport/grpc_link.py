@@ -12,9 +12,9 @@ from farcall.transport.channels import Endpoint, method_of, translated_errors
 from farcall.transport.connection import Pending
 from farcall_protos.v1.service_pb2 import CancelRequest
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Opened, Reply, ServerFrame
+from farcall_session.failures import error_from
+from farcall_session.frames import CHUNK_SIZE, COALESCE_SIZE, bare_chunk, chunk_frames
 from farcall_vm.errors import Unavailable
-from farcall_vm.wire.failures import error_from
-from farcall_vm.wire.frames import CHUNK_SIZE, COALESCE_SIZE, bare_chunk
 
 _ABANDON = ClientFrame(abandon=True).SerializeToString()
 _CANCEL_TIMEOUT = 10.0
@@ -145,10 +145,10 @@ def read_payload(stream: Iterator[bytes], size: int, first_chunk: bytes) -> memo
 def _with_payload(head: bytes, pending: Pending) -> Iterator[bytes]:
     payload = pending.payload
     if payload is not None and payload.size <= CHUNK_SIZE:
-        yield b"".join([head, *payload.chunk_frames()])
+        yield b"".join([head, *chunk_frames(payload)])
         return
     yield head
-    for frame in payload.chunk_frames() if payload is not None else [b""]:
+    for frame in chunk_frames(payload) if payload is not None else [b""]:
         # Without its payload, it has been refused already.
         if pending.stopped is not None or pending.payload is None:
             yield _ABANDON

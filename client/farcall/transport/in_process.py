@@ -13,18 +13,18 @@ from typing import Any
 from farcall.transport.connection import Connection, Pending, Progress
 from farcall.transport.local_models import LocalModels
 from farcall_protos.v1.session_pb2 import ServerDescription, ServerFrame, ServerLimits
+from farcall_session.executor import Executor
+from farcall_session.frames import PROTOCOL_VERSION
+from farcall_session.surroundings import Surroundings
+from farcall_session.workspace import Workspace
 from farcall_vm import __version__
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.errors import Cancelled, NotFound, Unavailable
 from farcall_vm.limits import DEFAULT_LIMITS
-from farcall_vm.runtime.executor import Executor
-from farcall_vm.runtime.surroundings import Surroundings
-from farcall_vm.runtime.workspace import Workspace
 from farcall_vm.target.messages import target_to_proto
 from farcall_vm.target.target import Target
-from farcall_vm.wire.frames import PROTOCOL_VERSION
 from farcall_vm.wire.tensors import Payload
 
 # A kernel that ignores being stopped is left to finish on its own.

@@ -11,8 +11,8 @@ from contextlib import suppress
 from farcall.transport.connection import Pending
 from farcall.transport.grpc_link import check_frame
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, LocalOffer, Reply, ServerFrame
-from farcall_vm.wire.arena import CLIENT_HALF, Allocator, Arena
-from farcall_vm.wire.frames import READ_SIZE, FrameSplitter, with_length
+from farcall_session.arena import CLIENT_HALF, Allocator, Arena
+from farcall_session.frames import READ_SIZE, FrameSplitter, with_length
 from farcall_vm.wire.tensors import Payload
 
 _HANDSHAKE_WAIT = 2.0

@@ -10,11 +10,11 @@ from typing import TypeAlias
 
 from farcall_protos.v1 import models_pb2 as pb
 from farcall_protos.v1.session_pb2 import Load, Loaded, ModelName, Reply, Request, ServerFrame
+from farcall_session.failures import error_from, failure_from
+from farcall_session.models.executor import ModelExecutor
+from farcall_session.models.specs import check_spec, find_version
+from farcall_session.workspace import Workspace
 from farcall_vm.errors import Cancelled, Error
-from farcall_vm.runtime.models.executor import ModelExecutor
-from farcall_vm.runtime.models.specs import check_spec, find_version
-from farcall_vm.runtime.workspace import Workspace
-from farcall_vm.wire.failures import error_from, failure_from
 from farcall_vm.wire.tensors import Payload
 
 Send: TypeAlias = Callable[[ServerFrame, Payload | None], None]

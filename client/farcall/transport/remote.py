@@ -13,11 +13,11 @@ from farcall.transport.grpc_link import GrpcLink, SessionEnded
 from farcall.transport.local_link import LocalLink, SharedMemory
 from farcall.transport.uploads import upload_missing
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit, Open, Reply
+from farcall_session.arena import warm_size
+from farcall_session.failures import failure_from
+from farcall_session.frames import ACKNOWLEDGE_SIZE, PROTOCOL_VERSION, REPLY_OVERHEAD
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import Error, NotFound, Unavailable
-from farcall_vm.wire.arena import warm_size
-from farcall_vm.wire.failures import failure_from
-from farcall_vm.wire.frames import ACKNOWLEDGE_SIZE, PROTOCOL_VERSION, REPLY_OVERHEAD
 
 _RETRY_PAUSE = 0.05
 _GOODBYE_WAIT = 2.0

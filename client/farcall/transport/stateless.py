@@ -16,10 +16,10 @@ from farcall.transport.connection import Connection, Pending, Progress
 from farcall.transport.grpc_link import read_payload
 from farcall_protos.v1.session_pb2 import Failure, Load, Reply
 from farcall_protos.v1.stateless_pb2 import StatelessRequest, StatelessResponse
+from farcall_session.failures import failure_from
+from farcall_session.frames import PROTOCOL_VERSION, chunk_frames
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import InvalidArgument, NotFound, Unavailable
-from farcall_vm.wire.failures import failure_from
-from farcall_vm.wire.frames import PROTOCOL_VERSION
 from farcall_vm.wire.tensors import Payload
 
 MAX_IN_FLIGHT = 128  # Each takes two threads; further calls wait their turn.
@@ -156,7 +156,7 @@ class StatelessConnection(Connection):
         outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         outbox.put([head.SerializeToString()])
         if errand.payload is not None:
-            outbox.put(errand.payload.chunk_frames())
+            outbox.put(chunk_frames(errand.payload))
         messages = itertools.chain.from_iterable(iter(outbox.get, None))
         with balancer.channel() as channel, translated_errors(balancer.label):
             method = method_of(channel, "StatelessCall", unparsed=True)
@@ -187,5 +187,5 @@ def _converse(
             sizes = {digest: blob.size for digest, blob in blobs.items()}
             outbox.put([StatelessRequest(executable=load, blobs=sizes).SerializeToString()])
         for digest in response.missing.digests:
-            outbox.put(Payload.of(blobs[digest].data).chunk_frames())
+            outbox.put(chunk_frames(Payload.of(blobs[digest].data)))
     raise Unavailable("a replica ended the call without a reply")

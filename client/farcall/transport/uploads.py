@@ -8,8 +8,8 @@ from farcall.transport.channels import Endpoint
 from farcall.transport.connection import Progress
 from farcall.transport.interruption import INTERRUPTION
 from farcall_protos.v1.service_pb2 import BlobInfo, FindMissingBlobsRequest, UploadBlobRequest
+from farcall_session.frames import CHUNK_SIZE
 from farcall_vm.bytecode.blobs import Blob
-from farcall_vm.wire.frames import CHUNK_SIZE
 
 
 def upload_missing(

@@ -11,11 +11,11 @@ from farcall_server.models.catalog import Catalog
 from farcall_server.models.version import Version
 from farcall_server.rpc.handlers import Context
 from farcall_server.workers.caller import check_message_size
+from farcall_session.failures import error_from, failure_from
 from farcall_vm import __version__
 from farcall_vm.bytecode.signature import Signature, ValueSpec
 from farcall_vm.errors import Error, InvalidArgument, NotFound
 from farcall_vm.formats.messages import signature_from_proto
-from farcall_vm.wire.failures import error_from, failure_from
 from farcall_vm.wire.tensors import Payload
 from farcall_vm.wire.values import decode_values, encode_values
 

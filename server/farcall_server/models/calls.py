@@ -12,9 +12,9 @@ from farcall_server.models.catalog import Catalog
 from farcall_server.models.version import Version
 from farcall_server.monitoring.journal import Recorder
 from farcall_server.workers.caller import inline_payload
+from farcall_session.failures import error_from, failure_from
+from farcall_session.frames import CHUNK_SIZE
 from farcall_vm.errors import Cancelled, Error
-from farcall_vm.wire.failures import error_from, failure_from
-from farcall_vm.wire.frames import CHUNK_SIZE
 
 # Given each reply that is no failure, under the caller's id. The payload is valid until it returns.
 Take: TypeAlias = Callable[[Reply, memoryview | None], Awaitable[None]]

@@ -10,8 +10,8 @@ from farcall_protos.v1.session_pb2 import ModelName
 from farcall_server.models.shelf import Record, Shelf
 from farcall_server.models.version import Version
 from farcall_server.workers.crew import Crew
+from farcall_session.models.specs import check_spec, find_version
 from farcall_vm.errors import ResourceExhausted, Unavailable
-from farcall_vm.runtime.models.specs import check_spec, find_version
 
 log = logging.getLogger(__name__)
 

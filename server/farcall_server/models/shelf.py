@@ -21,9 +21,9 @@ from google.protobuf import json_format
 
 from farcall_protos.v1.models_pb2 import ModelSpec
 from farcall_server.store import LockedFolder, check_digest
+from farcall_session.models.specs import check_name, check_spec
 from farcall_vm.errors import InvalidArgument, InvalidExecutable
 from farcall_vm.formats.files import file_errors, replace_file
-from farcall_vm.runtime.models.specs import check_name, check_spec
 
 log = logging.getLogger(__name__)
 

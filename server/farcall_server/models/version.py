@@ -13,8 +13,8 @@ from farcall_server.models.supervisor import ModelSupervisor
 from farcall_server.monitoring.journal import Tally
 from farcall_server.workers.crew import Crew
 from farcall_server.workers.supervisor import refusal
+from farcall_session.failures import error_from
 from farcall_vm.errors import Error, Unavailable
-from farcall_vm.wire.failures import error_from
 
 log = logging.getLogger(__name__)
 

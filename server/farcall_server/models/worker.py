@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from farcall_protos.v1.worker_pb2 import WorkerSetup
 from farcall_server.workers.memory import Gauge
 from farcall_server.workers.worker import Descriptors, Worker
-from farcall_vm.runtime.models.executor import ModelExecutor
+from farcall_session.models.executor import ModelExecutor
 
 
 class ModelWorker(Worker):

@@ -10,8 +10,8 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from farcall_session.failures import failure_from
 from farcall_vm.errors import Error, InvalidArgument, Timeout
-from farcall_vm.wire.failures import failure_from
 
 log = logging.getLogger(__name__)
 

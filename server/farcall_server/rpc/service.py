@@ -24,8 +24,8 @@ from farcall_server.stateless.calls import StatelessCall
 from farcall_server.stateless.workers import WarmWorkers
 from farcall_server.workers.caller import Caller
 from farcall_server.workers.crew import Crew
+from farcall_session.frames import check_entries
 from farcall_vm.errors import InvalidArgument, PermissionDenied
-from farcall_vm.wire.frames import check_entries
 
 
 class FarcallService:

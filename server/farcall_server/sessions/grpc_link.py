@@ -6,9 +6,9 @@ import grpc
 
 from farcall_protos.v1.session_pb2 import ServerFrame
 from farcall_server.sessions.session import Session
+from farcall_session.failures import failure_from
+from farcall_session.frames import CHUNK_SIZE, chunk_header
 from farcall_vm.errors import Error
-from farcall_vm.wire.failures import failure_from
-from farcall_vm.wire.frames import CHUNK_SIZE, chunk_header
 
 
 class GrpcLink:

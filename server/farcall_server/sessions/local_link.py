@@ -10,8 +10,8 @@ from farcall_protos.v1.session_pb2 import LocalOffer, ServerFrame
 from farcall_server.sessions.session import Session
 from farcall_server.sessions.table import SessionTable
 from farcall_server.workers.pipe import Pipe
+from farcall_session.failures import failure_from
 from farcall_vm.errors import Error
-from farcall_vm.wire.failures import failure_from
 
 _TICKET_SIZE = 32
 _TICKET_WAIT = 2.0

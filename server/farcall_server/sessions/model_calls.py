@@ -10,9 +10,9 @@ from farcall_server.sessions.outbox import Outbox
 from farcall_server.workers.backlog import Backlog, Job
 from farcall_server.workers.crew import Crew
 from farcall_server.workers.supervisor import Deliver, Supervisor, refusal
+from farcall_session.arena import FRONT_HALF, Allocator
+from farcall_session.frames import MAX_FRAME_SIZE
 from farcall_vm.errors import Cancelled, Error, ResourceExhausted
-from farcall_vm.wire.arena import FRONT_HALF, Allocator
-from farcall_vm.wire.frames import MAX_FRAME_SIZE
 
 
 class ModelCalls:

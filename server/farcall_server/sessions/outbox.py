@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from farcall_protos.v1.session_pb2 import Reply
+from farcall_session.frames import ACKNOWLEDGE_SIZE, COALESCE_SIZE, REPLY_OVERHEAD
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.wire.frames import ACKNOWLEDGE_SIZE, COALESCE_SIZE, REPLY_OVERHEAD
 
 
 class Outgoing(NamedTuple):

@@ -19,6 +19,8 @@ from farcall_server.workers.backlog import Job
 from farcall_server.workers.crew import Crew
 from farcall_server.workers.memory import Gauge
 from farcall_server.workers.supervisor import Supervisor, refusal
+from farcall_session.arena import CLIENT_HALF, FRONT_HALF
+from farcall_session.frames import MAX_FRAME_ENTRIES, MAX_FRAME_SIZE, bare_chunk, check_entries
 from farcall_vm.errors import (
     Cancelled,
     Error,
@@ -27,8 +29,6 @@ from farcall_vm.errors import (
     Timeout,
     Unavailable,
 )
-from farcall_vm.wire.arena import CLIENT_HALF, FRONT_HALF
-from farcall_vm.wire.frames import MAX_FRAME_ENTRIES, MAX_FRAME_SIZE, bare_chunk, check_entries
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from farcall_protos.v1.session_pb2 import Open
 from farcall_server.models.catalog import Catalog
 from farcall_server.sessions.session import Session
 from farcall_server.workers.crew import Crew
+from farcall_session.frames import PROTOCOL_VERSION
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted, Unavailable
-from farcall_vm.wire.frames import PROTOCOL_VERSION
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from farcall_server.models.catalog import Catalog
 from farcall_server.rpc.handlers import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
 from farcall_server.stateless.workers import Chunks, Key, WarmWorker, WarmWorkers
 from farcall_server.workers.crew import Crew
+from farcall_session.failures import failure_from
+from farcall_session.frames import CHUNK_SIZE, PROTOCOL_VERSION, bare_chunk, chunk_header
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
-from farcall_vm.wire.failures import failure_from
-from farcall_vm.wire.frames import CHUNK_SIZE, PROTOCOL_VERSION, bare_chunk, chunk_header
 
 _SECRET_SIZES = range(16, 65)
 # The event loop keeps only weak references to tasks.

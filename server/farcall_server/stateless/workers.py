@@ -14,8 +14,8 @@ from farcall_server.models.calls import Take
 from farcall_server.sessions.table import SessionTable
 from farcall_server.workers.crew import Crew
 from farcall_server.workers.supervisor import Supervisor
+from farcall_session.failures import error_from
 from farcall_vm.errors import Cancelled, InvalidArgument
-from farcall_vm.wire.failures import error_from
 
 # A client's secret, and its number for the machine.
 Key: TypeAlias = tuple[bytes, int]

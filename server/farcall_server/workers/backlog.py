@@ -6,8 +6,8 @@ import time
 from farcall_protos.v1.session_pb2 import Load, Reply, Request
 from farcall_server.monitoring.journal import Recorder
 from farcall_server.workers.crew import Crew
+from farcall_session.arena import Allocator
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
-from farcall_vm.wire.arena import Allocator
 
 
 class Job:

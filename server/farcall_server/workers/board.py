@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from farcall_server.workers.memory import Gauge
+from farcall_session.surroundings import Surroundings
 from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
 from farcall_vm.devices.base import CPU
-from farcall_vm.runtime.surroundings import Surroundings
 
 # How long a measurement waits for a quiet device, and how long it may hold up a call.
 QUIET_WAIT = 2.0

@@ -6,9 +6,9 @@ import itertools
 from farcall_protos.v1.session_pb2 import Reply, Request
 from farcall_server.workers.crew import Crew
 from farcall_server.workers.supervisor import Supervisor
+from farcall_session.failures import error_from
+from farcall_session.frames import MAX_FRAME_SIZE
 from farcall_vm.errors import Cancelled, ResourceExhausted
-from farcall_vm.wire.failures import error_from
-from farcall_vm.wire.frames import MAX_FRAME_SIZE
 
 
 class Caller:

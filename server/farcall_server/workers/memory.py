@@ -7,8 +7,8 @@ from enum import IntEnum
 
 import psutil
 
+from farcall_session.arena import ARENA_SIZE, Arena
 from farcall_vm.errors import ResourceExhausted
-from farcall_vm.wire.arena import ARENA_SIZE, Arena
 
 
 def create_memory(name: str, size: int) -> int:

@@ -4,8 +4,8 @@ import asyncio
 import socket
 from collections.abc import Callable
 
+from farcall_session.frames import READ_SIZE, FrameSplitter, with_length
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.wire.frames import READ_SIZE, FrameSplitter, with_length
 
 
 class Pipe:

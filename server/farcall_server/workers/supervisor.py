@@ -25,9 +25,9 @@ from farcall_server.workers.backlog import Backlog, Job
 from farcall_server.workers.crew import Crew
 from farcall_server.workers.memory import Gauge, bytes_in_use, create_arenas
 from farcall_server.workers.process import WorkerProcess
+from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
+from farcall_session.failures import failure_from
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Timeout, Unavailable
-from farcall_vm.wire.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
-from farcall_vm.wire.failures import failure_from
 
 log = logging.getLogger(__name__)
 

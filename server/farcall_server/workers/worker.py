@@ -12,16 +12,16 @@ from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, ServerFrame
 from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerSetup
 from farcall_server.workers.board import Board, WorkerSurroundings
 from farcall_server.workers.memory import Gauge, map_gauges
+from farcall_session.arena import WORKER_HALF, Allocator, Arena, warm_size
+from farcall_session.executor import Executor
+from farcall_session.failures import error_from
+from farcall_session.frames import MAX_FRAME_SIZE, READ_SIZE, FrameSplitter, with_length
+from farcall_session.workspace import Workspace
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.errors import InvalidExecutable, NotFound, ResourceExhausted
 from farcall_vm.limits import Limits
-from farcall_vm.runtime.executor import Executor
-from farcall_vm.runtime.workspace import Workspace
 from farcall_vm.target.messages import target_from_proto
-from farcall_vm.wire.arena import WORKER_HALF, Allocator, Arena, warm_size
-from farcall_vm.wire.failures import error_from
-from farcall_vm.wire.frames import MAX_FRAME_SIZE, READ_SIZE, FrameSplitter, with_length
 from farcall_vm.wire.tensors import Payload
 
 # The worker waits for its client once this many bytes of replies lie unread.

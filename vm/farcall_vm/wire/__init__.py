@@ -1,1 +1,1 @@
-"""Values and requests as protobuf messages."""
+"""Values as protobuf messages."""

@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -17,7 +16,6 @@ from farcall_vm.dtypes import (
     dtype_to_proto,
 )
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.wire.frames import CHUNK_SIZE, chunk_header
 
 ALIGNMENT = 64
 MAX_RANK = 64
@@ -65,21 +63,6 @@ class Payload:
     def snapshot(self) -> None:
         """Copy the tensors, so that their owner may change them before they are sent."""
         self.parts = [(offset, array.copy()) for offset, array in self.parts]
-
-    def chunk_frames(self) -> Iterator[bytes]:
-        """The payload's bytes in order, padding included, as frames that hold only a chunk."""
-        pending: list[bytes | memoryview] = []
-        room, position = CHUNK_SIZE, 0
-        for offset, array in self.parts:
-            for piece in (bytes(offset - position), raw_bytes(array)):
-                while len(piece) >= room:
-                    yield b"".join([chunk_header(CHUNK_SIZE), *pending, piece[:room]])
-                    piece, pending, room = piece[room:], [], CHUNK_SIZE
-                pending.append(piece)
-                room -= len(piece)
-            position = offset + array.nbytes
-        if room < CHUNK_SIZE:
-            yield b"".join([chunk_header(CHUNK_SIZE - room), *pending])
 
 
 def raw_bytes(array: Array) -> memoryview:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from farcall_protos.v1.session_pb2 import CallProfile
+from farcall_session.measuring import Invocation
+from farcall_session.workspace import Workspace
 from farcall_vm.context import Span
-from farcall_vm.runtime.measuring import Invocation
-from farcall_vm.runtime.workspace import Workspace
 
 # Of the machine's, and again of the engines'. Rows go on counting past this.
 MAX_SPANS = 100_000

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from farcall_protos.v1.session_pb2 import Load, Loaded, Release, TargetRequest
+from farcall_session.handles import HandleTable
+from farcall_session.surroundings import Surroundings
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.devices import Device, MemoryBudget, open_device
@@ -12,8 +14,6 @@ from farcall_vm.errors import NotFound
 from farcall_vm.formats.messages import info_to_proto, signature_to_proto
 from farcall_vm.limits import Limits
 from farcall_vm.machine import VirtualMachine
-from farcall_vm.runtime.handles import HandleTable
-from farcall_vm.runtime.surroundings import Surroundings
 from farcall_vm.target.matching import select_target
 from farcall_vm.target.messages import target_from_proto, target_to_proto
 from farcall_vm.target.target import Target

@@ -1,8 +1,10 @@
 """What both ends of a session's stream agree on: sizes, chunks and length prefixes."""
 
 import struct
+from collections.abc import Iterator
 
 from farcall_vm.errors import InvalidArgument
+from farcall_vm.wire.tensors import Payload, raw_bytes
 
 PROTOCOL_VERSION = 1
 CHUNK_SIZE = 1 << 20
@@ -31,6 +33,22 @@ def chunk_header(size: int) -> bytes:
         size >>= 7
     header.append(size)
     return bytes(header)
+
+
+def chunk_frames(payload: Payload) -> Iterator[bytes]:
+    """The payload's bytes in order, padding included, as frames that hold only a chunk."""
+    pending: list[bytes | memoryview] = []
+    room, position = CHUNK_SIZE, 0
+    for offset, array in payload.parts:
+        for piece in (bytes(offset - position), raw_bytes(array)):
+            while len(piece) >= room:
+                yield b"".join([chunk_header(CHUNK_SIZE), *pending, piece[:room]])
+                piece, pending, room = piece[room:], [], CHUNK_SIZE
+            pending.append(piece)
+            room -= len(piece)
+        position = offset + array.nbytes
+    if room < CHUNK_SIZE:
+        yield b"".join([chunk_header(CHUNK_SIZE - room), *pending])
 
 
 def bare_chunk(frame: bytes) -> memoryview | None:

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable
 
 from farcall_protos.v1.session_pb2 import Request, ServerFrame
+from farcall_session.exchange import Exchange
+from farcall_session.operations import Steps, perform
+from farcall_session.workspace import Workspace
 from farcall_vm.errors import Error
-from farcall_vm.runtime.exchange import Exchange
-from farcall_vm.runtime.operations import Steps, perform
-from farcall_vm.runtime.workspace import Workspace
 from farcall_vm.wire.tensors import Payload
 
 

@@ -5,12 +5,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from farcall_session.models.joining import Joiner, Part
 from farcall_vm.context import CallContext
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
 from farcall_vm.objects.values import ADT
-from farcall_vm.runtime.models.joining import Joiner, Part
 
 # For each result: its axes that grow with padding, and the padded input that each follows.
 Trims: TypeAlias = list[list[tuple[int, int]]]

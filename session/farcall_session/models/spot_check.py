@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from farcall_session.models.batcher import Batcher, CannotBatch
+from farcall_session.models.joining import Joiner, Part, may_have_rows
 from farcall_vm.bytecode.signature import ValueSpec
 from farcall_vm.context import CallContext
 from farcall_vm.dtypes import STRING
 from farcall_vm.errors import Error, InvalidArgument, Timeout
-from farcall_vm.runtime.models.batcher import Batcher, CannotBatch
-from farcall_vm.runtime.models.joining import Joiner, Part, may_have_rows
 
 # A function may never end on made-up inputs.
 _PATIENCE = 10.0

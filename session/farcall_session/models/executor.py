@@ -8,17 +8,17 @@ from typing import Any, NoReturn
 
 from farcall_protos.v1.models_pb2 import ModelSpec
 from farcall_protos.v1.session_pb2 import Load, Reply, Request, ServerFrame
+from farcall_session.exchange import Exchange
+from farcall_session.executor import Executor, Task
+from farcall_session.handles import HandleTable
+from farcall_session.models.batcher import Batcher, CannotBatch
+from farcall_session.models.joining import Joiner, Part
+from farcall_session.models.spot_check import spot_check
+from farcall_session.operations import Steps, perform, take_keywords
+from farcall_session.workspace import Workspace, describe_machine
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Cancelled, Error, InvalidArgument
 from farcall_vm.machine import VirtualMachine
-from farcall_vm.runtime.exchange import Exchange
-from farcall_vm.runtime.executor import Executor, Task
-from farcall_vm.runtime.handles import HandleTable
-from farcall_vm.runtime.models.batcher import Batcher, CannotBatch
-from farcall_vm.runtime.models.joining import Joiner, Part
-from farcall_vm.runtime.models.spot_check import spot_check
-from farcall_vm.runtime.operations import Steps, perform, take_keywords
-from farcall_vm.runtime.workspace import Workspace, describe_machine
 from farcall_vm.wire.tensors import Payload
 
 # A worker lists the calls that it is running in one page of shared memory.

@@ -6,6 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from farcall_protos.v1.session_pb2 import Call, Reply, TargetRequest
+from farcall_session.exchange import Exchange, Kept
+from farcall_session.measuring import Invocation, measure
+from farcall_session.nested import map_host_tensors
+from farcall_session.profiling import profile
+from farcall_session.workspace import describe_machine
 from farcall_vm.context import stoppable
 from farcall_vm.devices import Device
 from farcall_vm.devices.access import on_host
@@ -16,11 +21,6 @@ from farcall_vm.machine import VirtualMachine
 from farcall_vm.machine.boundary import frozen, is_writable, rebuild
 from farcall_vm.objects.registry import type_key
 from farcall_vm.objects.values import ADT, Closure
-from farcall_vm.runtime.exchange import Exchange, Kept
-from farcall_vm.runtime.measuring import Invocation, measure
-from farcall_vm.runtime.nested import map_host_tensors
-from farcall_vm.runtime.profiling import profile
-from farcall_vm.runtime.workspace import describe_machine
 
 # A streamed call: each `send` of a fresh reply runs it until that reply is filled.
 Steps: TypeAlias = Generator[None, Reply, None]

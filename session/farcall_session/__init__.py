@@ -1,0 +1,1 @@
+"""What runs the requests of a session, in a worker or in process."""
