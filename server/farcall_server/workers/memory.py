@@ -1,6 +1,5 @@
 """The memory that the front shares with its workers. None of it has a name, so none can leak."""
 
-import fcntl
 import mmap
 import os
 from enum import IntEnum
@@ -9,14 +8,12 @@ import psutil
 
 from farcall_session.arena import ARENA_SIZE, Arena
 from farcall_vm.errors import ResourceExhausted
+from farcall_vm.memory_files import create_memory_file, fix_size
 
 
 def create_memory(name: str, size: int) -> int:
-    """A descriptor whose size is sealed, so that no holder can give another a bus error."""
-    descriptor = os.memfd_create(f"farcall-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(descriptor, size)
-    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    descriptor = create_memory_file(f"farcall-{name}")
+    fix_size(descriptor, size)
     return descriptor
 
 

@@ -16,6 +16,7 @@ from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.devices.base import Device
 from farcall_vm.engines.tvm.contents import Contents, read_contents
 from farcall_vm.errors import InvalidExecutable, Unavailable
+from farcall_vm.memory_files import create_memory_file
 from farcall_vm.target.detect import usable_cores
 from farcall_vm.target.kinds import CUDA
 from farcall_vm.target.processors import architecture_of
@@ -111,7 +112,7 @@ def _load(code: Blob) -> Any:
     import tvm_ffi
 
     with (
-        open(os.memfd_create("tvm-library"), "wb") as file,
+        open(create_memory_file("tvm-library"), "wb") as file,
         tempfile.TemporaryDirectory(prefix="farcall-") as folder,
     ):
         file.write(code.data)
