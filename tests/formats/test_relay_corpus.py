@@ -11,9 +11,6 @@ from tests.support.relay_corpus import CASES, FOLDER, kernel_names, to_value
 from tests.support.same_value import assert_same
 from tests.support.servers import Server
 
-if not CASES:
-    pytest.skip(f"the corpus of TVM's programs is not at {FOLDER}", allow_module_level=True)
-
 ERRORS = {
     "fatal": (ExecutionError, "Fatal"),
     "arity": (InvalidArgument, "takes"),

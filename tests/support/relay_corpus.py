@@ -13,7 +13,7 @@ import numpy as np
 from farcall_vm.kernels.registry import register_func
 from farcall_vm.objects import ADT
 
-FOLDER = Path(__file__).resolve().parents[3] / "shared" / "relay-corpus"
+FOLDER = Path(__file__).resolve().parents[1] / "formats" / "recorded"
 CASES = {
     path.parent.name: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*/case.json"))
 }

@@ -13,23 +13,16 @@ from farcall_vm.target.messages import target_from_proto, target_to_proto
 from farcall_vm.target.tags import TAGS
 from farcall_vm.target.target import Target
 
-RECORDED = Path(__file__).parents[3] / "shared" / "targets.json"
+RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 
 # Where farcall departs from TVM on purpose, as docs/targets.md lists.
 MERE_SPACING = {' {"kind": "c"}': "c", "c\t-mcpu=a": "c -mcpu=a"}
 JUNK = ["llvm -mcpu=generic -num-cores=4x -model"]
 
 
-@pytest.fixture
-def recorded():
-    if not RECORDED.exists():
-        pytest.skip("the Targets recorded from TVM 0.19 are not beside this checkout")
-    return json.loads(RECORDED.read_text())
-
-
-def test_matches_what_tvm_recorded(recorded):
-    assert len(recorded["targets"]) > 40
-    for case in recorded["targets"]:
+def test_matches_what_tvm_recorded():
+    assert len(RECORDED["targets"]) > 40
+    for case in RECORDED["targets"]:
         text, host = case["input"], case.get("host")
         if isinstance(text, str) and text in MERE_SPACING:
             assert Target(text) == Target(MERE_SPACING[text])
@@ -43,8 +36,8 @@ def test_matches_what_tvm_recorded(recorded):
             assert local or str(target) == case["str"].rstrip()
 
 
-def test_equality_matches_tvm_except_that_the_kind_counts(recorded):
-    for case in recorded["equality"]:
+def test_equality_matches_tvm_except_that_the_kind_counts():
+    for case in RECORDED["equality"]:
         a, b = Target(case["a"]), Target(case["b"])
         equal = case["structural_equal"] and a.kind == b.kind
         assert (a == b) == equal
