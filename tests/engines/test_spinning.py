@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from farcall_vm.context import CallContext
-from farcall_vm.engines.ort import calm
+from farcall_vm.engines.ort import non_spinning
 from tests.support.onnx_models import dense_layer, parse, prepare, random_floats
 
 
@@ -17,10 +17,10 @@ def context(contended):
 def contend(kernel, *args):
     """The results of enough contended runs for the twin to open, and of some after that."""
     results = []
-    for _ in range(2 * calm.RUNS_BEFORE_OPENING):
+    for _ in range(2 * non_spinning.RUNS_BEFORE_OPENING):
         results.append(kernel.call(args, context(True)))
         for thread in threading.enumerate():
-            if thread.name == "open-calm-twin":
+            if thread.name == "open-non-spinning":
                 thread.join()
     return results
 
@@ -41,7 +41,7 @@ def test_threads_spin_only_while_no_other_worker_is_busy(tmp_path, rows):
 
 
 def test_the_twin_goes_when_the_cores_are_no_longer_shared(monkeypatch):
-    monkeypatch.setattr(calm, "KEPT_SECONDS", -1)
+    monkeypatch.setattr(non_spinning, "KEPT_SECONDS", -1)
     kernel, x = prepare(dense_layer(random_floats(8, 8))), random_floats(1, 8)
     for _ in range(2):
         contend(kernel, x)

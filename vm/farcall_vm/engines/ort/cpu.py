@@ -14,8 +14,8 @@ from farcall_vm.engines.cache import MIN_GRAPH_BYTES, CacheEntry
 from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.engines.graphs.kernel import is_plain
 from farcall_vm.engines.ort import values
-from farcall_vm.engines.ort.calm import CalmTwin
 from farcall_vm.engines.ort.kernel import OrtKernel
+from farcall_vm.engines.ort.non_spinning import NonSpinningSession
 from farcall_vm.engines.ort.sessions import open_session, restore_session, session_options
 from farcall_vm.errors import InvalidArgument
 
@@ -45,12 +45,14 @@ class CpuKernel(OrtKernel):
             lambda folder: restore_session(graph.name, session_options(threads), _CPU, folder),
             lambda folder: open_session(graph, session_options(threads), _CPU, folder),
         )
-        self._calm = None
+        self._non_spinning = None
         if threads > 1 and graph.operators.isdisjoint(_RANDOM_OPERATORS):
-            self._calm = CalmTwin(partial(_open_without_spinning, graph, entry, threads))
+            self._non_spinning = NonSpinningSession(
+                partial(_open_without_spinning, graph, entry, threads)
+            )
 
     def session_for(self, context: CallContext) -> Any:
-        return (self._calm and self._calm.choose(context.contended)) or self.session
+        return (self._non_spinning and self._non_spinning.choose(context.contended)) or self.session
 
     def execute(self, session: Any, args: Sequence[Any], run_options: Any) -> list[Any]:
         # The Python wrapper repeats checks that `bind` has made, at twice the cost of a small run.

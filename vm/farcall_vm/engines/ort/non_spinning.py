@@ -13,7 +13,7 @@ RUNS_BEFORE_OPENING = 4
 KEPT_SECONDS = 10.0
 
 
-class CalmTwin:
+class NonSpinningSession:
     """A second session, whose threads sleep between operators, for as long as cores are shared.
 
     ONNX Runtime fixes whether a session spins when it opens. No call waits for this one to open.
@@ -26,12 +26,12 @@ class CalmTwin:
         self._kept_until = 0.0
 
     def choose(self, contended: bool) -> Any:
-        """The twin if this run should use it, or None."""
+        """The session if this run should use it, or None."""
         if contended:
             self._kept_until = time.monotonic() + KEPT_SECONDS
             self._contended_runs += 1
             if self._contended_runs == RUNS_BEFORE_OPENING:
-                threading.Thread(target=self._open, name="open-calm-twin", daemon=True).start()
+                threading.Thread(target=self._open, name="open-non-spinning", daemon=True).start()
             return self._session
         if self._contended_runs and time.monotonic() > self._kept_until:
             self._session, self._contended_runs = None, 0
