@@ -12,6 +12,7 @@ from farcall.remote_values import RemoteTensor, wrap_handle
 from farcall.transport.channels import TLS, Credentials
 from farcall.transport.connection import Connection
 from farcall.transport.remote import RemoteConnection
+from farcall.transport.routes import Route
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.target.gpus import offered_targets
 from farcall_vm.target.messages import target_from_proto
@@ -125,10 +126,17 @@ def connect(
     *,
     shared_memory: bool = True,
     timeout: float = 10.0,
+    proxy: str | None = None,
+    keepalive: float | None = None,
 ) -> Session:
-    """Open a session on a server. `timeout` bounds the wait for it, now and after a restart."""
+    """Open a session on a server. `timeout` bounds the wait for it, now and after a restart.
+
+    `proxy` is an HTTP proxy's URL, and `keepalive` the seconds between pings. Left out, they are
+    taken from FARCALL_PROXY and FARCALL_KEEPALIVE.
+    """
     seconds = check_seconds("timeout", timeout)
-    connection = RemoteConnection(address, Credentials(token, tls), shared_memory, seconds)
+    credentials = Credentials(token, tls, Route(proxy, keepalive))
+    connection = RemoteConnection(address, credentials, shared_memory, seconds)
     return Session(connection, address, token)
 
 

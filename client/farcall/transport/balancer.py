@@ -13,6 +13,7 @@ from farcall.transport.channels import (
     SERVICE,
     Credentials,
     method_of,
+    named_target,
     resolve,
     split_address,
     translated_errors,
@@ -41,6 +42,10 @@ class Balancer:
         if not addresses:
             raise InvalidArgument("replicas need at least one address")
         self._addresses = addresses
+        proxies = [credentials.route.proxy_for(_host_of(address)) for address in addresses]
+        if any(proxies) and len(addresses) > 1:
+            raise InvalidArgument("through a proxy, replicas have one address; see FARCALL_PROXY")
+        self._proxy = proxies[0]
         self._host = server_name or _host_of(addresses[0])
         self.label = ", ".join(map(str, addresses[:3])) + ", ..." * (len(addresses) > 3)
         self.metadata = credentials.metadata
@@ -98,7 +103,7 @@ class Balancer:
         ]
         if self._credentials.tls is not None:
             options.append(("grpc.ssl_target_name_override", self._host))
-        channel = self._credentials.open_channel(_target(self._addresses), options)
+        channel = self._credentials.open_channel(_target(self._addresses), options, self._proxy)
         try:
             with translated_errors(self.label):
                 describe = method_of(channel, "Describe")
@@ -124,8 +129,7 @@ def _target(addresses: Sequence[str]) -> str:
     if len(addresses) == 1:
         (address,) = addresses
         prefix = address[: address.rindex("/") + 1] if _is_grpc_name(address) else "dns:///"
-        host, port = split_address(address.removeprefix(prefix))
-        return f"{prefix}[{host}]:{port}" if ":" in host else f"{prefix}{host}:{port}"
+        return named_target(address.removeprefix(prefix), prefix)
     # gRPC takes one name, or a list of IP addresses of one family.
     found: dict[str, None] = {}
     failure = None

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,10 +14,17 @@ from urllib.parse import urlsplit
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
+from farcall.transport.routes import Route
 from farcall_protos.v1 import service_pb2
 from farcall_session.auth import check_token
 from farcall_session.failures import error_from
-from farcall_vm.errors import Error, InvalidArgument, PermissionDenied, Unavailable
+from farcall_vm.errors import (
+    Error,
+    InvalidArgument,
+    PermissionDenied,
+    ResourceExhausted,
+    Unavailable,
+)
 
 DEFAULT_PORT = 9090
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["Farcall"]
@@ -27,10 +35,8 @@ Options: TypeAlias = Sequence[tuple[str, int | str]]
 
 _OPTIONS: Options = (
     ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_http_proxy", 0),
     # Otherwise cancels would share the connection of the transfers that they are to overtake.
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -55,13 +61,18 @@ class TLS:
 
 
 class Credentials:
-    """What every call to a server carries."""
+    """What every call to a server carries, and the route that it takes."""
 
-    def __init__(self, token: str | None, tls: bool | TLS | None) -> None:
+    def __init__(
+        self, token: str | None, tls: bool | TLS | None, route: Route | None = None
+    ) -> None:
+        self.route = route or Route()
         self.metadata = (("authorization", f"Bearer {check_token(token)}"),) if token else ()
         self.tls = _tls_credentials(TLS() if tls is True else tls) if tls else None
 
-    def open_channel(self, target: str, options: Options = ()) -> grpc.Channel:
+    def open_channel(
+        self, target: str, options: Options = (), proxy: str | None = None
+    ) -> grpc.Channel:
         global _process_using_grpc
         if _process_using_grpc not in (None, os.getpid()):
             raise Unavailable(
@@ -69,9 +80,15 @@ class Credentials:
                 "start processes with multiprocessing's 'spawn' or 'forkserver' method"
             )
         _process_using_grpc = os.getpid()
+        options = [
+            *options,
+            *_OPTIONS,
+            ("grpc.keepalive_time_ms", self.route.keepalive_ms),
+            ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
+        ]
         if self.tls is None:
-            return grpc.insecure_channel(target, [*options, *_OPTIONS])
-        return grpc.secure_channel(target, self.tls, [*options, *_OPTIONS])
+            return grpc.insecure_channel(target, options)
+        return grpc.secure_channel(target, self.tls, options)
 
 
 def _tls_credentials(tls: TLS) -> grpc.ChannelCredentials:
@@ -108,6 +125,12 @@ def split_address(address: str) -> tuple[str, int]:
     raise InvalidArgument(f"an address is HOST:PORT, not {address!r:.200}")
 
 
+def named_target(address: str, scheme: str = "dns:///") -> str:
+    """A gRPC target that leaves the look-up to gRPC, or to its proxy."""
+    host, port = split_address(address)
+    return f"{scheme}[{host}]:{port}" if ":" in host else f"{scheme}{host}:{port}"
+
+
 def resolve(address: str) -> list[str]:
     """A gRPC target for each IP address of the host."""
     host, port = split_address(address)
@@ -135,12 +158,17 @@ def method_of(channel: grpc.Channel, name: str, *, unparsed: bool = False) -> An
 
 
 class Endpoint:
-    """One IP address of a server's name, so that a session stays on one server."""
+    """One IP address of a server's name, so that a session stays on one server.
+
+    Where `proxy` is set, the proxy looks the name up, and only gRPC can reach the server.
+    """
 
     def __init__(self, address: str, target: str, credentials: Credentials) -> None:
         self.address = address
         self.host, self.port = split_address(address)
+        self.proxy = credentials.route.proxy_for(self.host)
         self.metadata = credentials.metadata
+        self.resets: deque[object] = deque(maxlen=3)  # where the last streams to be reset began
         self._target = target
         self._credentials = credentials
         self.channel = self._open_channel()
@@ -164,7 +192,7 @@ class Endpoint:
         names = [("grpc.default_authority", f"{host}:{self.port}")]
         if self._credentials.tls is not None:
             names.append(("grpc.ssl_target_name_override", self.host))
-        return self._credentials.open_channel(self._target, names)
+        return self._credentials.open_channel(self._target, names, self.proxy)
 
 
 def on_first_reachable(
@@ -172,7 +200,8 @@ def on_first_reachable(
 ) -> T:
     """Try each IP address of the host in turn. Where it succeeds, `action` owns the endpoint."""
     failures = []
-    for target in resolve(address):
+    proxy = credentials.route.proxy_for(split_address(address)[0])
+    for target in [named_target(address)] if proxy else resolve(address):
         endpoint = Endpoint(address, target, credentials)
         try:
             return action(endpoint)
@@ -201,11 +230,23 @@ def error_from_status(status: grpc.RpcError, address: str) -> Error:
         return PermissionDenied(f"{address}: {details}")
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return Unavailable(f"{address} is no farcall server, or too old a one: {details}")
+    if "http2 header with status: 413" in details:
+        return ResourceExhausted(f"a proxy at {address} limits the size of a request")
+    if is_reset(status):
+        return Unavailable(f"{address} or a proxy before it ended the stream: {details}")
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN):
+        if "too many pings" in details.lower().replace("_", " "):
+            return Unavailable(f"{address} refuses pings this often; set a longer keepalive")
         cause = details.rpartition("last error: ")[2]
-        hint = "" if "onnect" in cause else "; do both ends agree on TLS and its certificates?"
-        return Unavailable(f"cannot reach {address}: {cause}{hint if cause != details else ''}")
+        if cause != details and "onnect" not in cause and "proxy" not in cause:
+            cause += "; do both ends agree on TLS and its certificates?"
+        return Unavailable(f"cannot reach {address}: {cause}")
     return error_from(code.value[0], details)
+
+
+def is_reset(status: grpc.RpcError) -> bool:
+    """Whether the stream ended as nginx ends one that passes a limit."""
+    return status.code() == grpc.StatusCode.INTERNAL and "RST_STREAM" in (status.details() or "")
 
 
 @contextmanager

@@ -3,18 +3,18 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import grpc
 import numpy as np
 
-from farcall.transport.channels import Endpoint, method_of, translated_errors
+from farcall.transport.channels import Endpoint, is_reset, method_of, translated_errors
 from farcall.transport.connection import Pending
 from farcall_protos.v1.service_pb2 import CancelRequest
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Opened, Reply, ServerFrame
 from farcall_session.failures import error_from
 from farcall_session.frames import CHUNK_SIZE, COALESCE_SIZE, bare_chunk, chunk_frames
-from farcall_vm.errors import Unavailable
+from farcall_vm.errors import ResourceExhausted, Unavailable
 
 _ABANDON = ClientFrame(abandon=True).SerializeToString()
 _CANCEL_TIMEOUT = 10.0
@@ -38,6 +38,7 @@ class GrpcLink:
         self._cancellations: list[Cancellation] = []
         self._cancelling: grpc.Future[object] | None = None
         self._cancel_lock = threading.RLock()
+        self._carried_request = False
         self.write(greeting)
         with translated_errors(endpoint.address):
             method = method_of(endpoint.channel, "Session", unparsed=True)
@@ -62,6 +63,7 @@ class GrpcLink:
         self._outbox.put((frame.SerializeToString(), None))
 
     def write_request(self, pending: Pending) -> None:
+        self._carried_request = True
         if pending.payload is None:
             self._outbox.put((pending.frame.SerializeToString(), None))
         else:
@@ -78,7 +80,7 @@ class GrpcLink:
 
     def read(self, deliver: Callable[[Reply, memoryview | None, int], None]) -> None:
         """Pass on each reply, with its payload and size, until the stream ends."""
-        with translated_errors(self._endpoint.address):
+        with translated_errors(self._endpoint.address), self._counting_resets():
             for data in self._stream:
                 frame = ServerFrame.FromString(data)
                 if not (replies := frame.replies):
@@ -94,6 +96,23 @@ class GrpcLink:
     def close(self) -> None:
         self._outbox.put(None)
         self._stream.cancel()
+
+    @contextmanager
+    def _counting_resets(self) -> Iterator[None]:
+        """A request that a proxy will never pass must not be sent for ever."""
+        try:
+            yield
+        except grpc.RpcError as status:
+            if is_reset(status) and self._carried_request:
+                resets, start = (
+                    self._endpoint.resets,
+                    (self.opened.session_id, self.opened.last_request),
+                )
+                resets.append(start)
+                if resets.count(start) == resets.maxlen:
+                    reason = f"a proxy at {self._endpoint.address} limits the size of a request"
+                    raise SessionEnded(ResourceExhausted(reason)) from None
+            raise
 
     def _outgoing(self) -> Iterator[bytes]:
         """Joins what has queued up: frames end to end are one valid frame."""

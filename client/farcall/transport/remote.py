@@ -224,7 +224,7 @@ class RemoteConnection(Connection):
 
     def _attach(self, endpoint: Endpoint, request: Open) -> None:
         request.protocol_version = PROTOCOL_VERSION
-        request.dialled_port = endpoint.port if self._wants_memory else 0
+        request.dialled_port = endpoint.port if self._wants_memory and not endpoint.proxy else 0
         greeting = ClientFrame(open=request, acknowledged=self._received)
         link: GrpcLink | LocalLink
         link = stream = GrpcLink(endpoint, greeting, self._timeout)
