@@ -13,12 +13,12 @@ import tvm
 from tvm import relax, te
 
 from benchmarks.harness import Report, alternate, main
-from farcall_vm.bytecode.builder import Builder
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.instructions import Instruction
 from farcall_vm.devices import open_device
 from farcall_vm.engines.base import EngineOptions
-from farcall_vm.formats.loading import load
+from farcall_vm.loading import load
 from farcall_vm.machine import VirtualMachine
 from farcall_vm.target.target import Target
 

@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.harness import Figure, Report, Timing, main
-from farcall_vm.bytecode.builder import Builder
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.instructions import Instruction
 from farcall_vm.devices import open_device
-from farcall_vm.formats.loading import load
+from farcall_vm.loading import load
 from farcall_vm.machine import VirtualMachine
 from farcall_vm.target.target import Target
 

@@ -16,7 +16,7 @@ from farcall.transport.channels import TLS
 from farcall.tuning import meta_schedule_runner
 from farcall.waiters import Future, Stream
 from farcall_vm import __version__
-from farcall_vm.bytecode.builder import Builder
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.executable import Executable, VirtualDevice
 from farcall_vm.bytecode.instructions import Instruction
 from farcall_vm.errors import (
@@ -32,9 +32,9 @@ from farcall_vm.errors import (
     Unavailable,
 )
 from farcall_vm.formats.fasm import assemble
-from farcall_vm.formats.loading import load
 from farcall_vm.importers.pytorch import from_torch
 from farcall_vm.kernels.registry import packed, register_func
+from farcall_vm.loading import load
 from farcall_vm.objects.values import ADT, ShapeTuple
 from farcall_vm.script.decorator import script
 from farcall_vm.target.target import Target

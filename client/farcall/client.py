@@ -35,8 +35,8 @@ from farcall_vm.bytecode.executable import Executable
 from farcall_vm.dtypes import STRING, Array, parse_dtype
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted
-from farcall_vm.formats.loading import load as load_file
 from farcall_vm.importers.dlpack import from_dlpack
+from farcall_vm.loading import load as load_file
 from farcall_vm.target.messages import target_to_proto
 from farcall_vm.target.target import Target, TargetLike
 from farcall_vm.wire.tensors import Payload, count_bytes, describe_tensor, raw_bytes

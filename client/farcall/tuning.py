@@ -27,7 +27,7 @@ from farcall_vm.errors import (
     Timeout,
     Unavailable,
 )
-from farcall_vm.formats.loading import load
+from farcall_vm.loading import load
 from farcall_vm.target.matching import parse_request
 from farcall_vm.target.target import TargetLike
 

@@ -8,10 +8,10 @@ import numpy as np
 from farcall_protos.v1.session_pb2 import Reply, Request, ServerFrame
 from farcall_protos.v1.values_pb2 import Handle, Values
 from farcall_session.failures import failure_from
-from farcall_session.nested import map_host_tensors
 from farcall_session.workspace import Workspace
 from farcall_vm.context import CallContext
 from farcall_vm.dtypes import Array
+from farcall_vm.objects.nested import map_host_tensors
 from farcall_vm.objects.values import Closure
 from farcall_vm.wire.tensors import Payload
 from farcall_vm.wire.values import decode_values, encode_values, refuse_value

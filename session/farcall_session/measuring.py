@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 from farcall_protos.v1.session_pb2 import Call, Timings
-from farcall_session.nested import map_host_tensors
 from farcall_session.workspace import Workspace
 from farcall_vm.bytecode.signature import bind
 from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
+from farcall_vm.devices.access import frozen, is_writable
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
-from farcall_vm.machine.boundary import frozen, is_writable, rebuild
+from farcall_vm.objects.nested import map_host_tensors, rebuild
 from farcall_vm.objects.values import Closure
 
 _PAUSE_STEP = 0.02

@@ -8,17 +8,16 @@ import numpy as np
 from farcall_protos.v1.session_pb2 import Call, Reply, TargetRequest
 from farcall_session.exchange import Exchange, Kept
 from farcall_session.measuring import Invocation, measure
-from farcall_session.nested import map_host_tensors
 from farcall_session.profiling import profile
 from farcall_session.workspace import describe_machine
 from farcall_vm.context import stoppable
 from farcall_vm.devices import Device
-from farcall_vm.devices.access import on_host
+from farcall_vm.devices.access import frozen, is_writable, on_host
 from farcall_vm.devices.base import CPU
 from farcall_vm.dtypes import STRING, Array, dtype_from_proto
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
-from farcall_vm.machine.boundary import frozen, is_writable, rebuild
+from farcall_vm.objects.nested import map_host_tensors, rebuild
 from farcall_vm.objects.registry import type_key
 from farcall_vm.objects.values import ADT, Closure
 

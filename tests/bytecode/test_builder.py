@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from farcall_vm.bytecode.builder import Builder
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.executable import VirtualDevice
 from farcall_vm.bytecode.instructions import Goto, If
 from farcall_vm.errors import InvalidArgument, InvalidExecutable
 from farcall_vm.formats.fasm import assemble
-from farcall_vm.formats.loading import load
+from farcall_vm.loading import load
 from tests.support.programs import FACTORIAL, FROZEN
 
 

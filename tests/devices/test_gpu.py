@@ -116,8 +116,8 @@ def test_cupy_has_every_kernel():
 @pytest.mark.skipif(not HAS_CUPY, reason="CuPy is not installed")
 def test_cupys_views_keep_their_base_and_stay_read_only():
     """Making views takes no GPU, so this needs only CuPy."""
+    from farcall_vm.devices.access import frozen, is_writable
     from farcall_vm.devices.cuda import cupy
-    from farcall_vm.machine.boundary import frozen, is_writable
 
     pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(4096, 64, None, 0), 0)
     data = cupy.ndarray((64,), "uint8", pointer)

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.bytecode.blobs import Blob
-from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import (
     CompiledKernel,
     Executable,
@@ -21,7 +21,7 @@ from farcall_vm.bytecode.executable import (
 from farcall_vm.bytecode.signature import NO_DEFAULT, Signature, ValueSpec
 from farcall_vm.errors import InvalidArgument, InvalidExecutable
 from farcall_vm.formats.fasm import assemble
-from farcall_vm.formats.loading import load
+from farcall_vm.loading import load
 from farcall_vm.objects import ADT, ShapeTuple
 from farcall_vm.target.target import Target
 from tests.support.programs import FROZEN, literal

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from farcall_protos.v1 import executable_pb2
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.blobs import Blob
-from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import InvalidArgument, InvalidExecutable, NotFound, ResourceExhausted
 from farcall_vm.formats import fcx, files
-from farcall_vm.formats.loading import load
 from farcall_vm.limits import Limits
+from farcall_vm.loading import load
 from tests.support.programs import FACTORIAL, FROZEN
 
 SMALL = load(FACTORIAL)

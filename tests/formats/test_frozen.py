@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from farcall_vm.bytecode.instructions import OPCODES
-from farcall_vm.formats.loading import load
+from farcall_vm.loading import load
 from farcall_vm.objects import ADT, ShapeTuple
 from tests.support.machines import load as load_machine
 from tests.support.programs import FROZEN

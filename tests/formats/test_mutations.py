@@ -17,9 +17,9 @@ from farcall_vm.bytecode.executable import Executable
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Error, NotFound, Timeout
 from farcall_vm.formats.fasm import assemble
-from farcall_vm.formats.loading import load
 from farcall_vm.formats.relay import read_relay
 from farcall_vm.limits import Limits
+from farcall_vm.loading import load
 from tests.support.machines import load as load_machine
 from tests.support.programs import FROZEN, PROGRAMS, calls
 from tests.support.relay_files import CODE, relay_file

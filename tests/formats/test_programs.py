@@ -4,7 +4,7 @@ from farcall_vm.bytecode.instructions import OPCODES
 from farcall_vm.errors import ExecutionError, InvalidExecutable
 from farcall_vm.formats import messages
 from farcall_vm.formats.fasm import assemble
-from farcall_vm.formats.loading import load
+from farcall_vm.loading import load
 from tests.support.programs import FACTORIAL, PROGRAMS, calls
 from tests.support.same_value import assert_same
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from farcall_vm.errors import InvalidArgument, InvalidExecutable
-from farcall_vm.formats.loading import load
 from farcall_vm.formats.relay import read_relay
 from farcall_vm.kernels.registry import register_func
+from farcall_vm.loading import load
 from tests.support.relay_files import LATE_BOUND, relay_file
 
 X = np.int32([1, 2])

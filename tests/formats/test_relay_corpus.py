@@ -5,7 +5,7 @@ from farcall_vm.bytecode.instructions import OPCODES, InvokePacked
 from farcall_vm.bytecode.verifier import verify
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.formats.fasm import assemble
-from farcall_vm.formats.loading import load
+from farcall_vm.loading import load
 from tests.support import relay_corpus
 from tests.support.relay_corpus import CASES, FOLDER, kernel_names, to_value
 from tests.support.same_value import assert_same

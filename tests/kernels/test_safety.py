@@ -103,8 +103,9 @@ def test_deep_and_cyclic_values_do_not_crash():
         call("op.getitem", {1: 2}, deep)
     cycle = []
     cycle.append(cycle)
-    with pytest.raises(InvalidArgument, match="contains itself"):
-        call("op.own", cycle, True, True)
+    copy = call("op.own", cycle, True, True)
+    assert copy is not cycle
+    assert copy[0] is copy
 
 
 @pytest.mark.slow

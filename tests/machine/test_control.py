@@ -6,8 +6,8 @@ import weakref
 import numpy as np
 import pytest
 
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode import instructions as op
-from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import SourceLine
 from farcall_vm.context import CallContext
 from farcall_vm.errors import (

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from farcall_vm import engines
-from farcall_vm.bytecode.builder import Builder
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.executable import SourceLine, VirtualDevice
 from farcall_vm.context import CallContext
 from farcall_vm.errors import ExecutionError, InvalidArgument, InvalidExecutable, NotFound

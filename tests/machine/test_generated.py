@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from farcall_vm import engines
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode import instructions as op
-from farcall_vm.bytecode.builder import Builder
 from farcall_vm.context import CallContext
 from farcall_vm.errors import ExecutionError
 from farcall_vm.machine.translation import control, dataflow

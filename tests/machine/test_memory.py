@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from farcall_vm import engines
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode import instructions as op
-from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import VirtualDevice
 from farcall_vm.errors import ExecutionError, InvalidArgument, InvalidExecutable, ResourceExhausted
 from farcall_vm.kernels.registry import register_func

@@ -2,7 +2,7 @@
 
 import random
 
-from farcall_vm.bytecode.builder import Builder
+from farcall_vm.building.builder import Builder
 
 
 def _main():

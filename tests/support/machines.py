@@ -4,9 +4,9 @@ import operator
 
 import numpy as np
 
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.bytecode.blobs import Blob
-from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import CompiledKernel, VirtualDevice
 from farcall_vm.devices import MemoryBudget, open_device
 from farcall_vm.kernels.registry import register_func

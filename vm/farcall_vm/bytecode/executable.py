@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.constants import Constant as Constant
@@ -91,6 +91,8 @@ class Executable:
     # By instruction index.
     source_lines: Mapping[int, SourceLine] = field(default_factory=dict)
 
+    _behaviour: ClassVar[Behaviour]
+
     @cached_property
     def function_indexes(self) -> Mapping[str, int]:
         return {info.name: index for index, info in enumerate(self.functions)}
@@ -110,17 +112,11 @@ class Executable:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the default entry on this process's CPU."""
-        from farcall_vm.machine import run_locally
-
-        return run_locally(self, args, kwargs)
-
-    # The formats are built on this module, so these methods import them when called.
+        return self._behaviour.run(self, args, kwargs)
 
     @cached_property
     def _stored(self) -> tuple[str, Mapping[str, Blob]]:
-        from farcall_vm.formats.messages import store_executable
-
-        return store_executable(self)
+        return self._behaviour.store(self)
 
     @property
     def digest(self) -> str:
@@ -136,26 +132,34 @@ class Executable:
         digest: str, fetch: Callable[[str], Blob], limits: Limits = DEFAULT_LIMITS
     ) -> Executable:
         """Rebuild an executable without copying or hashing its blobs."""
-        from farcall_vm.formats.messages import restore_executable
-
-        executable, blobs = restore_executable(digest, fetch, limits)
+        executable, blobs = Executable._behaviour.restore(digest, fetch, limits)
         vars(executable)["_stored"] = digest, blobs
         return executable
 
     def __reduce__(self) -> tuple[Callable[[bytes], Executable], tuple[bytes]]:
         """Copies and other processes get the .fcx bytes."""
-        from farcall_vm.formats.fcx import read_fcx, write_fcx
-
-        return read_fcx, (b"".join(write_fcx(self)),)
+        return self._behaviour.from_bytes, (b"".join(self._behaviour.to_bytes(self)),)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write an .fcx file, or text if the name ends in .fasm. The file is replaced at once."""
-        from farcall_vm.formats.loading import save
-
-        save(self, path)
+        self._behaviour.save(self, path)
 
     def text(self, *, data: bool = True) -> str:
         """The .fasm form. Without `data`, large blobs are left out and it cannot be assembled."""
-        from farcall_vm.formats.fasm.printer import render
+        return self._behaviour.render(self, data=data)
 
-        return render(self, data=data)
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What the layers above add to every executable: running it, and its stored forms."""
+
+    run: Callable[[Executable, Sequence[Any], Mapping[str, Any]], Any]
+    store: Callable[[Executable], tuple[str, Mapping[str, Blob]]]
+    restore: Callable[[str, Callable[[str], Blob], Limits], tuple[Executable, Mapping[str, Blob]]]
+    to_bytes: Callable[[Executable], Iterable[bytes | memoryview]]
+    from_bytes: Callable[[bytes], Executable]
+    save: Callable[[Executable, str | PathLike[str]], None]
+    render: Callable[..., str]
+
+    def install(self) -> None:
+        Executable._behaviour = self

@@ -1,64 +1,67 @@
 """Engines prepare and run compiled kernels. Each is imported only when used."""
 
-from __future__ import annotations
-
 import importlib
 import os
-from typing import TYPE_CHECKING, cast
+from pkgutil import resolve_name
+from typing import NamedTuple
 
+from farcall_vm.bytecode.executable import CompiledKernel, KernelFormat, VMFuncInfo
+from farcall_vm.devices.base import Device
 from farcall_vm.engines.base import EngineOptions, PreparedKernel
-from farcall_vm.errors import InvalidArgument, PermissionDenied
-from farcall_vm.target.kinds import CPU
+from farcall_vm.errors import InvalidArgument, InvalidExecutable, PermissionDenied
+from farcall_vm.target.kinds import CPU, CUDA
 
-if TYPE_CHECKING:
-    from farcall_vm.bytecode.executable import CompiledKernel, VMFuncInfo
-    from farcall_vm.devices.base import Device
-    from farcall_vm.devices.cuda import CudaDevice
+
+class Engine(NamedTuple):
+    """A way to run kernels of one format on one type of device."""
+
+    format: KernelFormat
+    device_type: int
+    # As "module:name": takes the checked kernel, the device and the options, and prepares it.
+    preparer: str
+    library: str | None = None  # what the Target's `libs` must name for it to be chosen
+
+
+# The first that fits is used.
+ENGINES = [
+    Engine("onnx", CPU, "farcall_vm.engines.openvino_cpu:OpenVinoKernel", library="openvino"),
+    Engine("onnx", CPU, "farcall_vm.engines.ort.cpu:CpuKernel"),
+    Engine("onnx", CUDA, "farcall_vm.engines.ort.cuda:CudaKernel"),
+    Engine("tvm", CPU, "farcall_vm.engines.tvm.preparing:prepare_library"),
+    Engine("tvm", CUDA, "farcall_vm.engines.tvm.preparing:prepare_library"),
+]
 
 
 def prepare(
     kernel: CompiledKernel, info: VMFuncInfo, device: Device, options: EngineOptions
 ) -> PreparedKernel:
     """Check a kernel from anyone, and make it ready on the engine that suits the device."""
+    checked = _checked(kernel, info, device, options)
+    for engine in ENGINES:
+        fits = (engine.format, engine.device_type) == (kernel.format, device.device_type)
+        if fits and engine.library in (None, *device.target.libs):
+            prepared: PreparedKernel = resolve_name(engine.preparer)(checked, device, options)
+            return prepared
+    raise InvalidExecutable(f"{info.name}: no engine runs {kernel.format} kernels on {device}")
+
+
+def _checked(
+    kernel: CompiledKernel, info: VMFuncInfo, device: Device, options: EngineOptions
+) -> object:
     if kernel.format == "tvm":
-        return _prepare_native(kernel, info, device, options)
+        if not options.allow_native:
+            raise PermissionDenied(
+                f"{info.name} is native code from a TVM library, "
+                "which only a server started with --allow-native will run"
+            )
+        return kernel
 
     from farcall_vm.engines.graphs.checked import check_graph
 
     graph = check_graph(kernel, info)
-    if device.device_type != CPU:
-        from farcall_vm.engines.ort.cuda import CudaKernel
-
-        return CudaKernel(graph, cast("CudaDevice", device), options)
-    if options.precision == "tf32":
+    if options.precision == "tf32" and device.device_type != CUDA:
         raise InvalidArgument(f"the precision 'tf32' is for cuda Targets, and not {device}")
-    if "openvino" in device.target.libs:
-        from farcall_vm.engines.openvino_cpu import OpenVinoKernel
-
-        return OpenVinoKernel(graph, device, options)
-
-    from farcall_vm.engines.ort.cpu import CpuKernel
-
-    return CpuKernel(graph, device, options)
-
-
-def _prepare_native(
-    kernel: CompiledKernel, info: VMFuncInfo, device: Device, options: EngineOptions
-) -> PreparedKernel:
-    if not options.allow_native:
-        raise PermissionDenied(
-            f"{info.name} is native code from a TVM library, "
-            "which only a server started with --allow-native will run"
-        )
-
-    from farcall_vm.engines.tvm.library import open_library
-
-    library = open_library(kernel.code, device)
-
-    # Only now is TVM known to be installed.
-    from farcall_vm.engines.tvm.kernel import prepare
-
-    return prepare(library, kernel.symbol, device, keep_gil=options.in_worker)
+    return graph
 
 
 def preload_native() -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import EncodeError
 
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.blobs import Blob
-from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import CompiledKernel, Executable
 from farcall_vm.engines.graphs.structure import parse_model, signature_of
 from farcall_vm.errors import InvalidExecutable, NotFound

@@ -1,7 +1,7 @@
 """Libraries that TVM compiled, as executables. Importing one needs no TVM and never loads it."""
 
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.blobs import Blob
-from farcall_vm.bytecode.builder import Builder
 from farcall_vm.bytecode.executable import CompiledKernel, Executable
 from farcall_vm.bytecode.signature import Signature
 from farcall_vm.engines.tvm.contents import read_contents

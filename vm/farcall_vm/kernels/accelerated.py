@@ -13,7 +13,7 @@ from farcall_vm.devices.access import is_read_only, on_host
 from farcall_vm.dtypes import STRING
 from farcall_vm.errors import ExecutionError
 from farcall_vm.kernels.arguments import CONVERTERS, as_numbers
-from farcall_vm.kernels.declaring import Function, Kernel
+from farcall_vm.kernels.declaring import Function, LibraryKernel
 
 # These take no tensor, so nothing else could tell them to put their result on the GPU.
 _MAKERS = {"zeros", "ones", "full", "eye", "tri", "identity", "linspace", "arange", "array"}
@@ -22,7 +22,7 @@ _TAKE_NUMBERS = {"op.range", "op.slice", "op.round"}
 _TAKE_AN_INDEX = {"op.getitem", "op.setitem", "op.delitem", "op.insert", "op.pop"}
 
 
-def build_for(kernel: Kernel, xp: Any) -> tuple[Function, Function]:
+def build_for(kernel: LibraryKernel, xp: Any) -> tuple[Function, Function]:
     """Like `kernel.build(xp)`, for operands that may be on either side."""
     on_gpu, on_cpu = kernel.build(xp), kernel.build(np)
     if on_gpu[0] is on_cpu[0]:
@@ -63,7 +63,7 @@ def build_for(kernel: Kernel, xp: Any) -> tuple[Function, Function]:
     return call, fill
 
 
-def _for_any_value(kernel: Kernel, function: Function, xp: Any) -> Function:
+def _for_any_value(kernel: LibraryKernel, function: Function, xp: Any) -> Function:
     """Python's operators and containers, which are the same function on every device."""
     name = kernel.name
     is_operator = list(kernel.signature.parameters) == ["a", "b"] and name != "op.is"
@@ -95,7 +95,7 @@ def _at(args: Sequence[Any], position: int | None) -> Any:
     return args[position] if position is not None and position < len(args) else None
 
 
-def _check_writable(kernel: Kernel, value: object) -> None:
+def _check_writable(kernel: LibraryKernel, value: object) -> None:
     if value is not None and is_read_only(value):
         raise ExecutionError(f"{kernel.name} cannot write to a read-only tensor")
 

@@ -38,19 +38,23 @@ _ALSO_METHODS = {
 
 
 @dataclass(frozen=True)
-class Kernel:
+class LibraryKernel:
+    """A built-in kernel's declaration: how to build it, and what a compiler may know of it."""
+
     name: str
     signature: inspect.Signature
     # Takes the array module, and gives the functions for Invoke and for InvokePacked.
     build: Callable[[Any], tuple[Function, Function]]
     shares: Sharing = "new"
     writes: int | None = None  # the position of the argument that it changes
+    # Python source that does the same as a call, with "{0}", "{1}" for the arguments.
+    syntax: str | None = None
 
 
-LIBRARY: dict[str, Kernel] = {}
+LIBRARY: dict[str, LibraryKernel] = {}
 
 
-def declare(kernel: Kernel) -> None:
+def declare(kernel: LibraryKernel) -> None:
     assert kernel.name not in LIBRARY, kernel.name
     LIBRARY[kernel.name] = kernel
 
@@ -68,7 +72,7 @@ def tensor_kernel(
             call = _by_position(name, functools.partial(function, xp), signature)
             return call, _filling(name, call, outputs, xp)
 
-        declare(Kernel(name, signature, build, shares, writes))
+        declare(LibraryKernel(name, signature, build, shares, writes))
         return function
 
     return decorate
@@ -87,19 +91,29 @@ def numpy_kernels(names: str, stub: Function, *, outputs: int = 1, shares: Shari
 
     for name in names.split():
         widens = name in _IN_FLOAT32
-        declare(Kernel(name, signature, functools.partial(build, name, widens), shares))
+        declare(LibraryKernel(name, signature, functools.partial(build, name, widens), shares))
         if widens:
-            declare(Kernel(EXACT + name, signature, functools.partial(build, name, False), shares))
+            declare(
+                LibraryKernel(
+                    EXACT + name, signature, functools.partial(build, name, False), shares
+                )
+            )
 
 
 def value_kernel(
-    name: str, stub: Function | None = None, *, shares: Sharing = "new", writes: int | None = None
+    name: str,
+    stub: Function | None = None,
+    *,
+    shares: Sharing = "new",
+    writes: int | None = None,
+    syntax: str | None = None,
 ) -> Callable[[F], F]:
     """Declare a function of Python values, which is called bare on every device."""
 
     def decorate(function: F) -> F:
         forms = function, _filling(name, function, 0, None)
-        declare(Kernel(name, inspect.signature(stub or function), lambda _: forms, shares, writes))
+        signature = inspect.signature(stub or function)
+        declare(LibraryKernel(name, signature, lambda _: forms, shares, writes, syntax))
         return function
 
     return decorate

@@ -11,7 +11,7 @@ import numpy as np
 
 from farcall_vm.errors import InvalidArgument, NotFound
 from farcall_vm.kernels.accelerated import build_for
-from farcall_vm.kernels.declaring import Function
+from farcall_vm.kernels.declaring import Function, LibraryKernel
 from farcall_vm.kernels.library import LIBRARY
 
 # Function names are unique, so a script named "mean" calls that kernel as "packed.mean".
@@ -28,6 +28,8 @@ class PackedFunction:
     fill: Function
     # Built in: it keeps no operand of `fill`, and never calls back into a machine.
     trusted: bool = False
+    # Its declaration, where `call` is what that builds for numpy.
+    declared: LibraryKernel | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)
@@ -103,8 +105,9 @@ def packed_signature(name: str) -> inspect.Signature | None:
 @functools.cache
 def _built_in(name: str, xp: Any) -> PackedFunction:
     try:
-        forms = LIBRARY[name].build(xp) if xp is np else build_for(LIBRARY[name], xp)
-        return PackedFunction(name, *forms, trusted=True)
+        kernel = LIBRARY[name]
+        forms = kernel.build(xp) if xp is np else build_for(kernel, xp)
+        return PackedFunction(name, *forms, trusted=True, declared=kernel if xp is np else None)
     except AttributeError:
         raise NotFound(f"the packed function {name!r} is not available in {xp.__name__}") from None
 

@@ -1,6 +1,5 @@
 """The virtual machine: verified bytecode, translated once and run on devices."""
 
-from farcall_vm.machine.local import run_locally
 from farcall_vm.machine.virtual_machine import VirtualMachine
 
-__all__ = ["VirtualMachine", "run_locally"]
+__all__ = ["VirtualMachine"]

@@ -12,19 +12,23 @@ from farcall_vm.bytecode.executable import VMFuncInfo
 from farcall_vm.bytecode.signature import Signature, bind
 from farcall_vm.context import CallContext, Span
 from farcall_vm.devices import Device
+from farcall_vm.devices.access import frozen, is_writable
 from farcall_vm.dtypes import Array
 from farcall_vm.engines.base import DirectKernel, PreparedKernel
 from farcall_vm.errors import ExecutionError
+from farcall_vm.kernels.declaring import LibraryKernel
 from farcall_vm.kernels.registry import PackedFunction
-from farcall_vm.machine.boundary import frozen, is_array, is_writable
 from farcall_vm.machine.operations import describe, expect
 from farcall_vm.objects import ADT, NDArray, is_instance
+from farcall_vm.objects.nested import is_array
 
 YIELD = "vm.yield"
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Callee:
+    """A packed function or a compiled kernel, as one machine calls it."""
+
     name: str
     call: Callable[..., Any]  # (context, *args)
     fill: Callable[[CallContext, list[Any], list[Array]], None]
@@ -36,6 +40,7 @@ class Kernel:
     optional_inputs: bool = False
     # For a `bare_fill` that takes an engine's own tensors: `DirectKernel.share`.
     share: Callable[[Array], object] | None = None
+    declared: LibraryKernel | None = None
 
     def fills_directly(self, inputs: int, outputs: int) -> bool:
         return self.bare_fill is not None and _writes_only_outputs(self.bare_fill, inputs, outputs)
@@ -48,7 +53,7 @@ def _writes_only_outputs(fill: Callable[..., Any], inputs: int, outputs: int) ->
     return outputs > 0
 
 
-def packed_kernel(name: str, packed: PackedFunction, device: Device) -> Kernel:
+def packed_kernel(name: str, packed: PackedFunction, device: Device) -> Callee:
     trusted = packed.trusted or isinstance(packed.fill, np.ufunc)
     bare_call, bare_fill = packed.call, packed.fill
 
@@ -65,7 +70,8 @@ def packed_kernel(name: str, packed: PackedFunction, device: Device) -> Kernel:
             inputs = [_guarded(tensor, device) for tensor in inputs]
         bare_fill(*inputs, *outputs)
 
-    return Kernel(name, call, fill, bare_call, bare_fill if trusted else None, not trusted)
+    direct_fill = bare_fill if trusted else None
+    return Callee(name, call, fill, bare_call, direct_fill, not trusted, declared=packed.declared)
 
 
 def _guarded(tensor: Any, device: Device) -> Array:
@@ -76,7 +82,7 @@ def _guarded(tensor: Any, device: Device) -> Array:
 
 def compiled_kernel(
     info: VMFuncInfo, signature: Signature | None, prepared: PreparedKernel
-) -> Kernel:
+) -> Callee:
     specs = signature.inputs if signature else ()
     defaults = [
         (position, spec.default)
@@ -103,7 +109,7 @@ def compiled_kernel(
             inputs = checked(inputs)
         prepared.fill(inputs, outputs, context)
 
-    kernel = Kernel(info.name, call, fill, optional_inputs=True)
+    kernel = Callee(info.name, call, fill, optional_inputs=True)
     if not defaults and isinstance(prepared, DirectKernel) and prepared.direct_fill:
         return replace(kernel, bare_fill=prepared.direct_fill, share=prepared.share)
     return kernel
@@ -128,7 +134,7 @@ def span(context: CallContext, kind: str, name: str) -> Iterator[None]:
         context.record(Span(kind, name, start, time.perf_counter_ns()))
 
 
-def timed_kernel(kernel: Kernel, device: Device) -> Kernel:
+def timed_kernel(kernel: Callee, device: Device) -> Callee:
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def run(context: CallContext, *args: Any) -> Any:
             with span(context, "kernel", kernel.name):
@@ -146,7 +152,7 @@ def timed_kernel(kernel: Kernel, device: Device) -> Kernel:
 def invoke_packed(
     leased: dict[int, tuple[Array, Array]],
     context: CallContext,
-    kernel: Kernel,
+    kernel: Callee,
     inputs: Sequence[Any],
     outputs: Sequence[Any],
 ) -> None:

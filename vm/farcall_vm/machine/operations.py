@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from farcall_vm.devices import Device
+from farcall_vm.devices.access import frozen
 from farcall_vm.devices.base import MAX_RANK, byte_size
 from farcall_vm.dtypes import Array, DType, dtype_name
 from farcall_vm.errors import ExecutionError
-from farcall_vm.machine.boundary import frozen
 from farcall_vm.objects import ADT, NDArray, Object, ShapeTuple, Storage, is_instance, type_key
 from farcall_vm.objects.registry import ROOT_KEY
 

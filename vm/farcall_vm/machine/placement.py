@@ -5,10 +5,11 @@ from typing import Any
 
 from farcall_vm.bytecode.executable import Executable, VirtualDevice
 from farcall_vm.devices import Device, open_device
+from farcall_vm.devices.access import frozen
 from farcall_vm.devices.base import CPU
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument, InvalidExecutable
-from farcall_vm.machine.boundary import frozen, rebuild
+from farcall_vm.objects.nested import rebuild
 from farcall_vm.target.matching import explain_mismatch
 from farcall_vm.target.target import Target
 

@@ -16,18 +16,20 @@ from farcall_vm.bytecode.signature import after_captured, bind
 from farcall_vm.bytecode.verifier import verify
 from farcall_vm.context import CallContext, checkpoint
 from farcall_vm.devices import Device
+from farcall_vm.devices.access import frozen
 from farcall_vm.devices.base import CPU
 from farcall_vm.engines.base import EngineOptions, PreparedKernel, RepeatableKernel, profiling
 from farcall_vm.errors import InvalidArgument, InvalidExecutable, NotFound
 from farcall_vm.kernels.registry import find_packed, is_packed
 from farcall_vm.limits import DEFAULT_LIMITS, Limits
-from farcall_vm.machine.boundary import FLAT, Lease, frozen, rebuild
-from farcall_vm.machine.callees import YIELD, Kernel, compiled_kernel, packed_kernel, timed_kernel
+from farcall_vm.machine.boundary import Lease
+from farcall_vm.machine.callees import YIELD, Callee, compiled_kernel, packed_kernel, timed_kernel
 from farcall_vm.machine.frames import Entry, Frame, advance, release
 from farcall_vm.machine.placement import bind_devices, main_device, place
 from farcall_vm.machine.translation.program import Program
 from farcall_vm.machine.translation.scope import Constants
 from farcall_vm.objects import Closure
+from farcall_vm.objects.nested import FLAT, rebuild
 
 _DEFAULT_OPTIONS = EngineOptions()
 _MAX_NAMES_LISTED = 30
@@ -42,6 +44,7 @@ class VirtualMachine:
 
     Its memory is freed as soon as it, its closures and its streams have been dropped. One that
     several sessions call is not `private`, and pays a little to show no call another's values.
+    With `jit`, hot regions of its bytecode are compiled to native code.
     """
 
     def __init__(
@@ -52,14 +55,16 @@ class VirtualMachine:
         options: EngineOptions = _DEFAULT_OPTIONS,
         *,
         private: bool = True,
+        jit: bool = True,
     ) -> None:
         self.executable = executable
         self.limits = limits
         self._private = private
+        self._jit = jit
         self._verified = verify(executable, limits, lambda name: name == YIELD or is_packed(name))
         self.devices = bind_devices(executable, devices)
         self.device = main_device(self.devices)
-        self._kernels: dict[int, Kernel] = {}
+        self._kernels: dict[int, Callee] = {}
         self._prepared: dict[int, PreparedKernel] = {}
         for index, info in enumerate(executable.functions):
             checkpoint()
@@ -138,7 +143,7 @@ class VirtualMachine:
         kernels = {index: timed_kernel(each, self.device) for index, each in self._kernels.items()}
         return self._translate(kernels, timed=True)
 
-    def _translate(self, kernels: Mapping[int, Kernel], *, timed: bool) -> Program:
+    def _translate(self, kernels: Mapping[int, Callee], *, timed: bool) -> Program:
         return Program(
             self,
             self._verified,

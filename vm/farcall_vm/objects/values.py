@@ -4,16 +4,13 @@ import operator
 import reprlib
 from collections.abc import Iterable
 from types import NoneType
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.objects.registry import Object
-
-if TYPE_CHECKING:
-    from farcall_vm.devices.base import Device
 
 
 class NDArray(
@@ -100,6 +97,6 @@ class Storage(Object, type_key="vm.Storage", final=True):
 
     __slots__ = ("data", "device")
 
-    def __init__(self, device: "Device", data: Array) -> None:
+    def __init__(self, device: Any, data: Array) -> None:
         self.device = device
         self.data = data

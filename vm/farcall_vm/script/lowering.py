@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from farcall_vm.building.builder import Builder, FunctionBuilder
+from farcall_vm.building.builder import Label as Target
 from farcall_vm.bytecode import instructions
-from farcall_vm.bytecode.builder import Builder, FunctionBuilder
-from farcall_vm.bytecode.builder import Label as Target
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.script.flow import Block, find_liveness

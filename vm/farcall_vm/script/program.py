@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from farcall_vm.bytecode.builder import Builder
+from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.signature import NO_DEFAULT, Signature, ValueSpec
 from farcall_vm.bytecode.streaming import entry_yields

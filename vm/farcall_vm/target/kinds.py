@@ -17,6 +17,7 @@ CUDA = 2
 class Kind:
     name: str
     device_type: int
+    device_class: str  # as "module:name", imported when such a device is first opened
     keys: tuple[str, ...]
     own_options: Mapping[str, type]
     defaults: Mapping[str, Attribute] = field(default_factory=dict)
@@ -58,10 +59,13 @@ _CUDA_OPTIONS = {
 }
 _CUDA_DEFAULTS = {"max_num_threads": 1024, "thread_warp_size": 32}
 
+_CPU_DEVICE = "farcall_vm.devices.cpu:CpuDevice"
+_CUDA_DEVICE = "farcall_vm.devices.cuda:CudaDevice"
+
 KINDS = {
-    "llvm": Kind("llvm", CPU, ("cpu",), _LLVM_OPTIONS),
-    "c": Kind("c", CPU, ("cpu",), _C_OPTIONS),
-    "cuda": Kind("cuda", CUDA, ("cuda", "gpu"), _CUDA_OPTIONS, _CUDA_DEFAULTS),
+    "llvm": Kind("llvm", CPU, _CPU_DEVICE, ("cpu",), _LLVM_OPTIONS),
+    "c": Kind("c", CPU, _CPU_DEVICE, ("cpu",), _C_OPTIONS),
+    "cuda": Kind("cuda", CUDA, _CUDA_DEVICE, ("cuda", "gpu"), _CUDA_OPTIONS, _CUDA_DEFAULTS),
 }
 
 

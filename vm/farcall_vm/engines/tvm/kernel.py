@@ -10,7 +10,7 @@ import numpy as np
 import tvm_ffi
 
 from farcall_vm.context import CallContext
-from farcall_vm.devices.access import on_host
+from farcall_vm.devices.access import frozen, is_writable, on_host
 from farcall_vm.devices.base import Device
 from farcall_vm.dtypes import Array, dtype_name
 from farcall_vm.engines.tvm.library import Library
@@ -22,7 +22,7 @@ from farcall_vm.errors import (
     InvalidExecutable,
     ResourceExhausted,
 )
-from farcall_vm.machine.boundary import frozen, is_array, is_writable
+from farcall_vm.objects.nested import is_array
 from farcall_vm.objects.values import ShapeTuple
 
 _BIG_CORES = 1  # TVM's default choice of cores

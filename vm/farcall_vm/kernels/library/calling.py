@@ -5,7 +5,7 @@ from typing import Any
 from farcall_vm.bytecode.signature import ValueSpec, after_captured, bind
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.kernels.declaring import LIBRARY, value_kernel
-from farcall_vm.kernels.library.control import map_arrays
+from farcall_vm.objects.nested import rebuild
 from farcall_vm.objects.values import Closure
 
 
@@ -43,7 +43,7 @@ def bind_closure(
 
 def _own_if_default(spec: ValueSpec, value: Any) -> Any:
     """A default belongs to the executable, so a call gets its own copy of the lists in it."""
-    return map_arrays(value, lambda array: array) if value is spec.default else value
+    return rebuild(value, lambda array: array) if value is spec.default else value
 
 
 @value_kernel("op.sole", shares="any")

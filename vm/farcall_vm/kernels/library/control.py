@@ -1,7 +1,7 @@
 """What compiled scripts need for loops, variables, calls and errors."""
 
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.kernels.arguments import checked_elements, is_array
 from farcall_vm.kernels.declaring import value_kernel
-from farcall_vm.objects.values import ADT, ShapeTuple
+from farcall_vm.objects.nested import rebuild
+from farcall_vm.objects.values import ADT
 
 # Stands for no value: an unbound variable, an argument left out, the end of a loop.
 ABSENT = ADT(-(2**31))
@@ -81,43 +82,6 @@ def to_text(value: Any, spec: str = "", conversion: str = "") -> str:
     return format(_FORMATTER.convert_field(value, conversion or None), spec)
 
 
-def _members(value: object) -> Any:
-    if isinstance(value, ADT):
-        return value.fields
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, tuple | list) and type(value) is not ShapeTuple else None
-
-
-def map_arrays(root: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuild nested containers around changed arrays, each once and without recursion."""
-    done: dict[int, Any] = {}
-    opened: set[int] = set()
-    stack = [root]
-    while stack:
-        value = stack[-1]
-        if id(value) in done:
-            stack.pop()
-        elif (members := _members(value)) is None:
-            done[id(value)] = change(value) if is_array(value) else value
-        elif id(value) not in opened:
-            opened.add(id(value))
-            stack.extend(members)
-        elif any(id(member) not in done for member in members):
-            raise InvalidArgument("a value that contains itself cannot be copied")
-        else:
-            done[id(value)] = _rebuilt(value, [done[id(member)] for member in members])
-    return done[id(root)]
-
-
-def _rebuilt(container: Any, members: list[Any]) -> Any:
-    if isinstance(container, ADT):
-        return ADT(container.tag, members)
-    if isinstance(container, dict):
-        return dict(zip(container, members, strict=True))
-    return members if isinstance(container, list) else tuple(members)
-
-
 def _copy(array: Any) -> Any:
     return array.copy(order="K")
 
@@ -132,7 +96,7 @@ def own(value: Any, itself: bool, members: bool) -> Any:
     if is_array(value):
         return _copy(value) if itself else value
     if members:
-        return map_arrays(value, _copy)
+        return rebuild(value, _copy, closures=False)
     return value.copy() if itself and type(value) is list else value
 
 
@@ -144,6 +108,14 @@ def _owner(array: Any) -> int:
 def detach(result: Any, arguments: Any) -> Any:
     """`result`, with copies of whatever could still be changed through `arguments`."""
     passed: list[Any] = []
-    map_arrays(arguments, passed.append)
+
+    def note(array: Any) -> Any:
+        passed.append(array)
+        return array
+
+    def unshared(array: Any) -> Any:
+        return _copy(array) if _owner(array) in changeable else array
+
+    rebuild(arguments, note, closures=False)
     changeable = {_owner(array) for array in passed if _is_writable(array)}
-    return map_arrays(result, lambda array: _copy(array) if _owner(array) in changeable else array)
+    return rebuild(result, unshared, closures=False)

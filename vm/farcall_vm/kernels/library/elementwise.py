@@ -8,7 +8,13 @@ import numpy as np
 
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import is_array
-from farcall_vm.kernels.declaring import Function, Kernel, declare, numpy_kernels, tensor_kernel
+from farcall_vm.kernels.declaring import (
+    Function,
+    LibraryKernel,
+    declare,
+    numpy_kernels,
+    tensor_kernel,
+)
 
 UNARY = """
     absolute arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil conjugate cos cosh deg2rad exp
@@ -32,7 +38,7 @@ def _ufuncs(names: str, stub: Function) -> None:
         return getattr(xp, name), getattr(xp, name)
 
     for name in names.split():
-        declare(Kernel(name, signature, functools.partial(build, name), writes=out))
+        declare(LibraryKernel(name, signature, functools.partial(build, name), writes=out))
 
 
 def _extreme(name: str, xp: Any) -> tuple[Function, Function]:
@@ -47,7 +53,7 @@ def _extreme(name: str, xp: Any) -> tuple[Function, Function]:
 
 for _name in ("maximum", "minimum"):
     _signature = inspect.signature(lambda x1, x2, out=None: ...)
-    declare(Kernel(_name, _signature, functools.partial(_extreme, _name), writes=2))
+    declare(LibraryKernel(_name, _signature, functools.partial(_extreme, _name), writes=2))
 
 _ufuncs(UNARY, lambda x, out=None: ...)
 _ufuncs(BINARY, lambda x1, x2, out=None: ...)

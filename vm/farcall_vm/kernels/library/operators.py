@@ -44,6 +44,26 @@ _CHECKS = {
     "mod": _check_not_formatting,
     "or": _check_not_map,
 }
+_SYMBOLS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "floordiv": "//",
+    "matmul": "@",
+    "and": "&",
+    "xor": "^",
+    "rshift": ">>",
+    "iadd": "+=",
+    "isub": "-=",
+    "imul": "*=",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+}
 
 
 def _binary(name: str, check: Function | None, shares: Sharing, writes: int | None = None) -> None:
@@ -54,7 +74,10 @@ def _binary(name: str, check: Function | None, shares: Sharing, writes: int | No
         check(a, b)
         return function(a, b)
 
-    declare = value_kernel(f"op.{name}", lambda a, b: ..., shares=shares, writes=writes)
+    syntax = None if check or name not in _SYMBOLS else f"{{0}} {_SYMBOLS[name]} {{1}}"
+    declare = value_kernel(
+        f"op.{name}", lambda a, b: ..., shares=shares, writes=writes, syntax=syntax
+    )
     declare(checked if check else function)
 
 
@@ -106,10 +129,11 @@ _UNARY: dict[str, Function] = {
     "int": int,
     "float": float,
 }
+_SYNTAX = {"neg": "-{0}", "invert": "~{0}", "not": "not {0}", "bool": "True if {0} else False"}
 for _name, _function in _UNARY.items():
-    value_kernel(f"op.{_name}", lambda x: ...)(_function)
+    value_kernel(f"op.{_name}", lambda x: ..., syntax=_SYNTAX.get(_name))(_function)
 
-value_kernel("op.is", lambda a, b: ...)(operator.is_)
+value_kernel("op.is", lambda a, b: ..., syntax="{0} is {1}")(operator.is_)
 value_kernel("op.divmod", lambda a, b: ...)(divmod)
 value_kernel("op.complex", lambda real, imag=0: ...)(complex)
 

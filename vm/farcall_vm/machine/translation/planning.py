@@ -16,7 +16,7 @@ from farcall_vm.context import checkpoint
 from farcall_vm.devices.base import ALIGNMENT, byte_size
 from farcall_vm.errors import Error
 from farcall_vm.machine import operations
-from farcall_vm.machine.callees import Kernel
+from farcall_vm.machine.callees import Callee
 from farcall_vm.machine.translation.dataflow import Block, Dataflow
 from farcall_vm.machine.translation.scratch import Layout, Slot, View
 
@@ -30,7 +30,7 @@ class Plan:
     def __init__(
         self,
         executable: Executable,
-        kernels: Mapping[int, Kernel],
+        kernels: Mapping[int, Callee],
         layout: Layout,
         blocks: list[Block],
         num_args: int,
@@ -167,7 +167,7 @@ class Plan:
 
     def _first_filler(
         self, tensors: dict[int, op.AllocTensor], size: int, block: Block
-    ) -> Kernel | None:
+    ) -> Callee | None:
         """The kernel that gets the whole storage as an output, before anything can read it."""
         if len(tensors) != 1:
             return None

@@ -15,7 +15,7 @@ from farcall_vm.dtypes import Array
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.limits import Limits
 from farcall_vm.machine.boundary import Lease
-from farcall_vm.machine.callees import YIELD, Kernel, invoke_packed, span
+from farcall_vm.machine.callees import YIELD, Callee, invoke_packed, span
 from farcall_vm.machine.diagnostics import Diagnostics, LineTable
 from farcall_vm.machine.frames import DepthLimit, Entry, Frame, yield_value
 from farcall_vm.machine.operations import expect
@@ -39,7 +39,7 @@ class Program:
         verified: VerifiedExecutable,
         devices: Sequence[Device],
         constants: Constants,
-        kernels: Mapping[int, Kernel],
+        kernels: Mapping[int, Callee],
         limits: Limits,
         *,
         timed: bool,

@@ -6,10 +6,10 @@ from typing import Any
 
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.devices import Device
-from farcall_vm.machine.boundary import holds_mutable_container
-from farcall_vm.machine.callees import Kernel
+from farcall_vm.machine.callees import Callee
 from farcall_vm.machine.placement import place
 from farcall_vm.machine.translation.scratch import Layout
+from farcall_vm.objects.nested import holds_mutable_container
 
 
 class Constants:
@@ -34,7 +34,7 @@ class Scope:
     executable: Executable
     devices: Sequence[Device]
     constants: Constants
-    kernels: Mapping[int, Kernel]
+    kernels: Mapping[int, Callee]
     suspending: Set[int]
     yield_index: int | None
     layout: Layout

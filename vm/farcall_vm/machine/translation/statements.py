@@ -5,52 +5,21 @@ the scratch views, `wN` an engine's form of a tensor, `fN` function N and `gN` a
 `Scope.name`.
 """
 
-import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from farcall_vm.bytecode import instructions as op
+from farcall_vm.devices.access import frozen
 from farcall_vm.machine import operations
-from farcall_vm.machine.boundary import frozen, rebuild
 from farcall_vm.machine.callees import share_input, share_output
 from farcall_vm.machine.translation.planning import Plan
 from farcall_vm.machine.translation.scope import Scope
 from farcall_vm.machine.translation.sharing import SharedTensors
 from farcall_vm.objects import ADT, Closure, Storage
+from farcall_vm.objects.nested import rebuild
 
 POLL = "if x.stopped is not None: raise x.stopped"
-
-_OPERATORS: dict[Any, str] = {
-    operator.add: "{} + {}",
-    operator.sub: "{} - {}",
-    operator.mul: "{} * {}",
-    operator.truediv: "{} / {}",
-    operator.floordiv: "{} // {}",
-    operator.mod: "{} % {}",
-    operator.matmul: "{} @ {}",
-    operator.and_: "{} & {}",
-    operator.or_: "{} | {}",
-    operator.xor: "{} ^ {}",
-    operator.rshift: "{} >> {}",
-    operator.lt: "{} < {}",
-    operator.le: "{} <= {}",
-    operator.gt: "{} > {}",
-    operator.ge: "{} >= {}",
-    operator.eq: "{} == {}",
-    operator.ne: "{} != {}",
-    operator.is_: "{} is {}",
-    operator.is_not: "{} is not {}",
-    operator.getitem: "{}[{}]",
-    operator.neg: "-{}",
-    operator.invert: "~{}",
-    operator.not_: "not {}",
-    operator.truth: "True if {} else False",
-}
-# By id, since a plugin need not be hashable.
-_IN_PLACE = {id(operator.iadd): "+=", id(operator.isub): "-=", id(operator.imul): "*="}
-_INLINE = {id(function): template for function, template in _OPERATORS.items()}
 
 
 def _tuple(names: Iterable[str]) -> str:
@@ -233,11 +202,12 @@ class Statements:
             return [f"{dst} = {_call(f'f{index:d}', 'x', *args)}"]
         if kernel.bare_call is None:
             return [f"{dst} = {self._apply(kernel.call, 'x', *args)}"]
-        if (symbol := _IN_PLACE.get(id(kernel.bare_call))) and len(args) == 2 and args[0] == dst:
-            return [f"{dst} {symbol} {args[1]}"]
-        template = _INLINE.get(id(kernel.bare_call))
-        if template and template.count("{}") == len(args):
-            return [f"{dst} = {template.format(*args)}"]
+        declared = kernel.declared
+        if declared and declared.syntax and len(args) == len(declared.signature.parameters):
+            if declared.writes is None:
+                return [f"{dst} = {declared.syntax.format(*args)}"]
+            if args[0] == dst:
+                return [declared.syntax.format(*args)]
         return [f"{dst} = {self._apply(kernel.bare_call, *args)}"]
 
     def _invoke_closure(self, pc: int, call: op.InvokeClosure) -> list[str]:

@@ -12,7 +12,7 @@ from farcall_vm.bytecode.executable import SourceLine
 from farcall_vm.errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from farcall_vm.bytecode.builder import Builder
+    from farcall_vm.building.builder import Builder
 
 
 @dataclass(eq=False)

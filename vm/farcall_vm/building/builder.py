@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from farcall_vm.building.function_builder import FunctionBuilder as FunctionBuilder
+from farcall_vm.building.function_builder import Label as Label
 from farcall_vm.bytecode.constants import Constant
 from farcall_vm.bytecode.executable import (
     ANY_NUMBER,
@@ -13,13 +15,12 @@ from farcall_vm.bytecode.executable import (
     VirtualDevice,
     VMFuncInfo,
 )
-from farcall_vm.bytecode.function_builder import FunctionBuilder as FunctionBuilder
-from farcall_vm.bytecode.function_builder import Label as Label
 from farcall_vm.bytecode.instructions import Instruction
 from farcall_vm.bytecode.operands import Role
 from farcall_vm.bytecode.signature import Signature
 from farcall_vm.bytecode.verifier import verify
 from farcall_vm.errors import InvalidArgument
+from farcall_vm.formats.fasm.signatures import parse_signature
 
 
 @dataclass
@@ -97,9 +98,6 @@ class Builder:
             raise InvalidArgument(f"param_names is a list of names, such as [{param_names!r}]")
         names = tuple(param_names)
         if isinstance(signature, str):
-            # The formats are built on this package.
-            from farcall_vm.formats.fasm.signatures import parse_signature
-
             signature = parse_signature(signature)
             described = tuple(spec.name for spec in signature.inputs)
             if names and names != described:

@@ -11,13 +11,14 @@ import numpy as np
 from farcall_vm.bytecode.executable import Executable, FuncKind
 from farcall_vm.bytecode.streaming import entry_yields
 from farcall_vm.devices import open_device
+from farcall_vm.devices.access import frozen
 from farcall_vm.dtypes import Array
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.importers.dlpack import from_dlpack
 from farcall_vm.kernels.registry import PackedFunction, find_packed
-from farcall_vm.machine.boundary import frozen, rebuild
 from farcall_vm.machine.callees import YIELD
 from farcall_vm.machine.virtual_machine import VirtualMachine
+from farcall_vm.objects.nested import rebuild
 from farcall_vm.target.detect import complete_target
 from farcall_vm.target.target import Target
 

@@ -1,0 +1,1 @@
+"""Making executables from Python."""
