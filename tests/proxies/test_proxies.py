@@ -124,7 +124,7 @@ def test_a_session_outlives_the_streams_that_nginx_ends(server, tmp_path):
         kept = session.put(np.arange(3))
         vm = session.load(WORKBENCH)
         assert vm["test.sleep"](1.0) == 1.0
-        assert "timed out" in (tmp_path / "log").read_text()
+        assert (tmp_path / "log").read_text().count("/Session ") > 1
         assert vm["echo"](kept).tolist() == [0, 1, 2]
 
 

@@ -13,9 +13,9 @@ import pytest
 from tests.support.servers import wait_until
 
 _NGINX = """
-daemon off; master_process off; pid nginx.pid; error_log log info; events {{}}
+daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
 http {{
-    access_log off; client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t;
+    access_log log; client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t;
     uwsgi_temp_path t; scgi_temp_path t;
     server {{ listen 127.0.0.1:{port} http2; {location} }}
 }}
@@ -50,7 +50,7 @@ def nginx(folder, location):
     """A reverse proxy, which ends HTTP/2 and opens its own connections."""
     port = _free_port()
     (folder / "nginx.conf").write_text(_NGINX.format(port=port, location=location))
-    return _running("nginx", ["-p", folder, "-c", "nginx.conf", "-e", "log"], port)
+    return _running("nginx", ["-p", folder, "-c", "nginx.conf"], port)
 
 
 def tinyproxy(folder, server_port):
