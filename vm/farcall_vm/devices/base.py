@@ -76,6 +76,10 @@ class Device(ABC):
     def select(self) -> None:  # noqa: B027
         """Make this the device on which the calling thread's kernels run."""
 
+    def is_lost(self) -> bool:
+        """Whether a failure has left the device useless to this process. Ask after one."""
+        return False
+
     @abstractmethod
     def new_block(self, capacity: int) -> Any:
         """Zeroed memory, aligned to ALIGNMENT."""

@@ -1,6 +1,7 @@
 """An NVIDIA GPU, through CuPy. All work is queued on CUDA's default stream, as TVM's is."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,14 @@ class CudaDevice(Device):
 
     def select(self) -> None:
         self._gpu.use()
+
+    def is_lost(self) -> bool:
+        """After an illegal address or a failed assertion, every call to CUDA fails for good."""
+        for _ in range(2):  # Other errors are reported once.
+            with suppress(cupy.cuda.runtime.CUDARuntimeError):
+                self.synchronize()
+                return False
+        return True
 
     def allocate(self, size: int, alignment: int = 1, zeroed: bool = True) -> Array:
         with cupy.cuda.Device(self.index):
