@@ -2,15 +2,20 @@
 
 import bisect
 import mmap
+import os
+import weakref
 from collections.abc import Iterable
 
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
+from farcall_vm.memory_files import discard_pages, map_pages
 
-# Address space, not memory: a page costs nothing until it is written.
+# A page costs nothing until it is written.
 ARENA_SIZE = 128 << 30
+_HALF_SIZE = ARENA_SIZE // 2
+_SMALLEST_MAPPING = 16 << 20
 # The front writes to the upper half. The lower holds a client's requests or a worker's replies.
-CLIENT_HALF = WORKER_HALF = range(ARENA_SIZE // 2)
-FRONT_HALF = range(ARENA_SIZE // 2, ARENA_SIZE)
+CLIENT_HALF = WORKER_HALF = range(_HALF_SIZE)
+FRONT_HALF = range(_HALF_SIZE, ARENA_SIZE)
 
 
 def warm_size(max_session_memory: int) -> int:
@@ -19,25 +24,44 @@ def warm_size(max_session_memory: int) -> int:
 
 
 class Arena:
-    """One mapping of the shared memory."""
+    """One process's way into the shared memory, mapped as far as each half has been used.
+
+    Many Arm boards give a process only 512 GiB of addresses, which four whole arenas would fill.
+    """
 
     def __init__(self, descriptor: int) -> None:
-        self._mapping = mmap.mmap(descriptor, ARENA_SIZE)
-        self._view = memoryview(self._mapping)
+        self._descriptor = os.dup(descriptor)
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._close.atexit = False
+        self._halves = [memoryview(bytearray())] * 2
 
     def view(self, offset: int, size: int) -> memoryview:
-        if offset + size > ARENA_SIZE:
+        half, start = divmod(offset, _HALF_SIZE)
+        end = start + size
+        if half > 1 or end > _HALF_SIZE:
             raise InvalidArgument(f"a payload of {size} bytes at {offset} is outside shared memory")
-        return self._view[offset : offset + size]
+        if end > len(mapped := self._halves[half]):
+            mapped = self._halves[half] = self._map(half, end)
+        return mapped[start:end]
 
     def discard(self, start: int, end: int) -> None:
         """Give the pages back to the system."""
         if start < end:
-            self._mapping.madvise(mmap.MADV_REMOVE, start, end - start)
+            discard_pages(self._descriptor, start, end - start)
 
     def close(self) -> None:
-        """Let go of the mapping, which ends when the last view of it does."""
-        del self._mapping, self._view
+        """Let go of the mappings, each of which ends when the last view of it does."""
+        del self._halves, self._descriptor
+        self._close()
+
+    def _map(self, half: int, needed: int) -> memoryview:
+        size = max(_SMALLEST_MAPPING, 1 << (needed - 1).bit_length())
+        try:
+            return map_pages(self._descriptor, half * _HALF_SIZE, size)
+        except OSError as error:
+            raise ResourceExhausted(
+                f"cannot map {size:,} bytes for tensors in transit (ulimit -v): {error.strerror}"
+            ) from None
 
 
 class Allocator:

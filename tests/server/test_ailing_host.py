@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -66,13 +67,14 @@ def test_a_full_process_table_harms_only_the_newcomer(ailing, afflict):
         assert handle.fetch() == 1
 
 
-def test_a_server_out_of_address_space_says_so_and_leaks_nothing(ailing):
+def test_sessions_fit_a_small_address_space_and_leak_nothing(ailing):
     front = psutil.Process(ailing.process.pid)
     soft, hard = front.rlimit(psutil.RLIMIT_AS)
     front.rlimit(psutil.RLIMIT_AS, (64 << 30, hard))
     try:
-        with pytest.raises(farcall.ResourceExhausted, match="address space"):
-            ailing.connect()
+        with ailing.connect(shared_memory=False) as first, ailing.connect() as second:
+            for session in (first, second):
+                assert session.put(np.arange(1 << 20)).numpy()[-1] == (1 << 20) - 1
     finally:
         front.rlimit(psutil.RLIMIT_AS, (soft, hard))
     descriptors = Path(f"/proc/{front.pid}/fd")

@@ -205,12 +205,12 @@ def test_a_callback_cannot_wait_when_the_session_is_lost(strict):
         assert vm(1) == 2
 
 
-def test_a_client_with_too_little_address_space_keeps_to_grpc(strict):
+def test_a_client_with_little_address_space_shares_memory(strict):
     code = f"""
 import resource, farcall
 resource.setrlimit(resource.RLIMIT_AS, (64 << 30, 64 << 30))
 for _ in range(10):
     with farcall.connect({strict.address!r}) as session:
-        assert session.put(1).fetch() == 1 and not session.shares_memory
+        assert session.put(1).fetch() == 1 and session.shares_memory
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

@@ -27,8 +27,8 @@ def create_arenas(*names: str) -> tuple[list[int], list[Arena]]:
         for descriptor in descriptors:
             os.close(descriptor)
         raise ResourceExhausted(
-            f"the server has no room for another worker, which takes open files and "
-            f"{len(names) * ARENA_SIZE >> 30} GiB of address space (ulimit -v): {error.strerror}"
+            f"the server has no room for another worker, which takes open files (ulimit -n): "
+            f"{error.strerror}"
         ) from None
 
 

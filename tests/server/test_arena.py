@@ -1,0 +1,49 @@
+"""Shared memory is mapped only as far as it is used."""
+
+import os
+
+import psutil
+import pytest
+
+import farcall
+from farcall_session.arena import ARENA_SIZE, FRONT_HALF, Arena
+from farcall_vm.memory_files import create_memory_file, fix_size
+
+
+@pytest.fixture
+def descriptor():
+    with open(create_memory_file("arena-test"), "rb") as file:
+        fix_size(file.fileno(), ARENA_SIZE)
+        yield file.fileno()
+
+
+def mapped():
+    return sum(m.size for m in psutil.Process().memory_maps() if "arena-test" in m.path)
+
+
+@pytest.mark.parametrize("start", [0, FRONT_HALF.start])
+def test_a_view_outlives_growth_and_closing(descriptor, start):
+    arena = Arena(descriptor)
+    near = arena.view(start + 8, 2)
+    arena.view(start + (3 << 30), 2)[:] = b"up"
+    arena.view(start + 8, 2)[:] = b"ok"
+    assert os.pread(descriptor, 2, start + (3 << 30)) == b"up"
+    arena.close()
+    assert (near.tobytes(), mapped()) == (b"ok", 16 << 20)
+    del near
+    assert mapped() == 0
+
+
+def test_discarded_pages_go_back(descriptor):
+    arena = Arena(descriptor)
+    arena.view(0, 1)[0] = arena.view(FRONT_HALF.start, 1)[0] = 1
+    arena.discard(0, ARENA_SIZE)
+    assert os.fstat(descriptor).st_blocks == 0
+
+
+def test_no_holder_can_shrink_it_or_look_past_a_half(descriptor):
+    with pytest.raises(PermissionError):
+        os.ftruncate(descriptor, 0)
+    for offset in (FRONT_HALF.start - 1, ARENA_SIZE - 1, 2**64):
+        with pytest.raises(farcall.InvalidArgument, match="outside shared memory"):
+            Arena(descriptor).view(offset, 2)
