@@ -2,7 +2,7 @@ import platform
 
 import pytest
 
-from farcall_vm.errors import NotFound
+from farcall_vm.errors import InvalidArgument, NotFound
 from farcall_vm.target import detect
 from farcall_vm.target.detect import complete_target, describe_cpu, usable_cores
 from farcall_vm.target.matching import cpu_features, explain_mismatch, select_target
@@ -35,6 +35,33 @@ def test_detected_features_agree_with_numpy():
     detected = cpu_features(complete_target(Target("llvm")))
     for ours, numpys in {"avx2": "AVX2", "avx512f": "AVX512F", "neon": "ASIMD"}.items():
         assert (ours in detected) == present.get(numpys, False)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM reads x86's features itself")
+def test_every_feature_that_llvm_finds_and_linux_names_is_detected():
+    found = pytest.importorskip("llvmlite.binding").get_host_cpu_features()
+    detected = cpu_features(complete_target(Target("llvm")))
+    assert {"xsave", "crc32", "cmov", "64bit"} <= detected
+    # Linux hides what it has switched off, such as shadow stacks.
+    assert len({name for name in found if found[name]} - detected) <= len(detected) // 5
+    assert [name for name in detected if not found.get(name, True)] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("llvm -mcpu=sapphirerapids", "this machine's CPU lacks: amx-bf16, "),
+        ("llvm -mattr=+avx512f", "this machine's CPU lacks: avx512f$"),
+        ("llvm -mtriple=aarch64-linux-gnu", "is for aarch64, but this machine is x86_64"),
+        ("c -mcpu=cortex-a72", "is for aarch64"),
+    ],
+)
+def test_a_cpu_that_this_machine_lacks_cannot_be_offered(monkeypatch, text, message):
+    haswell = describe_cpu("x86_64", "linux-gnu", "flags: sse sse2 avx avx2")
+    monkeypatch.setattr("farcall_vm.target.detect.this_cpu", lambda: haswell)
+    assert "avx2" in cpu_features(complete_target(Target("llvm -mattr=+avx2,-avx512f,+unheard-of")))
+    with pytest.raises(InvalidArgument, match=message):
+        complete_target(Target(text))
 
 
 def test_completion_keeps_what_is_given():

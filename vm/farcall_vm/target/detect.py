@@ -9,7 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from farcall_vm.target.processors import LINUX_FEATURES, PROCESSORS, X86_LEVELS, architecture_of
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.target.kinds import CPU
+from farcall_vm.target.matching import architecture, cpu_features
+from farcall_vm.target.processors import (
+    IMPLIED_FEATURES,
+    LINUX_FEATURES,
+    PROCESSORS,
+    X86_LEVELS,
+    architecture_of,
+)
 from farcall_vm.target.target import Target
 
 _SYSTEMS = {"linux": "linux-gnu", "darwin": "apple-darwin", "win32": "pc-windows-msvc"}
@@ -17,12 +26,28 @@ _SYSTEMS = {"linux": "linux-gnu", "darwin": "apple-darwin", "win32": "pc-windows
 
 def complete_target(target: Target) -> Target:
     """Fill in this machine's triple, CPU model, features and cores where they are not given."""
+    if target.device_type == CPU:
+        _refuse_another_cpu(target)
     if target.kind != "llvm":
         return target
     config = target.export()
     if config.get("mcpu") == "native":
         del config["mcpu"]
     return Target({**this_cpu(), "num-cores": usable_cores(), **config})
+
+
+def _refuse_another_cpu(target: Target) -> None:
+    """Code for what a server offers and lacks would crash. What cannot be detected is believed."""
+    here = Target({"kind": "llvm", **this_cpu()})
+    detectable = {*LINUX_FEATURES.values(), *IMPLIED_FEATURES.values()}
+    missing = (cpu_features(target) & detectable) - cpu_features(here)
+    if architecture(target) not in (None, architecture(here)):
+        problem = f"is for {architecture(target)}, but this machine is {architecture(here)}"
+    elif missing and here.get_attr("mattr"):
+        problem = f"has features that this machine's CPU lacks: {', '.join(sorted(missing))}"
+    else:
+        return
+    raise InvalidArgument(f"the Target {str(target)!r:.200} {problem}")
 
 
 @functools.cache
@@ -37,6 +62,7 @@ def describe_cpu(machine: str, system: str, cpuinfo: str) -> dict[str, Any]:
     info = {name.strip(): value.strip() for name, _, value in fields}
     flags = info.get("flags", info.get("Features", "")).split()
     features = {LINUX_FEATURES[flag] for flag in flags if flag in LINUX_FEATURES}
+    features |= {IMPLIED_FEATURES[feature] for feature in features & IMPLIED_FEATURES.keys()}
     levels = (level for level in X86_LEVELS if PROCESSORS[level].features <= features)
     attrs = {
         "mtriple": f"{architecture_of(machine)}-{system}",

@@ -77,7 +77,7 @@ def _device_name(target: Target) -> str:
     return f"type {target.device_type}" if overridden else target.kind
 
 
-def _architecture(target: Target) -> str | None:
+def architecture(target: Target) -> str | None:
     if triple := target.get_attr("mtriple"):
         return architecture_of(triple)
     processor = PROCESSORS.get(target.get_attr("mcpu"))
@@ -85,7 +85,7 @@ def _architecture(target: Target) -> str | None:
 
 
 def _cpu_mismatches(wanted: Target, offered: Target) -> Iterator[str]:
-    needed, present = _architecture(wanted), _architecture(offered)
+    needed, present = architecture(wanted), architecture(offered)
     if needed and needed != present:
         yield f"needs the {needed} architecture, but the device's is {present or 'not stated'}"
     if missing := cpu_features(wanted) - cpu_features(offered):
@@ -123,5 +123,5 @@ def _narrowed(device: Target, wanted: Target) -> Target:
 
 
 def _summary(name: str, target: Target) -> str:
-    details = [_architecture(target), *map(target.get_attr, ("model", "mcpu", "arch")), target.tag]
+    details = [architecture(target), *map(target.get_attr, ("model", "mcpu", "arch")), target.tag]
     return f"{name} ({', '.join(filter(None, details))})" if any(details) else name

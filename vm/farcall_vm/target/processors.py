@@ -51,34 +51,61 @@ PROCESSORS = {
     for name in names.split()
 }
 
+_SPELT_ALIKE = """
+    adx aes cldemote clflushopt clwb clzero cmov cx8 enqcmd fma4 fsgsbase fsrm fxsr invpcid lwp mmx
+    movdir64b movdiri mwaitx pconfig pku rdpid rdpru rdseed rtm serialize sgx tbm tsxldtrk vaes
+    vpclmulqdq waitpkg wbnoinvd xop xsave xsavec xsaveopt xsaves
+    bti dit flagm mte sb sha2 sha3 sm4 sme sme2 ssbs
+"""
+
 # Linux's name for each feature that farcall detects, and LLVM's.
 LINUX_FEATURES = {
     **{feature: feature for known in PROCESSORS.values() for feature in known.features},
-    **{feature: feature for feature in ("adx", "aes", "sha2", "sha3", "sme", "vaes", "vpclmulqdq")},
+    **{feature: feature for feature in _SPELT_ALIKE.split()},
+    "3dnowprefetch": "prfchw",
     "abm": "lzcnt",
     "amx_bf16": "amx-bf16",
+    "amx_fp16": "amx-fp16",
     "amx_int8": "amx-int8",
     "amx_tile": "amx-tile",
     "asimd": "neon",
     "asimddp": "dotprod",
+    "asimdfhm": "fp16fml",
     "asimdhp": "fullfp16",
+    "asimdrdm": "rdm",
     "atomics": "lse",
     "avx512_bf16": "avx512bf16",
     "avx512_bitalg": "avx512bitalg",
     "avx512_fp16": "avx512fp16",
     "avx512_vbmi2": "avx512vbmi2",
     "avx512_vnni": "avx512vnni",
+    "avx512_vp2intersect": "avx512vp2intersect",
     "avx512_vpopcntdq": "avx512vpopcntdq",
     "avx_vnni": "avxvnni",
     "bmi1": "bmi",
     "crc32": "crc",
+    "erms": "ermsb",
+    "fcma": "complxnum",
     "fp": "fp-armv8",
+    "fpu": "x87",
+    "jscvt": "jsconv",
+    "lahf_lm": "sahf",
+    "lm": "64bit",
+    "lrcpc": "rcpc",
     "pclmulqdq": "pclmul",
     "pni": "sse3",
+    "rdrand": "rdrnd",
     "sha_ni": "sha",
     "sse4_1": "sse4.1",
     "sse4_2": "sse4.2",
+    "sveaes": "sve2-aes",
+    "svebitperm": "sve2-bitperm",
+    "svesha3": "sve2-sha3",
+    "svesm4": "sve2-sm4",
+    "user_shstk": "shstk",
 }
+# Features that Linux does not name, by one that always comes with them.
+IMPLIED_FEATURES = {"sse4.2": "crc32", "avx512f": "evex512"}
 
 
 def architecture_of(triple: str) -> str:

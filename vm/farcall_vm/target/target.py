@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.objects.registry import Object
 from farcall_vm.target.kinds import KINDS, Attribute, find_kind
@@ -140,6 +142,8 @@ def _check_host_chain(config: dict[str, Any]) -> None:
 def _checked(name: str, value: Any, option_type: type[Any]) -> Any:
     if isinstance(value, list | tuple) and option_type is tuple:
         return tuple(str(_checked(f"{name} item", item, str)) for item in value)
+    if isinstance(value, np.generic):
+        value = value.item()
     if type(value) is not option_type:
         raise InvalidArgument(
             f"the Target's {name} must be {_TYPE_NAMES[option_type]}, not {type(value).__name__}"
