@@ -16,6 +16,12 @@ from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted
 from farcall_vm.formats.files import file_errors, replacing
 
 _ZIP_MAGIC = b"PK"
+# Names that promise another format.
+_OTHER_SUFFIXES = {
+    *(".json", ".jsonl", ".yaml", ".yml", ".xml", ".txt", ".csv", ".tsv", ".parquet", ".gz"),
+    *(".h5", ".hdf5", ".mat", ".pb", ".pickle", ".pkl", ".pt", ".pth", ".safetensors"),
+    *(".fasm", ".fcx", ".onnx", ".jpeg", ".jpg", ".png", ".wav"),
+}
 # numpy's header is Python text, and an archive may be damaged, encrypted or oddly compressed.
 _DAMAGE = (
     ValueError,
@@ -59,6 +65,10 @@ def _damage_reported(path: Path) -> Iterator[None]:
 
 def check_destination(path: Path) -> None:
     """Refuses what can be known to fail, before the work is done."""
+    if path.suffix.lower() in _OTHER_SUFFIXES:
+        raise InvalidArgument(
+            f"cannot write {path}: results are saved as .npz or .npy, not as {path.suffix}"
+        )
     with file_errors("write", path):
         if path.is_dir():
             raise InvalidArgument(f"cannot write {path}: it is a folder")

@@ -21,17 +21,24 @@ class InputMaker:
     def __init__(
         self, sizes: Mapping[str, int], shapes: Mapping[str, tuple[int, ...]], seed: int
     ) -> None:
+        self._asked = sizes
         self._sizes = dict(sizes)
         self._shapes = shapes
         self._random = np.random.default_rng(seed)
 
     def learn(self, spec: ValueSpec, shape: Sequence[int]) -> None:
-        """Makes later inputs agree with one that has this shape."""
+        """Makes later inputs agree with one that has this shape.
+
+        Models use one name, such as "?" or "None", for sizes that differ, and engines allow it.
+        """
         for dimension, size in zip(spec.shape or (), shape, strict=False):
-            if isinstance(dimension, str) and self._sizes.setdefault(dimension, size) != size:
+            if not isinstance(dimension, str) or dimension == "?":
+                continue
+            if self._asked.get(dimension, size) != size:
                 raise InvalidArgument(
-                    f"{dimension} is {self._sizes[dimension]}, but {size} in input {spec.name!r}"
+                    f"{dimension} is {self._asked[dimension]}, but {size} in input {spec.name!r}"
                 )
+            self._sizes.setdefault(dimension, size)
 
     def make(self, spec: ValueSpec) -> Any:
         shape = self._shapes.get(spec.name)

@@ -186,6 +186,7 @@ def test_made_up_inputs_agree_with_given_ones_and_are_announced():
         ("--dim N=100000000000000000", "cannot make input 'a'"),
         ("-f other", "no function 'other'; it has main"),
         ("-i a.npy -i b.npy --target cuda", "llvm"),
+        ("-i a.npy -i b.npy -o o.json", "saved as .npz or .npy, not as .json"),
         ("-i a.npy -i b.npy -o y.npy", "holds one array, but 2 came"),
         pytest.param(f"-o {'long' * 100}.npz", "File name too long", id="long name"),
         ("-o none/out.npz", "there is no folder none"),
@@ -240,3 +241,12 @@ def test_minilm_accepts_random_inputs():
     results = saved(model, "--dim", "batch_size=2", "--dim", "sequence_length=16")
     assert results["last_hidden_state"].shape == (2, 16, 384)
     assert np.isfinite(results["last_hidden_state"]).all()
+
+
+@pytest.mark.parametrize("name", ["?", "None"])
+def test_one_name_may_stand_for_sizes_that_differ(name):
+    model = parse("g (float[N, 3, N, N] x) => (float[] y) { y = Neg(x) }")
+    for axis in 0, 2, 3:
+        model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
+    onnx.save(model, "any.onnx")
+    assert saved("any.onnx", "--shape", "x=1,3,4,8")["y"].shape == (1, 3, 4, 8)
