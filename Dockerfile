@@ -26,6 +26,8 @@ RUN install-farcall --no-deps --force-reinstall .
 FROM ${BASE_IMAGE}
 RUN useradd --uid 10001 --home-dir /var/lib/farcall --shell /usr/sbin/nologin farcall \
     && install --directory --owner farcall --group farcall --mode 700 /var/lib/farcall
+# ONNX's StringNormalizer asks for this locale. It only changes case, which C.UTF-8 does alike.
+RUN cd /usr/lib/locale && { test -e en_US.utf8 || ln -s "$(ls -d C.* | head -n 1)" en_US.utf8; }
 COPY --from=build /opt/farcall /opt/farcall
 COPY docker/entrypoint.sh /usr/local/bin/farcall
 COPY docker/health.py /usr/local/bin/farcall-health

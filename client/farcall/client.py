@@ -36,13 +36,14 @@ from farcall_vm.dtypes import STRING, Array, parse_dtype
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted
 from farcall_vm.importers.dlpack import from_dlpack
+from farcall_vm.loading import Source, is_onnx_model
 from farcall_vm.loading import load as load_file
 from farcall_vm.target.messages import target_to_proto
 from farcall_vm.target.target import Target, TargetLike
 from farcall_vm.wire.tensors import Payload, count_bytes, describe_tensor, raw_bytes
 from farcall_vm.wire.values import decode_values, encode_values, refuse_value
 
-Loadable: TypeAlias = Executable | str | os.PathLike[str]
+Loadable: TypeAlias = Executable | Source
 
 # A large tensor is stored and fetched in pieces, so that neither end holds it twice.
 PIECE_SIZE = 16 << 20
@@ -244,10 +245,10 @@ class LoadedMachine:
 def as_executable(source: Loadable) -> Executable:
     if isinstance(source, Executable):
         return source
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike) or is_onnx_model(source):
         return load_file(source)
     raise InvalidArgument(
-        f"an executable, a script or a path is wanted, but a {type(source).__name__} came"
+        f"an executable, script, path or ONNX model is wanted, but a {type(source).__name__} came"
     )
 
 

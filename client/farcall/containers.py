@@ -34,14 +34,14 @@ class Resources:
         if not (isinstance(cpus, numbers.Real) and 0.01 <= float(cpus) < math.inf):
             raise InvalidArgument(f"cpus is a number of cores from 0.01 up, not {cpus!r:.80}")
         try:
-            memory = None if self.memory is None else docker.utils.parse_bytes(self.memory)
+            memory = None if self.memory is None else docker.utils.parse_bytes(str(self.memory))
         except (docker.errors.DockerException, OverflowError, ValueError):
             memory = 0
         if memory is not None and memory <= 0:
             raise InvalidArgument(f"memory is a size such as 4g, not {self.memory!r:.80}")
         requests = [docker.types.DeviceRequest(capabilities=[["gpu"]], **g) for g in self._gpus()]
         return {
-            "nano_cpus": self.cpus and round(self.cpus * 1e9),
+            "nano_cpus": self.cpus and round(float(self.cpus) * 1e9),
             "mem_limit": memory,
             "device_requests": requests,
         }

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from farcall.containers import DEFAULT_IMAGE, PrivateContainer, Resources
 from farcall.session import Session, connect
 from farcall.transport.channels import TLS
@@ -136,7 +138,7 @@ def command_line(flags: Mapping[str, Any]) -> Iterator[str]:
             raise InvalidArgument(f"`ps` would show {name} on a command line; use {name}_file")
         flag = name.replace("_", "-")
         for value in given if isinstance(given, list | tuple) else [given]:
-            if isinstance(value, bool):
+            if isinstance(value, bool | np.bool_):
                 yield f"--{flag}" if value else f"--no-{flag}"
             elif value is not None:
                 yield f"--{flag}={value}"

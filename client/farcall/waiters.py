@@ -134,7 +134,7 @@ class Future(_Outcome, concurrent.futures.Future[Any]):
             self._connection.check_open()
             self._connection.check_may_wait()
         try:
-            return super().result(timeout)
+            return super().result(timeout and float(timeout))
         except concurrent.futures.CancelledError:
             raise _FutureCancelled("the call was cancelled") from None
         except TimeoutError:
@@ -146,7 +146,7 @@ class Future(_Outcome, concurrent.futures.Future[Any]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.done():
             self._connection.check_may_wait()
-        return super().exception(timeout)
+        return super().exception(timeout and float(timeout))
 
     def fail(self, error: Error) -> None:
         with suppress(concurrent.futures.InvalidStateError):

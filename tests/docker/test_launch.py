@@ -10,6 +10,7 @@ import pytest
 import farcall
 from farcall_vm.target.detect import usable_cores
 from tests.support.containers import MODEL, check_model, container_at, output_of
+from tests.support.onnx_models import parse
 from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.docker
@@ -113,3 +114,9 @@ def test_a_failed_start_is_one_line_and_leaves_nothing(engine, image, options, e
         farcall.launch(**{"docker": image, **options})
     assert "\n" not in str(failure.value)
     assert inventory(engine) == before
+
+
+def test_the_image_has_the_locale_that_text_models_ask_for(limited):
+    graph = """g (string[1] x) => (string[1] y) {
+        y = StringNormalizer <case_change_action = "LOWER"> (x) }"""
+    assert limited.load(parse(graph))(["GRÜN"]).tolist() == ["grün"]

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 from farcall_vm.engines.graphs.structure import external_range, set_external_range
 from farcall_vm.errors import InvalidExecutable, NotFound
 from farcall_vm.importers.onnx_model import import_model, import_onnx
-from tests.support.onnx_models import dense_layer, parse, random_floats, run
+from tests.support.onnx_models import dense_layer, external, parse, random_floats, run
 
 WEIGHT, X = random_floats(64, 32), random_floats(3, 64, seed=1)
 
@@ -145,3 +145,15 @@ def test_missing_foreign_and_truncated_files_are_named(tmp_path):
         path.write_bytes(data)
         with pytest.raises(InvalidExecutable, match=r"model\.onnx: not .*ONNX model"):
             import_onnx(path)
+
+
+@pytest.mark.parametrize("location", ["w:0", "dense/kernel:0"])
+def test_a_colon_in_a_weights_name_is_no_drive(tmp_path, location):
+    model = parse("g () => (float[4] y) { y = Neg(w) }")
+    model.graph.initializer.append(external(location))
+    (tmp_path / "dense").mkdir()
+    (tmp_path / location).write_bytes(np.arange(4, dtype="f").tobytes())
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    assert run(import_onnx(tmp_path / "m.onnx")).tolist() == [0, -1, -2, -3]
+    with pytest.raises(InvalidExecutable, match="a model in memory has no folder"):
+        import_model(model)

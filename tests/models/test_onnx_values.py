@@ -1,5 +1,6 @@
 """What ONNX's node cases leave out."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +8,7 @@ from onnx import TensorProto, helper
 
 import farcall
 from farcall_vm.importers.onnx_model import import_model
-from tests.support.onnx_models import OPENVINO, dense_layer, parse, random_floats
+from tests.support.onnx_models import OPENVINO, dense_layer, in_process, parse, random_floats
 
 WITH_ML = '"" : 21, "ai.onnx.ml" : 3'
 
@@ -95,3 +96,51 @@ def test_the_target_chooses_the_engine_and_precision_is_never_faked(session):
         session.load(exe, OPENVINO)
     with pytest.raises(farcall.InvalidArgument, match="-libs=openvino"):
         session.load(exe, precision="bfloat16")
+
+
+def test_a_model_in_memory_is_loaded_and_left_as_it_is(session):
+    weight, x = random_floats(64, 64), random_floats(2, 64, seed=1)
+    model = dense_layer(weight)
+    session.publish("in-memory", model)
+    for function in farcall.load(model), session.load(model), session.model("in-memory"):
+        np.testing.assert_allclose(function(x), np.maximum(x @ weight, 0), atol=1e-4)
+    session.remove_model("in-memory")
+    assert model == dense_layer(weight)
+    with pytest.raises(farcall.InvalidExecutable, match="not a whole ONNX model"):
+        session.load(onnx.ModelProto())
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (2, 3)])
+def test_an_input_with_an_empty_shape_takes_what_onnx_runtime_does(session, tmp_path, shape):
+    model, x = parse("g (float x) => (float y) { y = Neg(x) }"), np.ones(shape, "f")
+    (expected,) = in_process(model.SerializeToString()).run(None, {"x": x})
+    farcall.load(model).save(tmp_path / "m.fcx")
+    vm = session.load(tmp_path / "m.fcx")
+    assert str(vm.signature) == "(x: float32[]) -> (y: float32[])"
+    np.testing.assert_array_equal(vm(x=x), expected, strict=True)
+
+
+@pytest.mark.parametrize("parts", [129, 3000])
+def test_a_long_list_of_sizes_reaches_shape_inference(parts):
+    names = ", ".join(f"y{n}" for n in range(parts))
+    graph = f"g (float[N] x) => (float[1] y{parts - 1}) {{ {names} = Split(x, sizes) }}"
+    exe = farcall.load(parse(graph, sizes=np.ones(parts, "i8")))
+    assert exe(np.arange(parts, dtype="f")) == [parts - 1]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, np.int8])
+def test_quantised_weights_leave_the_activations_alone(dtype):
+    codes = np.random.default_rng(0).integers(-8, 8, (256, 64))
+    scales, x = np.abs(random_floats(8, 64)), random_floats(4, 256, seed=1)
+    graph = """g (float[N, 256] x) => (float[N, 64] y) {
+        w = DequantizeLinear <axis = 0, block_size = 32> (codes, scales) y = MatMul(x, w) }"""
+    exe = farcall.load(parse(graph, codes=codes.astype(dtype), scales=scales))
+    expected = x.astype(float) @ (codes * scales.repeat(32, 0))
+    assert np.abs(exe(x) - expected).max() < 1e-5 * np.abs(expected).max()
+
+
+def test_a_missing_locale_names_its_cure():
+    graph = """g (string[1] x) => (string[1] y) {
+        y = StringNormalizer <case_change_action = "LOWER", locale = "xx_YY.UTF-8"> (x) }"""
+    with pytest.raises(farcall.InvalidExecutable, match=r"locale xx_YY\.UTF-8 .*locales-all"):
+        farcall.load(parse(graph))(["A"])

@@ -1,15 +1,22 @@
 """Choosing a file's format, by its contents first and its name second."""
 
 import re
+import sys
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard, Union
 
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import InvalidArgument, InvalidExecutable
 from farcall_vm.formats import fcx, relay
 from farcall_vm.formats.fasm.parser import assemble_file
 from farcall_vm.formats.files import read_file, replace_file
+
+if TYPE_CHECKING:
+    import onnx
+
+Source: TypeAlias = Union[str, PathLike[str], "onnx.ModelProto"]
 
 _SUFFIXES = (".fcx", ".fasm", ".onnx", ".ro", ".so")
 _MAGICS = {fcx.MAGIC: ".fcx", relay.MAGIC: ".ro", b"\x7fELF": ".so"}
@@ -20,11 +27,20 @@ _LIKELY_STARTS = {
 }
 
 
-def load(path: str | PathLike[str], *, kernels: Mapping[str, str] | None = None) -> Executable:
-    """Read an .fcx, .fasm, ONNX or Relay file, or a library that TVM compiled.
+def is_onnx_model(value: object) -> TypeGuard["onnx.ModelProto"]:
+    """Without importing onnx: whoever has a model has done that."""
+    return isinstance(value, getattr(sys.modules.get("onnx"), "ModelProto", ()))
+
+
+def load(path: Source, *, kernels: Mapping[str, str] | None = None) -> Executable:
+    """Read an .fcx, .fasm, ONNX or Relay file, a library that TVM compiled, or an onnx.ModelProto.
 
     `kernels` maps a Relay file's primitives to the names of registered packed functions.
     """
+    if is_onnx_model(path) and not kernels:
+        from farcall_vm.importers.onnx_model import import_copy
+
+        return import_copy(path)
     path = _as_path(path)
     data = read_file(path)
     suffix = _choose_format(path, bytes(data[:4096]))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from farcall_vm.building.function_builder import FunctionBuilder as FunctionBuilder
 from farcall_vm.building.function_builder import Label as Label
 from farcall_vm.bytecode.constants import Constant
@@ -66,9 +68,9 @@ class Builder:
     def resolve(self, function: int | str) -> int:
         if isinstance(function, str):
             return self.declare(function)
-        if not (isinstance(function, int) and 0 <= function < len(self._entries)):
+        if not (isinstance(function, int | np.integer) and 0 <= function < len(self._entries)):
             raise InvalidArgument(f"{function!r} is no name, nor an index that this builder gave")
-        return function
+        return int(function)
 
     def packed(self, name: str) -> int:
         """The index of a packed function, which is looked up when the executable is loaded."""
@@ -197,7 +199,7 @@ class Builder:
         return names
 
     def _entry_index(self, entry: int | str | None) -> int:
-        if isinstance(entry, int):
+        if isinstance(entry, int | np.integer):
             return self.resolve(entry)
         if entry is not None:
             if entry not in self._named:

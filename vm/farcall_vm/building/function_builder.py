@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.bytecode.executable import SourceLine
 from farcall_vm.errors import InvalidArgument
@@ -60,6 +62,8 @@ class FunctionBuilder:
         """Append any instruction. The register file grows to hold its `dst`."""
         if not isinstance(instruction, op.Instruction):
             raise InvalidArgument(f"emit takes an Instruction, not {type(instruction).__name__}")
+        operands = [_plain(getattr(instruction, name)) for name, _, _ in instruction.operands]
+        instruction = type(instruction)(*operands)
         if self.source is not None:
             self.source_lines[len(self._code)] = self.source
         self.register_count = max(self.register_count, getattr(instruction, "dst", -1) + 1)
@@ -146,3 +150,9 @@ class FunctionBuilder:
                 f"instruction {position} jumps to a label that is not placed in its function"
             )
         return label.position - position
+
+
+def _plain(operand: object) -> object:
+    if isinstance(operand, tuple):
+        return tuple(map(_plain, operand))
+    return int(operand) if isinstance(operand, np.integer) else operand

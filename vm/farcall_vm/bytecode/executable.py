@@ -93,6 +93,15 @@ class Executable:
 
     _behaviour: ClassVar[Behaviour]
 
+    def __post_init__(self) -> None:
+        # Exporters write an empty shape for an unknown one too, so ONNX Runtime does not check it.
+        graphs = {
+            name: self.signatures[name].with_loose_scalars()
+            for name, kernel in self.kernels.items()
+            if kernel.format == "onnx" and name in self.signatures
+        }
+        object.__setattr__(self, "signatures", {**self.signatures, **graphs})
+
     @cached_property
     def function_indexes(self) -> Mapping[str, int]:
         return {info.name: index for index, info in enumerate(self.functions)}

@@ -35,6 +35,8 @@ class ValueSpec:
     shape: tuple[Dimension, ...] | None = None
     optional: bool = False  # whether the value may be None
     default: Any = NO_DEFAULT
+    # Whether a shape of () admits every shape. An executable sets this, and never stores it.
+    any_rank: bool = field(default=False, repr=False, compare=False)
     _fixed: tuple[tuple[int, int], ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -89,14 +91,15 @@ class ValueSpec:
         for axis, size in self._fixed:
             if axis >= len(shape) or shape[axis] != size:
                 return False
-        return len(shape) == len(self.shape)
+        return len(shape) == len(self.shape) or self.any_rank
 
     def _accept_tensor(self, value: Any, function: str, part: str = "") -> Any:
         if isinstance(value, np.ndarray | np.str_ | np.bytes_):
             value = np.asarray(value)
             value = value.astype(parse_dtype(value.dtype), copy=False)
         elif isinstance(value, np.generic):  # stays a scalar, which behaves unlike a 0-d array
-            parse_dtype(value.dtype)
+            if parse_dtype(value.dtype) != self.dtype and self.dtype is not None:
+                return self._accept_tensor(value.item(), function, part)
         elif isinstance(value, _PYTHON_DATA):
             try:
                 value = convert_data(value, self.dtype)
@@ -118,6 +121,10 @@ class ValueSpec:
 class Signature:
     inputs: tuple[ValueSpec, ...] = ()
     outputs: tuple[ValueSpec, ...] = ()
+
+    def with_loose_scalars(self) -> "Signature":
+        inputs = [replace(spec, any_rank=spec.shape == ()) for spec in self.inputs]
+        return Signature(tuple(inputs), self.outputs)
 
     def __str__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))

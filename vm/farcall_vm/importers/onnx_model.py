@@ -1,5 +1,6 @@
 """ONNX models as executables."""
 
+import copy
 from os import PathLike
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from google.protobuf.message import EncodeError
 from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import CompiledKernel, Executable
-from farcall_vm.engines.graphs.structure import parse_model, signature_of
+from farcall_vm.engines.graphs.structure import check_whole, parse_model, signature_of
 from farcall_vm.errors import InvalidExecutable, NotFound
 from farcall_vm.importers.onnx_weights import extract_weights
 
@@ -26,6 +27,11 @@ def import_onnx(path: str | PathLike[str]) -> Executable:
         return import_model(parse_model(file), path.parent)
     except InvalidExecutable as error:
         raise InvalidExecutable(f"{path}: {error}") from None
+
+
+def import_copy(model: onnx.ModelProto) -> Executable:
+    """Like `import_onnx`, for a caller's model, which stays as it is."""
+    return import_model(check_whole(copy.deepcopy(model)))
 
 
 def import_model(model: onnx.ModelProto, folder: Path | None = None) -> Executable:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePath
 
 import onnx
 from onnx import numpy_helper
@@ -71,9 +71,14 @@ class _DataFiles:
         return blob.data[offset : offset + length]
 
     def _map(self, location: str, name: str) -> Blob:
-        # Windows' rules cover both separators. Links are followed, as the hub's cache needs.
-        relative = PureWindowsPath(location)
-        if self._folder is None or relative.anchor or ".." in relative.parts or "\0" in location:
+        if self._folder is None:
+            raise InvalidExecutable(
+                f"tensor {name!r} has external data in {location!r:.200}, but a model in memory "
+                "has no folder; pass the model's path, or load its external data first"
+            )
+        # A model may have been written on Windows. Links are followed, as the hub's cache needs.
+        relative = PurePath(location.replace("\\", "/"))
+        if relative.anchor or ".." in relative.parts or "\0" in location:
             raise InvalidExecutable(
                 f"tensor {name!r} has external data in {location!r:.200}, "
                 "which is not inside the model's folder"

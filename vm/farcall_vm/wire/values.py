@@ -12,7 +12,7 @@ from farcall_vm.limits import DEFAULT_LIMITS
 from farcall_vm.objects.values import ADT, ShapeTuple
 from farcall_vm.wire.tensors import Payload, decode_tensor, encode_tensor, encode_text
 
-_MAP_KEYS = (str, bytes, int, float)
+_MAP_KEYS = (str, bytes, int, float, np.integer, np.floating, np.bool_)
 
 
 def refuse_value(value: object) -> Array | Handle:

@@ -24,6 +24,10 @@ from farcall_vm.errors import InvalidExecutable
 _ESCAPING_OPERATORS = {"ATen", "EPContext", "PythonOp", "PythonOpGrad", "Snpe", "TritonOp"}
 # The C library takes a locale with a slash in it for a path.
 _LOCALE = re.compile(rb"(\w[\w.@-]*)?")
+_SIZE_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+# In bytes, for one list of sizes and for all of them.
+_LONGEST_SIZES = 2**20
+_INLINED_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ def check_graph(kernel: CompiledKernel, info: VMFuncInfo) -> CheckedGraph:
         model = parse_model(kernel.code)
         _drop_unchecked_parts(model)
         operators = _check_parts(model, weights)
+        _inline_sizes(model.graph, weights)
         signature = signature_of(model)
         if info.num_args != len(signature.inputs):
             raise InvalidExecutable(
@@ -112,6 +117,19 @@ def _check_weight(tensor: onnx.TensorProto, weights: dict[str, Blob]) -> None:
         )
     # Repeated or extra entries, such as those for prepacked data, are gone after this.
     set_external_range(tensor, location, offset, needed)
+
+
+def _inline_sizes(graph: onnx.GraphProto, weights: dict[str, Blob]) -> None:
+    """Shape inference reads lists of sizes, such as Split's, but only from inside the graph."""
+    room = _INLINED_BYTES
+    for tensor in graph.initializer:
+        if tensor.data_location and tensor.data_type in _SIZE_TYPES and len(tensor.dims) == 1:
+            location, offset, _ = external_range(tensor)
+            if (length := packed_size(tensor)) <= min(room, _LONGEST_SIZES):
+                room -= length
+                tensor.raw_data = bytes(weights[location].data[offset : offset + length])
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")
 
 
 def _check_operator(node: onnx.NodeProto) -> None:

@@ -23,6 +23,10 @@ def parse_model(code: Blob) -> onnx.ModelProto:
         model.ParseFromString(code.data)  # type: ignore[arg-type]
     except DecodeError:
         raise InvalidExecutable("not an ONNX model, or a truncated one") from None
+    return check_whole(model)
+
+
+def check_whole(model: onnx.ModelProto) -> onnx.ModelProto:
     if not (model.ir_version and model.graph.output and model.opset_import):
         raise InvalidExecutable(
             "not a whole ONNX model: it lacks a version, a graph with outputs or an operator set"

@@ -16,7 +16,7 @@ from farcall_vm.engines.graphs.kernel import is_plain
 from farcall_vm.engines.ort import values
 from farcall_vm.engines.ort.kernel import OrtKernel
 from farcall_vm.engines.ort.non_spinning import NonSpinningSession
-from farcall_vm.engines.ort.sessions import open_session, restore_session, session_options
+from farcall_vm.engines.ort.sessions import SETTINGS, open_session, restore_session, session_options
 from farcall_vm.errors import InvalidArgument
 
 _CPU = ("CPUExecutionProvider",)
@@ -39,7 +39,7 @@ class CpuKernel(OrtKernel):
         super().__init__(graph, device.threads)
         self._all_plain = all(map(is_plain, graph.signature.inputs))
         self._needs_ort_values = values.needs_ort_values(graph.name, graph.signature)
-        entry = CacheEntry(graph, options, ("onnxruntime", onnxruntime.__version__))
+        entry = CacheEntry(graph, options, ("onnxruntime", onnxruntime.__version__, SETTINGS))
         threads = self.threads
         self.session = entry.read_or_build(
             lambda folder: restore_session(graph.name, session_options(threads), _CPU, folder),

@@ -11,6 +11,11 @@ from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.engines.graphs.kernel import engine_failure
 from farcall_vm.errors import InvalidExecutable
 
+SETTINGS = {
+    "session.load_model_format": "ONNX",
+    # By default, a product with quantised weights has its other operand quantised to 8 bits.
+    "session.qdq_matmulnbits_accuracy_level": "1",
+}
 _SPINNING = {
     "session.intra_op.allow_spinning": "1",
     "session.intra_op.spin_duration_us": "1000",  # bridges the gaps between operators
@@ -21,6 +26,7 @@ _SLEEPING = {"session.intra_op.allow_spinning": "0"}
 
 _FATAL_ONLY = 4
 _OPTIMISED_MODEL = "model.onnx"
+_MISSING_LOCALE = re.compile(r"Failed to construct locale with name:\s*([\w.@-]+)")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|\S+\.(?:cc|cpp|h):\d+ (?:[\w:<>,&* ]+\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )"
@@ -33,7 +39,7 @@ def session_options(threads: int, spin: bool = True) -> Any:
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
-    settings = {"session.load_model_format": "ONNX"} | (_SPINNING if spin else _SLEEPING)
+    settings = SETTINGS | (_SPINNING if spin else _SLEEPING)
     for key, value in settings.items():
         options.add_session_config_entry(key, value)
     return options
@@ -80,4 +86,9 @@ def _open(name: str, model: bytes | Path, options: Any, providers: Sequence[Any]
         )
     except Exception as error:
         message = f"{name}: ONNX Runtime cannot load the graph: {plain_message(error)}"
+        if locale := _MISSING_LOCALE.search(message):
+            message = (
+                f"{name}: the operator StringNormalizer needs the locale {locale[1]} where the "
+                f"model runs; on Debian, `apt install locales-all` adds it"
+            )
         raise engine_failure(message, InvalidExecutable) from None

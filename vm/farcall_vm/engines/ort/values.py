@@ -39,12 +39,16 @@ def to_engine(value: Any) -> Any:
             raise InvalidArgument(
                 "an ONNX map holds one or more entries, each a number or a string"
             )
-        return {key: np.asarray(item).item() for key, item in value.items()}
+        return {_plain(key): _plain(item) for key, item in value.items()}
     array = np.asarray(value)
     if array.dtype == STRING:
         return as_text(array)
     # An ordinary run knows an OrtValue only by its Python wrapper.
     return onnxruntime.OrtValue(to_ort_value(array)) if is_extended(array.dtype) else array
+
+
+def _plain(value: Any) -> Any:
+    return np.asarray(value).item() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def to_ort_value(value: Any) -> Any:

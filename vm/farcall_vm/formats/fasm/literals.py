@@ -114,7 +114,7 @@ class ValueReader:
 
     def _pair(self) -> tuple[Any, Any]:
         token, key = self._tokens.next, self.read()
-        if not isinstance(key, str | bytes | int | float):
+        if not isinstance(key, str | bytes | int | float | np.integer | np.floating | np.bool_):
             raise self._tokens.error(token, "a map's key is a number or a string")
         self._tokens.expect(":")
         return key, self.read()
