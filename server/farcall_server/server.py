@@ -18,16 +18,16 @@ from farcall_protos.v1 import service_pb2
 from farcall_protos.v1.session_pb2 import ServerDescription
 from farcall_server.kserve import service as kserve
 from farcall_server.models.catalog import Catalog
-from farcall_server.models.shelf import Shelf
+from farcall_server.models.model_store import ModelStore
 from farcall_server.rpc.handlers import service_handler
 from farcall_server.rpc.reflection import enable_reflection
 from farcall_server.rpc.security import TokenGuard, check_exposure, tls_credentials
 from farcall_server.rpc.service import FarcallService
-from farcall_server.sessions.local_link import LocalListener
 from farcall_server.sessions.table import SessionTable
+from farcall_server.sessions.unix_link import LocalListener
 from farcall_server.settings import Settings
+from farcall_server.state import ServerState
 from farcall_server.store import Store
-from farcall_server.workers.crew import Crew
 from farcall_server.workers.spawner import Spawner
 from farcall_session.frames import MAX_FRAME_SIZE, PROTOCOL_VERSION
 from farcall_vm import __version__
@@ -63,16 +63,16 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         guards = [TokenGuard(*tokens)] if settings.token else []
         server = grpc.aio.server(interceptors=guards, options=_grpc_options(settings))
         port = _bind(server, settings.host, settings.port, credentials)
-        crew = await _assemble_crew(settings, targets, stack)
+        state = await _open_state(settings, targets, stack)
         data_folder = settings.store or platformdirs.user_data_path("farcall")
-        shelf = stack.enter_context(closing(Shelf(data_folder.absolute() / "models")))
-        models = stack.enter_context(closing(Catalog(crew, shelf)))
-        sessions = SessionTable(crew, models)
+        model_store = stack.enter_context(closing(ModelStore(data_folder.absolute() / "models")))
+        models = stack.enter_context(closing(Catalog(state, model_store)))
+        sessions = SessionTable(state, models)
         local = LocalListener(sessions) if settings.shared_memory else None
         if local is not None:
             stack.callback(local.close)
 
-        service = FarcallService(crew, models, sessions, local, port)
+        service = FarcallService(state, models, sessions, local, port)
         server.add_generic_rpc_handlers([service_handler(_FARCALL, service, service.UNPARSED)])
         inference = kserve.InferenceService(models)
         server.add_generic_rpc_handlers(
@@ -97,10 +97,10 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         await stop_requests.acquire()
 
         log.info("draining")
-        crew.draining = True
+        state.draining = True
         await health_service.enter_graceful_shutdown()
         with suppress(TimeoutError):
-            await asyncio.wait_for(_drain(crew, sessions, stop_requests), settings.drain_time)
+            await asyncio.wait_for(_drain(state, sessions, stop_requests), settings.drain_time)
         for session in sessions:
             session.close(Unavailable("the server has shut down"))
 
@@ -116,7 +116,9 @@ async def _serve_health(
     stack.push_async_callback(server.stop, 0)
 
 
-async def _assemble_crew(settings: Settings, targets: list[Target], stack: AsyncExitStack) -> Crew:
+async def _open_state(
+    settings: Settings, targets: list[Target], stack: AsyncExitStack
+) -> ServerState:
     root = settings.store or platformdirs.user_cache_path("farcall") / "store"
     try:
         store = Store(root.absolute(), settings.max_store_size, settings.max_upload_size)
@@ -134,17 +136,19 @@ async def _assemble_crew(settings: Settings, targets: list[Target], stack: Async
         limits=settings.limits(),
         kernels=spawner.ready.kernels,
     )
-    crew = Crew(settings, description, store, spawner)
-    stack.callback(crew.close)
-    return crew
+    state = ServerState(settings, description, store, spawner)
+    stack.callback(state.close)
+    return state
 
 
-async def _drain(crew: Crew, sessions: SessionTable, stop_requests: asyncio.Semaphore) -> None:
+async def _drain(
+    state: ServerState, sessions: SessionTable, stop_requests: asyncio.Semaphore
+) -> None:
     """Wait until every call is answered, or for a second request to stop."""
 
     def is_busy() -> bool:
         # A model's result counts as queued bytes while it is copied from the worker to its caller.
-        running = crew.queued_bytes > 0 or any(each.backlog.jobs for each in crew.supervisors)
+        running = state.queued_bytes > 0 or any(each.backlog.jobs for each in state.supervisors)
         return running or any(s.link is not None and s.outbox.is_sending() for s in sessions)
 
     while is_busy() and stop_requests.locked():

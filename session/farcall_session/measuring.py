@@ -99,7 +99,7 @@ def measure(call: Invocation, workspace: Workspace, plan: Call.Measure, timings:
         raise InvalidArgument("number and repeat must be at least 1")
     if not all(0 <= ms < math.inf for ms in (plan.min_repeat_ms, plan.cooldown_interval_ms)):
         raise InvalidArgument("min_repeat_ms and cooldown_interval_ms must be 0 or more")
-    with workspace.surroundings.alone_on(call.machine.device, call.context):
+    with workspace.host.alone_on(call.machine.device, call.context):
         run, number, shortest = call.warm_up(), plan.number, plan.min_repeat_ms / 1000
         for repeat in range(plan.repeat):
             if repeat:

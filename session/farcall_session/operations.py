@@ -55,7 +55,7 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
         invocation = Invocation(machine, function, args, kwargs, context)
         measure(invocation, workspace, call.measure, reply.timings)
         return None
-    workspace.surroundings.take_turn(machine.device, context)
+    workspace.host.take_turn(machine.device, context)
     if mode is None:
         _write_result(exchange, machine.invoke(function, args, kwargs, context), reply)
     elif mode == "profile":
@@ -92,7 +92,7 @@ def _stream(
             exchange.write([next(values)], reply)
             reply.more = True
             reply = yield
-            exchange.workspace.surroundings.take_turn(device, exchange.context)
+            exchange.workspace.host.take_turn(device, exchange.context)
     except StopIteration as end:
         _write_result(exchange, end.value, reply)
         yield
@@ -121,7 +121,7 @@ def _load(exchange: Exchange, reply: Reply) -> None:
     load, workspace = exchange.request.load, exchange.workspace
     # Preparing kernels would disturb a measurement as much as a call does.
     device = workspace.device(load.targets[0] if load.targets else TargetRequest())
-    workspace.surroundings.take_turn(device, exchange.context)
+    workspace.host.take_turn(device, exchange.context)
     with stoppable(exchange.context):
         machine = workspace.load(load)
     reply.loaded.CopyFrom(describe_machine(machine))

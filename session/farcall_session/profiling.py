@@ -91,7 +91,7 @@ def profile(call: Invocation, workspace: Workspace, report: CallProfile) -> Any:
         run = call.warm_up()
         context.announce, context.record = recorder.announce, recorder.record
         workspace.budget.reset_peak()
-        with workspace.surroundings.watching_memory(partial(setattr, report, "peak_memory")):
+        with workspace.host.watching_memory(partial(setattr, report, "peak_memory")):
             start = time.perf_counter_ns()
             result = run()
             call.synchronize()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from farcall_protos.v1.session_pb2 import Load, Loaded, Release, TargetRequest
 from farcall_session.handles import HandleTable
-from farcall_session.surroundings import Surroundings
+from farcall_session.host import Host
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.devices import Device, MemoryBudget, open_device
@@ -27,13 +27,13 @@ class Workspace:
         *,
         limits: Limits,
         options: EngineOptions,
-        surroundings: Surroundings,
+        host: Host,
         generation: int,
         lost: Mapping[int, str],
         restore: Iterable[Load] = (),
     ) -> None:
         self.limits = limits
-        self.surroundings = surroundings
+        self.host = host
         self.budget = MemoryBudget(limits.max_memory)
         self.handles = HandleTable(generation, lost)
         self.devices: dict[tuple[int, Target], Device] = {}
@@ -68,7 +68,7 @@ class Workspace:
                 raise NotFound(f"the executable needs blob {digest}, which the request omits")
             return self._fetch(digest)
 
-        with self.surroundings.loading():
+        with self.host.loading():
             executable = Executable.from_blobs(load.digest, fetch, self.limits)
             machine = VirtualMachine(executable, devices, self.limits, options, private=private)
         self._machines[load.machine] = machine

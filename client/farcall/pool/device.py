@@ -11,8 +11,8 @@ from typing import Any
 
 from farcall.functions import Function, Machine
 from farcall.launcher import ServerProcess
-from farcall.pool.parcels import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome, pack, unpack
-from farcall.pool.shelf import Shelf
+from farcall.pool.blob_cache import BlobCache
+from farcall.pool.jobs import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome, pack, unpack
 from farcall.session import Session, connect
 from farcall.transport.channels import TLS, Credentials, call_once
 from farcall_protos.v1.service_pb2 import StatusRequest
@@ -76,14 +76,14 @@ class Device:
             return self.access
 
     def run(
-        self, job: Job, shelf: Shelf, inputs: list[bytes], is_wanted: Callable[[], bool]
+        self, job: Job, blobs: BlobCache, inputs: list[bytes], is_wanted: Callable[[], bool]
     ) -> Outcome | None:
         """None if the job cannot run here now. `Unavailable` is raised, for Dask to retry."""
         outcome = Outcome()
         try:
             if (session := self._occupy()) is None:
                 return None
-            function = self._load(session, job, shelf)[job.function].options(timeout=job.timeout)
+            function = self._load(session, job, blobs)[job.function].options(timeout=job.timeout)
             start, size = time.perf_counter(), 0
             for args, kwargs in map(unpack, inputs):
                 result = _call(function, args, kwargs, is_wanted)
@@ -133,11 +133,11 @@ class Device:
                 return None
             return self._session
 
-    def _load(self, session: Session, job: Job, shelf: Shelf) -> Machine:
+    def _load(self, session: Session, job: Job, blobs: BlobCache) -> Machine:
         _, target = select_target(job.target_without_index, [self.target])
         key = job.digest, target
         if (machine := self._machines.pop(key, None)) is None:
-            executable = shelf.load(job.digest)
+            executable = blobs.load(job.digest)
             if len(self._machines) == _LOADED_EXECUTABLES:
                 self._machines.popitem(last=False)
             try:

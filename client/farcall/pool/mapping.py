@@ -16,8 +16,8 @@ import dask
 import distributed
 
 from farcall.pool.cluster import Cluster
+from farcall.pool.jobs import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome, pack_arguments, unpack
 from farcall.pool.node import Node, Report, check_some_match, run_chunk
-from farcall.pool.parcels import CHUNK_BYTES, CHUNK_SECONDS, Job, Outcome, pack_arguments, unpack
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import Error, Unavailable
 

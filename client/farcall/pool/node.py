@@ -16,9 +16,9 @@ import dask
 import distributed
 
 from farcall.launcher import command_line
+from farcall.pool.blob_cache import BlobCache
 from farcall.pool.device import Access, Device
-from farcall.pool.parcels import Job, Outcome, matching
-from farcall.pool.shelf import Shelf
+from farcall.pool.jobs import Job, Outcome, matching
 from farcall.transport.channels import TLS
 from farcall_vm.errors import NotFound, ResourceExhausted
 from farcall_vm.target.detect import usable_cores
@@ -59,13 +59,13 @@ class Report:
 class Node:
     def __init__(self, recipe: Recipe, host: str, threads: int, scratch: Path) -> None:
         self._host = host
-        self._shelf = Shelf(scratch)
+        self._blobs = BlobCache(scratch)
         self._changed = threading.Condition()
         self._busy: set[int] = set()
         self._reservations: dict[int, tuple[str, float]] = {}
         self._devices: list[Device] = []
         with ExitStack() as stack:
-            stack.callback(self._shelf.close)
+            stack.callback(self._blobs.close)
             for index, (target, variables) in enumerate(one_by_one(_targets(recipe, threads))):
                 store = scratch / f"farcall-store-{index}"
                 stack.callback(shutil.rmtree, store, ignore_errors=True)
@@ -84,11 +84,11 @@ class Node:
             for index in matching(target, targets)
             if self._reserver(index) in (None, ticket) and not self._devices[index].is_leased()
         }
-        return Report(self._host, targets, free, self._shelf.find_missing(digests))
+        return Report(self._host, targets, free, self._blobs.find_missing(digests))
 
     def receive(self, sender: str, digest: str, size: int, piece: bytes) -> bool:
         try:
-            self._shelf.append(sender, digest, size, piece)
+            self._blobs.append(sender, digest, size, piece)
         except FileNotFoundError:  # The node is closing.
             raise
         except OSError as error:  # It would pass for a lost worker, and be sent again for ever.
@@ -118,7 +118,7 @@ class Node:
             try:
                 if not is_wanted():
                     return None
-                if outcome := self._devices[index].run(job, self._shelf, inputs, is_wanted):
+                if outcome := self._devices[index].run(job, self._blobs, inputs, is_wanted):
                     return outcome
                 untried.remove(index)
             finally:

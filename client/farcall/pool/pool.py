@@ -78,8 +78,8 @@ class Pool:
         An input is one argument, a tuple of them, or a dict by parameter name. `timeout` bounds
         each call. A call may run twice if its worker is lost, but gives one result.
         """
+        from farcall.pool.jobs import Job
         from farcall.pool.mapping import Spread
-        from farcall.pool.parcels import Job
 
         self._cluster.check_open()
         exe = as_executable(executable)
@@ -141,7 +141,7 @@ class Pool:
 
 def _as_request(target: TargetLike | None) -> str | Target | None:
     """Text stays text, since "cuda:1" is no Target. A misspelt one is refused here."""
-    from farcall.pool.parcels import split_index
+    from farcall.pool.jobs import split_index
 
     if target is None:
         return None

@@ -15,7 +15,7 @@ from farcall.transport.local_models import LocalModels
 from farcall_protos.v1.session_pb2 import ServerDescription, ServerFrame, ServerLimits
 from farcall_session.executor import Executor
 from farcall_session.frames import PROTOCOL_VERSION
-from farcall_session.surroundings import Surroundings
+from farcall_session.host import Host
 from farcall_session.workspace import Workspace
 from farcall_vm import __version__
 from farcall_vm.bytecode.blobs import Blob
@@ -51,7 +51,7 @@ class InProcessConnection(Connection):
             limits=DEFAULT_LIMITS,
             # It is the caller's own process, which may run whatever the caller loads.
             options=EngineOptions(allow_native=True),
-            surroundings=Surroundings(),
+            host=Host(),
             generation=secrets.randbits(64),
             lost={},
         )

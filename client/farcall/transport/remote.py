@@ -10,7 +10,7 @@ from typing import Any
 from farcall.transport.channels import Credentials, Endpoint, T, on_first_reachable
 from farcall.transport.connection import Connection, Pending, Progress
 from farcall.transport.grpc_link import GrpcLink, SessionEnded
-from farcall.transport.local_link import LocalLink, SharedMemory
+from farcall.transport.socket_link import LocalLink, SharedMemory
 from farcall.transport.uploads import upload_missing
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit, Open, Reply
 from farcall_session.arena import warm_size

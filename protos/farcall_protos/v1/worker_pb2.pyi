@@ -85,14 +85,14 @@ class WorkerSetup(_message.Message):
     LOST_FIELD_NUMBER: _builtins.int
     RESTORE_FIELD_NUMBER: _builtins.int
     UNREAD_FIELD_NUMBER: _builtins.int
-    BOARD_SLOT_FIELD_NUMBER: _builtins.int
+    LOCK_SLOT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CHECK_BLOBS_FIELD_NUMBER: _builtins.int
     blob_folder: _builtins.str
     cache_folder: _builtins.str
     allow_native: _builtins.bool
     generation: _builtins.int
-    board_slot: _builtins.int
+    lock_slot: _builtins.int
     check_blobs: _builtins.bool
     """Whether blobs are hashed before use, since they may have been damaged while no server ran."""
     @_builtins.property
@@ -120,13 +120,13 @@ class WorkerSetup(_message.Message):
         lost: _abc.Iterable[Global___WorkerSetup.LostWorker] | None = ...,
         restore: _abc.Iterable[_session_pb2.Load] | None = ...,
         unread: _abc.Iterable[_values_pb2.Extent] | None = ...,
-        board_slot: _builtins.int = ...,
+        lock_slot: _builtins.int = ...,
         model: _models_pb2.ModelSpec | None = ...,
         check_blobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "server", b"server"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "board_slot", b"board_slot", "cache_folder", b"cache_folder", "check_blobs", b"check_blobs", "generation", b"generation", "lost", b"lost", "model", b"model", "restore", b"restore", "server", b"server", "unread", b"unread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "cache_folder", b"cache_folder", "check_blobs", b"check_blobs", "generation", b"generation", "lock_slot", b"lock_slot", "lost", b"lost", "model", b"model", "restore", b"restore", "server", b"server", "unread", b"unread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -35,7 +35,7 @@ class InferenceService:
         return pb.ServerLiveResponse(live=True)
 
     async def ServerReady(self, request: object, context: Context) -> pb.ServerReadyResponse:
-        ready = not self._models.crew.draining and all(map(self._is_ready, self._models))
+        ready = not self._models.state.draining and all(map(self._is_ready, self._models))
         return pb.ServerReadyResponse(ready=ready)
 
     async def ModelReady(
@@ -83,7 +83,7 @@ class InferenceService:
                     )
                 write_output(response, name, outputs[name])
 
-        recorder = self._models.crew.journal.unary_recorder(request.id)
+        recorder = self._models.state.journal.unary_recorder(request.id)
         ours = Request(call=Call(model=_model_name(request.model_name, request.model_version)))
         call, payload = ModelCall(self._models, ours, recorder), None
         try:
@@ -98,7 +98,7 @@ class InferenceService:
         return (
             version.loaded is not None
             and version.failure is None
-            and not self._models.crew.draining
+            and not self._models.state.draining
         )
 
 

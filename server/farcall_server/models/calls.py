@@ -144,7 +144,7 @@ async def ask_model(models: Catalog, call: Call) -> Values:
             inline_payload(reply, payload)
         results.append(reply.values)
 
-    recorder = models.crew.journal.unary_recorder()
+    recorder = models.state.journal.unary_recorder()
     await ModelCall(models, Request(call=call), recorder).run(None, take)
     return results[0]
 

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from farcall_protos.v1.models_pb2 import ModelSpec, ModelStatus
 from farcall_protos.v1.session_pb2 import ModelName
-from farcall_server.models.shelf import Record, Shelf
+from farcall_server.models.model_store import ModelStore, Record
 from farcall_server.models.version import Version
-from farcall_server.workers.crew import Crew
+from farcall_server.state import ServerState
 from farcall_session.models.specs import check_spec, find_version
 from farcall_vm.errors import ResourceExhausted, Unavailable
 
@@ -19,13 +19,13 @@ T = TypeVar("T")
 
 
 class Catalog:
-    def __init__(self, crew: Crew, shelf: Shelf) -> None:
-        self.crew = crew
-        self._shelf = shelf
+    def __init__(self, state: ServerState, model_store: ModelStore) -> None:
+        self.state = state
+        self._model_store = model_store
         self._served: dict[str, Version] = {}
         self._changing = asyncio.Lock()
-        for spec, number, blob_folder in shelf.read():
-            version = self._served[spec.name] = Version(crew, spec, blob_folder, check_blobs=True)
+        for spec, number, blob_folder in model_store.read():
+            version = self._served[spec.name] = Version(state, spec, blob_folder, check_blobs=True)
             version.serve_as(number, None)
 
     def __iter__(self) -> Iterator[Version]:
@@ -60,25 +60,25 @@ class Catalog:
             version.close()
 
     def _check_room(self, name: str) -> None:
-        if self.crew.draining:
+        if self.state.draining:
             raise Unavailable("the server is shutting down")
-        if name not in self._served and len(self._served) >= self.crew.settings.max_models:
+        if name not in self._served and len(self._served) >= self.state.settings.max_models:
             count = len(self._served)
             raise ResourceExhausted(f"the server has its limit of {count} models (--max-models)")
 
     async def _prepare(self, spec: ModelSpec) -> Version:
         """Copy the blobs out of the store, and start a worker on them."""
-        store, digests = self.crew.store, {spec.executable.digest, *spec.executable.blobs}
+        store, digests = self.state.store, {spec.executable.digest, *spec.executable.blobs}
         await store.verify(digests)
         store.hold(digests)
         try:
-            folder = self._shelf.new_folder(spec.name)
+            folder = self._model_store.new_folder(spec.name)
             try:
                 blobs = [store.blob_folder / digest for digest in digests]
-                await _to_the_end(asyncio.to_thread(self._shelf.fill, folder, blobs))
-                return Version(self.crew, spec, folder, check_blobs=False)
+                await _to_the_end(asyncio.to_thread(self._model_store.fill, folder, blobs))
+                return Version(self.state, spec, folder, check_blobs=False)
             except BaseException:
-                self._shelf.discard(folder)
+                self._model_store.discard(folder)
                 raise
         finally:
             store.let_go(digests)
@@ -87,7 +87,7 @@ class Catalog:
         old = self._served.get(version.name)
         number = 1 if old is None else old.number + 1
         await asyncio.to_thread(
-            self._shelf.commit, Record(version.spec, number, version.blob_folder)
+            self._model_store.commit, Record(version.spec, number, version.blob_folder)
         )
         version.serve_as(number, old)
         self._served[version.name] = version
@@ -96,13 +96,13 @@ class Catalog:
             self._retire(old)
 
     async def _withdraw(self, version: Version) -> None:
-        await asyncio.to_thread(self._shelf.remove, version.name)
+        await asyncio.to_thread(self._model_store.remove, version.name)
         del self._served[version.name]
         log.info("model removed", extra={"model": version.name, "version": version.number})
         self._retire(version)
 
     def _retire(self, version: Version) -> None:
-        version.retire(lambda: self._shelf.discard(version.blob_folder))
+        version.retire(lambda: self._model_store.discard(version.blob_folder))
 
 
 async def _to_the_end(work: Awaitable[T]) -> T:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from farcall_protos.v1.session_pb2 import Load, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
+from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Backlog, Job
-from farcall_server.workers.crew import Crew
 from farcall_server.workers.memory import Gauge
 from farcall_server.workers.process import WorkerProcess
 from farcall_server.workers.supervisor import Deliver, Supervisor
@@ -19,7 +19,7 @@ class _ModelBacklog(Backlog):
 
     def add(self, request: Request, message_size: int, *, stage: bool) -> Job:
         if request.HasField("call"):
-            _check_room(self._crew, self._message_bytes, message_size, 8, "an eighth")
+            _check_room(self._state, self._message_bytes, message_size, 8, "an eighth")
         job = super().add(request, message_size, stage=stage)
         self._message_bytes += _message_size(job)
         return job
@@ -37,17 +37,17 @@ class ModelSupervisor(Supervisor):
     backlog_type = _ModelBacklog
 
     def __init__(
-        self, crew: Crew, deliver: Deliver, setup: WorkerSetup, on_death: Callable[[], None]
+        self, state: ServerState, deliver: Deliver, setup: WorkerSetup, on_death: Callable[[], None]
     ) -> None:
         self._setup = setup
         self._deliver_on = deliver
         self._on_death = on_death
         self._streaming: set[int] = set()
-        super().__init__(crew, self._note_streams)
+        super().__init__(state, self._note_streams)
 
     def stage(self, size: int) -> int:
         """Queued payloads count as the worker's memory, and must not get it killed."""
-        _check_room(self._crew, self.staging.used, size, 4, "a quarter")
+        _check_room(self._state, self.staging.used, size, 4, "a quarter")
         return self.staging.allocate(size)
 
     def _note_streams(self, answers: list[tuple[Reply, bytes]]) -> None:
@@ -77,8 +77,8 @@ class ModelSupervisor(Supervisor):
             self._on_death()
 
 
-def _check_room(crew: Crew, queued: int, size: int, divisor: int, share: str) -> None:
-    limit = crew.settings.max_session_memory // divisor
+def _check_room(state: ServerState, queued: int, size: int, divisor: int, share: str) -> None:
+    limit = state.settings.max_session_memory // divisor
     if queued and queued + size > limit:
         raise ResourceExhausted(
             f"{size:,} bytes, after {queued:,} that are queued for the model, "

@@ -11,7 +11,7 @@ from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
 from farcall_server.models.supervisor import ModelSupervisor
 from farcall_server.monitoring.journal import Tally
-from farcall_server.workers.crew import Crew
+from farcall_server.state import ServerState
 from farcall_server.workers.supervisor import refusal
 from farcall_session.failures import error_from
 from farcall_vm.errors import Error, Unavailable
@@ -23,7 +23,7 @@ class Version:
     """Once retired, it ends as soon as it has no users."""
 
     def __init__(
-        self, crew: Crew, spec: ModelSpec, blob_folder: Path, *, check_blobs: bool
+        self, state: ServerState, spec: ModelSpec, blob_folder: Path, *, check_blobs: bool
     ) -> None:
         self.spec = spec
         self.name = spec.name
@@ -40,7 +40,7 @@ class Version:
         self._on_end: Callable[[], None] | None = None
         self._settled = asyncio.Event()
         setup = WorkerSetup(model=spec, blob_folder=str(blob_folder), check_blobs=check_blobs)
-        self.supervisor = ModelSupervisor(crew, self._deliver, setup, self._replace_worker)
+        self.supervisor = ModelSupervisor(state, self._deliver, setup, self._replace_worker)
         self.supervisor.tally, self.supervisor.owner = Tally(), {"model": spec.name}
         self._load()
 

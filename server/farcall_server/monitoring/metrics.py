@@ -61,7 +61,7 @@ class _ServerCollector(Collector):
         return asyncio.run_coroutine_threadsafe(gather(), self._loop).result(_SCRAPE_WAIT)
 
     def _counts(self) -> Iterator[Metric]:
-        tallies = {"": self._models.crew.journal.tally}
+        tallies = {"": self._models.state.journal.tally}
         tallies |= {version.name: version.supervisor.tally for version in self._models}
         by_model = ["model"]
         calls = CounterMetricFamily("farcall_calls", "Finished calls.", labels=by_model)
@@ -84,7 +84,7 @@ class _ServerCollector(Collector):
 
     def _levels(self) -> Iterator[Metric]:
         # Those of sessions, and those that are kept for stateless calls.
-        own = [each for each in self._models.crew.supervisors if type(each) is Supervisor]
+        own = [each for each in self._models.state.supervisors if type(each) is Supervisor]
         groups = {"": own} | {version.name: [version.supervisor] for version in self._models}
         memory = GaugeMetricFamily("farcall_memory_bytes", "Of workers.", labels=["model"])
         queued = GaugeMetricFamily("farcall_queued_calls", "Waiting or running.", labels=["model"])
@@ -96,7 +96,7 @@ class _ServerCollector(Collector):
             versions.add_metric([version.name], version.number)
         yield from (memory, queued, versions)
         yield GaugeMetricFamily("farcall_sessions", "Open sessions.", len(list(self._sessions)))
-        yield GaugeMetricFamily("farcall_store_bytes", "Uploads.", self._models.crew.store.size)
+        yield GaugeMetricFamily("farcall_store_bytes", "Uploads.", self._models.state.store.size)
 
 
 def _histograms(name: str, documentation: str, by_model: dict[str, Histogram]) -> Metric:

@@ -18,12 +18,12 @@ from farcall_server.models.catalog import Catalog
 from farcall_server.rpc.handlers import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
 from farcall_server.rpc.security import bears_token
 from farcall_server.sessions.grpc_link import GrpcLink
-from farcall_server.sessions.local_link import LocalListener
 from farcall_server.sessions.table import SessionTable
+from farcall_server.sessions.unix_link import LocalListener
+from farcall_server.state import ServerState
 from farcall_server.stateless.calls import StatelessCall
 from farcall_server.stateless.workers import WarmWorkers
 from farcall_server.workers.caller import Caller
-from farcall_server.workers.crew import Crew
 from farcall_session.frames import check_entries
 from farcall_vm.errors import InvalidArgument, PermissionDenied
 
@@ -33,28 +33,28 @@ class FarcallService:
 
     def __init__(
         self,
-        crew: Crew,
+        state: ServerState,
         models: Catalog,
         sessions: SessionTable,
         local: LocalListener | None,
         port: int,
     ) -> None:
         self._port = port
-        self._crew = crew
+        self._state = state
         self._models = models
         self._sessions = sessions
         self._local = local
-        self._warm_workers = WarmWorkers(crew, sessions)
+        self._warm_workers = WarmWorkers(state, sessions)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> ServerDescription:
-        return self._crew.description
+        return self._state.description
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.ServerStatus:
         return pb.ServerStatus(
-            farcall_version=self._crew.description.farcall_version,
-            targets=self._crew.description.targets,
+            farcall_version=self._state.description.farcall_version,
+            targets=self._state.description.targets,
             sessions=[entry.status() for entry in (*self._sessions, *self._warm_workers)],
-            store_size=self._crew.store.size,
+            store_size=self._state.store.size,
             models=self._models.statuses(),
         )
 
@@ -62,7 +62,7 @@ class FarcallService:
         self, request: pb.FindMissingBlobsRequest, context: Context
     ) -> pb.FindMissingBlobsResponse:
         sizes = {blob.digest: blob.size for blob in request.blobs}
-        return pb.FindMissingBlobsResponse(digests=await self._crew.store.find_missing(sizes))
+        return pb.FindMissingBlobsResponse(digests=await self._state.store.find_missing(sizes))
 
     async def UploadBlob(self, requests: object, context: Context) -> bytes:
         first = await next_message(context, FIRST_MESSAGE_WAIT)
@@ -75,19 +75,19 @@ class FarcallService:
             while (message := await next_message(context, CHUNK_WAIT)) is not None:
                 yield pb.UploadBlobRequest.FromString(message).chunk
 
-        await self._crew.store.add(head.blob.digest, head.blob.size, chunks())
+        await self._state.store.add(head.blob.digest, head.blob.size, chunks())
         return pb.UploadBlobResponse().SerializeToString()
 
     async def Session(self, frames: object, context: Context) -> None:
         first = ClientFrame.FromString(await next_message(context, FIRST_MESSAGE_WAIT) or b"")
         if not first.HasField("open") or first.requests:
             raise InvalidArgument("a session's first frame holds Open, and no requests")
-        await self._crew.store.verify(d for m in first.open.restore for d in (m.digest, *m.blobs))
+        await self._state.store.verify(d for m in first.open.restore for d in (m.digest, *m.blobs))
         session = self._sessions.open(first.open, context.peer())
         link = GrpcLink(session, context)
         session.attach(link, first.acknowledged if first.open.session_id else 0)
         opened = Opened(
-            session_id=session.id, server=self._crew.description, last_request=session.last_id
+            session_id=session.id, server=self._state.description, last_request=session.last_id
         )
         # Another port means a tunnel or proxy, which the user wants the traffic to go through.
         if self._local is not None and first.open.dialled_port == self._port:
@@ -114,13 +114,13 @@ class FarcallService:
         if request.HasField("model"):
             call.model.CopyFrom(request.model)
             return pb.InvokeResponse(result=await ask_model(self._models, call))
-        await self._crew.store.verify([load.digest, *load.blobs])
-        with self._sessions.slot(), closing(Caller(self._crew)) as caller:
+        await self._state.store.verify([load.digest, *load.blobs])
+        with self._sessions.slot(), closing(Caller(self._state)) as caller:
             await caller.ask(Request(load=load))
             return pb.InvokeResponse(result=(await caller.ask(Request(call=call))).values)
 
     async def StatelessCall(self, messages: object, context: Context) -> None:
-        await StatelessCall(self._crew, self._models, self._warm_workers, context).serve()
+        await StatelessCall(self._state, self._models, self._warm_workers, context).serve()
 
     async def Publish(
         self, request: models_pb2.ModelSpec, context: Context
@@ -139,7 +139,7 @@ class FarcallService:
         return models_pb2.RemoveModelResponse()
 
     def _check_may_publish(self, context: Context) -> None:
-        token = self._crew.settings.publish_token
+        token = self._state.settings.publish_token
         if token and not bears_token(context.invocation_metadata() or (), token):
             raise PermissionDenied(
                 "publishing and removing models takes the server's publish token"

@@ -7,8 +7,8 @@ from farcall_protos.v1.session_pb2 import Credit, Reply, Request, ServerFrame
 from farcall_server.models.calls import ModelCall, copy_bytes
 from farcall_server.models.catalog import Catalog
 from farcall_server.sessions.outbox import Outbox
+from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Backlog, Job
-from farcall_server.workers.crew import Crew
 from farcall_server.workers.supervisor import Deliver, Supervisor, refusal
 from farcall_session.arena import FRONT_HALF, Allocator
 from farcall_session.frames import MAX_FRAME_SIZE
@@ -22,7 +22,7 @@ class ModelCalls:
     """
 
     def __init__(
-        self, crew: Crew, models: Catalog, own: Supervisor, outbox: Outbox, deliver: Deliver
+        self, state: ServerState, models: Catalog, own: Supervisor, outbox: Outbox, deliver: Deliver
     ) -> None:
         self._models = models
         self._requests = own.requests
@@ -30,8 +30,8 @@ class ModelCalls:
         self._recorder = own.backlog.recorder
         self._outbox = outbox
         self._deliver = deliver
-        self._max_memory = crew.settings.max_session_memory
-        self._backlog = Backlog(crew, own.staging)
+        self._max_memory = state.settings.max_session_memory
+        self._backlog = Backlog(state, own.staging)
         self.jobs = self._backlog.jobs
         self._space = Allocator(own.replies, FRONT_HALF, own.warm_size)
         self._running: dict[int, tuple[ModelCall, asyncio.Task[None]]] = {}

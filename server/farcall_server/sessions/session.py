@@ -15,8 +15,8 @@ from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Failure, Lo
 from farcall_server.models.catalog import Catalog
 from farcall_server.sessions.model_calls import ModelCalls
 from farcall_server.sessions.outbox import Outbox
+from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Job
-from farcall_server.workers.crew import Crew
 from farcall_server.workers.memory import Gauge
 from farcall_server.workers.supervisor import Supervisor, refusal
 from farcall_session.arena import CLIENT_HALF, FRONT_HALF
@@ -58,7 +58,7 @@ class _Transfer:
 class Session:
     def __init__(
         self,
-        crew: Crew,
+        state: ServerState,
         models: Catalog,
         number: int,
         peer: str,
@@ -67,15 +67,15 @@ class Session:
     ) -> None:
         self.id = secrets.token_urlsafe(24)
         self.number = number
-        self.supervisor = Supervisor(crew, self._deliver, restore)
+        self.supervisor = Supervisor(state, self._deliver, restore)
         self.supervisor.owner = {"session": number}
-        self._recorder = self.supervisor.backlog.recorder = crew.journal.recorder(f"s{number}")
+        self._recorder = self.supervisor.backlog.recorder = state.journal.recorder(f"s{number}")
         self.outbox = Outbox(self._release)
-        self._model_calls = ModelCalls(crew, models, self.supervisor, self.outbox, self._deliver)
+        self._model_calls = ModelCalls(state, models, self.supervisor, self.outbox, self._deliver)
         self.last_id = 0
         self.link: Link | None = None
         self.ticket: bytes | None = None  # for the local socket
-        self._crew = crew
+        self._state = state
         self._peer = peer
         self._on_close = on_close
         self._opened_at = time.monotonic()
@@ -105,7 +105,7 @@ class Session:
             # It never arrived whole, so the client sends it again.
             self._runner(transfer.job.request).withdraw(transfer.job, Cancelled())
             self.last_id = transfer.previous_id
-        grace = self._crew.settings.resume_grace
+        grace = self._state.settings.resume_grace
         self._expiry = asyncio.get_running_loop().call_later(grace, self.close)
 
     def close(self, error: Error | None = None) -> None:
@@ -147,7 +147,7 @@ class Session:
             return
         early = self._cancelled_early
         early[cancellation.id] = reason
-        if len(early) > self._crew.settings.max_queued_calls:
+        if len(early) > self._state.settings.max_queued_calls:
             del early[next(iter(early))]
 
     def status(self) -> ServerStatus.Session:

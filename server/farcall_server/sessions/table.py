@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from farcall_protos.v1.session_pb2 import Open
 from farcall_server.models.catalog import Catalog
 from farcall_server.sessions.session import Session
-from farcall_server.workers.crew import Crew
+from farcall_server.state import ServerState
 from farcall_session.frames import PROTOCOL_VERSION
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted, Unavailable
 
@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class SessionTable:
-    def __init__(self, crew: Crew, models: Catalog) -> None:
-        self._crew = crew
+    def __init__(self, state: ServerState, models: Catalog) -> None:
+        self._state = state
         self._models = models
         self._sessions: dict[str, Session] = {}
         self.numbers = itertools.count(1)
@@ -43,7 +43,7 @@ class SessionTable:
             return self.find(request.session_id)
         self._check_room()
         number = next(self.numbers)
-        session = Session(self._crew, self._models, number, peer, request.restore, self._forget)
+        session = Session(self._state, self._models, number, peer, request.restore, self._forget)
         self._sessions[session.id] = session
         log.info("session opened", extra={"session": session.number, "peer": peer})
         return session
@@ -59,9 +59,9 @@ class SessionTable:
             self._borrowed_slots -= 1
 
     def _check_room(self) -> None:
-        if self._crew.draining:
+        if self._state.draining:
             raise Unavailable("the server is shutting down")
-        limit = self._crew.settings.max_sessions
+        limit = self._state.settings.max_sessions
         if len(self._sessions) + self._borrowed_slots >= limit:
             self.reclaim_slot()
         if len(self._sessions) + self._borrowed_slots >= limit:

@@ -10,8 +10,8 @@ from farcall_protos.v1.stateless_pb2 import StatelessRequest, StatelessResponse
 from farcall_server.models.calls import ModelCall, copy_bytes
 from farcall_server.models.catalog import Catalog
 from farcall_server.rpc.handlers import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
+from farcall_server.state import ServerState
 from farcall_server.stateless.workers import Chunks, Key, WarmWorker, WarmWorkers
-from farcall_server.workers.crew import Crew
 from farcall_session.failures import failure_from
 from farcall_session.frames import CHUNK_SIZE, PROTOCOL_VERSION, bare_chunk, chunk_header
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
@@ -22,8 +22,10 @@ _loads: set[asyncio.Task[None]] = set()
 
 
 class StatelessCall:
-    def __init__(self, crew: Crew, models: Catalog, workers: WarmWorkers, stream: Context) -> None:
-        self._crew = crew
+    def __init__(
+        self, state: ServerState, models: Catalog, workers: WarmWorkers, stream: Context
+    ) -> None:
+        self._state = state
         self._models = models
         self._workers = workers
         self._stream = stream
@@ -75,7 +77,7 @@ class StatelessCall:
                     await copy_bytes(copy := memoryview(bytearray(len(result))), result)
                 answers.append((reply, copy))
 
-            recorder = self._crew.journal.unary_recorder()
+            recorder = self._state.journal.unary_recorder()
             await ModelCall(self._models, request, recorder).run(payload, take)
             await self._send(*answers[0])
 
@@ -95,7 +97,7 @@ class StatelessCall:
         await asyncio.shield(task)
 
     async def _receive_executable(self, machine: int, holds: ExitStack) -> Load:
-        store = self._crew.store
+        store = self._state.store
 
         def hold(digests: list[str]) -> None:
             store.hold(digests)
@@ -145,21 +147,21 @@ class StatelessCall:
     @contextmanager
     def _holding(self, size: int) -> Iterator[None]:
         """Count bytes that lie in this process against the server's limit."""
-        crew, settings = self._crew, self._crew.settings
+        state, settings = self._state, self._state.settings
         if size > settings.max_session_memory:
             raise ResourceExhausted(
                 f"{size:,} bytes pass the limit of {settings.max_session_memory:,} "
                 "(--max-session-memory)"
             )
-        crew.check_queue_room(size)
-        crew.queued_bytes += size
+        state.check_queue_room(size)
+        state.queued_bytes += size
         try:
             yield
         finally:
-            crew.queued_bytes -= size
+            state.queued_bytes -= size
 
     def _check_open(self) -> None:
-        if self._crew.draining:
+        if self._state.draining:
             raise Unavailable("the server is shutting down")
 
 

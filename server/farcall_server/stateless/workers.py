@@ -12,7 +12,7 @@ from farcall_protos.v1.service_pb2 import ServerStatus
 from farcall_protos.v1.session_pb2 import Load, Loaded, Release, Reply, Request
 from farcall_server.models.calls import Take
 from farcall_server.sessions.table import SessionTable
-from farcall_server.workers.crew import Crew
+from farcall_server.state import ServerState
 from farcall_server.workers.supervisor import Supervisor
 from farcall_session.failures import error_from
 from farcall_vm.errors import Cancelled, InvalidArgument
@@ -23,7 +23,7 @@ Chunks: TypeAlias = deque[bytes | memoryview]
 
 
 class WarmWorker:
-    def __init__(self, crew: Crew, number: int, peer: str) -> None:
+    def __init__(self, state: ServerState, number: int, peer: str) -> None:
         self.loading = asyncio.Lock()
         self.loaded: Loaded | None = None
         self.users = 0
@@ -31,8 +31,8 @@ class WarmWorker:
         self.on_close = ExitStack()
         self._status = ServerStatus.Session(number=number, peer=peer, transport="stateless")
         self._started_at = time.monotonic()
-        self._supervisor = Supervisor(crew, self._deliver)
-        self._supervisor.backlog.recorder = crew.journal.recorder(f"s{number}")
+        self._supervisor = Supervisor(state, self._deliver)
+        self._supervisor.backlog.recorder = state.journal.recorder(f"s{number}")
         self.on_close.callback(self._supervisor.close)
         self._ids = itertools.count(1)
         self._staging = (
@@ -106,8 +106,8 @@ class WarmWorker:
 class WarmWorkers:
     """Each takes a session's slot. An idle one ends after a while, or when its slot is needed."""
 
-    def __init__(self, crew: Crew, sessions: SessionTable) -> None:
-        self._crew = crew
+    def __init__(self, state: ServerState, sessions: SessionTable) -> None:
+        self._state = state
         self._sessions = sessions
         self._workers: OrderedDict[Key, WarmWorker] = OrderedDict()  # the longest idle first
         sessions.reclaim_slot = self._end_one
@@ -127,7 +127,7 @@ class WarmWorkers:
             worker.users -= 1
             if not worker.users:
                 self._workers.move_to_end(key)
-                seconds = 0 if worker.loaded is None else self._crew.settings.keep_warm
+                seconds = 0 if worker.loaded is None else self._state.settings.keep_warm
                 worker.expiry = asyncio.get_running_loop().call_later(seconds, self.end_idle, [key])
 
     def end_idle(self, keys: Iterable[Key]) -> None:
@@ -141,7 +141,9 @@ class WarmWorkers:
     def _start(self, key: Key, peer: str) -> WarmWorker:
         with ExitStack() as slot:
             slot.enter_context(self._sessions.slot())
-            worker = self._workers[key] = WarmWorker(self._crew, next(self._sessions.numbers), peer)
+            worker = self._workers[key] = WarmWorker(
+                self._state, next(self._sessions.numbers), peer
+            )
             worker.on_close.push(slot.pop_all())
         return worker
 

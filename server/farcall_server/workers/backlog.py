@@ -5,7 +5,7 @@ import time
 
 from farcall_protos.v1.session_pb2 import Load, Reply, Request
 from farcall_server.monitoring.journal import Recorder
-from farcall_server.workers.crew import Crew
+from farcall_server.state import ServerState
 from farcall_session.arena import Allocator
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
 
@@ -25,18 +25,18 @@ class Job:
 class Backlog:
     """Bounds the queue, and keeps loaded executables in the store."""
 
-    def __init__(self, crew: Crew, space: Allocator) -> None:
+    def __init__(self, state: ServerState, space: Allocator) -> None:
         self.jobs: dict[int, Job] = {}
         self.loads: dict[int, Load] = {}
         self.queued_bytes = 0
         self.recorder: Recorder | None = None
-        self._crew = crew
+        self._state = state
         self._space = space
         self._releases = 0
 
     def add(self, request: Request, message_size: int, *, stage: bool) -> Job:
         """Raises if the request is refused. With `stage`, room is set aside for its payload."""
-        crew, settings = self._crew, self._crew.settings
+        state, settings = self._state, self._state.settings
         size = message_size + (request.payload.size if request.HasField("payload") else 0)
         operation = request.WhichOneof("operation")
         # Refusing a release would leak, so releases have an allowance of their own.
@@ -51,22 +51,22 @@ class Backlog:
         job = Job(request, size)
         if operation == "release":
             self._releases += 1
-        elif crew.draining:
+        elif state.draining:
             raise Unavailable("the server is shutting down")
         elif self.queued_bytes + size > settings.max_queued_bytes // settings.max_sessions:
             # Up to its even share a queue is never refused, so a greedy one cannot starve it.
-            crew.check_queue_room(size)
+            state.check_queue_room(size)
         if stage:
             job.staged_at = request.payload.offset = self._space.allocate(request.payload.size)
         self.jobs[request.id] = job
         self.queued_bytes += size
-        crew.queued_bytes += size
+        state.queued_bytes += size
         return job
 
     def remove(self, request_id: int) -> Job:
         job = self.jobs.pop(request_id)
         self.queued_bytes -= job.size
-        self._crew.queued_bytes -= job.size
+        self._state.queued_bytes -= job.size
         if job.timer is not None:
             job.timer.cancel()
         if job.staged_at is not None:
@@ -84,19 +84,19 @@ class Backlog:
         if job.request.HasField("load"):
             if reply.HasField("failure"):
                 self.drop_load(job.request.load.machine)
-            self._crew.store.make_room()  # The worker may have cached a prepared kernel.
+            self._state.store.make_room()  # The worker may have cached a prepared kernel.
         return job
 
     def add_load(self, load: Load) -> None:
         if load.machine in self.loads:
             raise InvalidArgument(f"machine {load.machine} is loaded already")
-        self._crew.store.hold({load.digest, *load.blobs})
+        self._state.store.hold({load.digest, *load.blobs})
         # A copy, or it would keep the whole frame that it came in.
         self.loads[load.machine] = Load.FromString(load.SerializeToString())
 
     def drop_load(self, machine: int) -> None:
         if (load := self.loads.pop(machine, None)) is not None:
-            self._crew.store.let_go({load.digest, *load.blobs})
+            self._state.store.let_go({load.digest, *load.blobs})
 
     def discard_free_pages(self) -> None:
         self._space.discard_free_pages()

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 
 from farcall_protos.v1.session_pb2 import Reply, Request
-from farcall_server.workers.crew import Crew
+from farcall_server.state import ServerState
 from farcall_server.workers.supervisor import Supervisor
 from farcall_session.failures import error_from
 from farcall_session.frames import MAX_FRAME_SIZE
@@ -12,9 +12,9 @@ from farcall_vm.errors import Cancelled, ResourceExhausted
 
 
 class Caller:
-    def __init__(self, crew: Crew) -> None:
-        self.supervisor = Supervisor(crew, self._deliver)
-        self.supervisor.backlog.recorder = crew.journal.unary_recorder()
+    def __init__(self, state: ServerState) -> None:
+        self.supervisor = Supervisor(state, self._deliver)
+        self.supervisor.backlog.recorder = state.journal.unary_recorder()
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
 

@@ -24,12 +24,12 @@ class WorkerProcess:
         *,
         requests: int,
         replies: int,
-        board: int,
+        locks: int,
         on_frames: Callable[[list[bytes]], None],
         on_death: Callable[["WorkerProcess", Error], None],
     ) -> None:
         self.generation = setup.generation
-        self.slot = setup.board_slot
+        self.slot = setup.lock_slot
         self.pid = 0
         self._spawner = spawner
         self._on_death = on_death
@@ -42,7 +42,7 @@ class WorkerProcess:
             gauges = create_memory("gauges", mmap.PAGESIZE)
             theirs.callback(os.close, gauges)
             self.gauges = map_gauges(gauges)
-            self._number = spawner.start(self, [*ends, requests, replies, gauges, board])
+            self._number = spawner.start(self, [*ends, requests, replies, gauges, locks])
         # A worker without its pipe is of no use, even if it lives.
         self.calls = Pipe(calls, on_frames, on_end=lambda: spawner.kill(self._number))
         self._control = Pipe(control, lambda frames: None)

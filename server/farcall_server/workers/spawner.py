@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from farcall_protos.v1.worker_pb2 import TemplateReady
-from farcall_server.workers.orders import MESSAGE, Order, Report
+from farcall_server.workers.template_messages import MESSAGE, Command, Report
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Spawner:
         self._arguments = [str(cores), str(int(allow_native)), *plugins]
         self._numbers = itertools.count(1)
         self._children: dict[int, Child] = {}
-        self._orders: deque[tuple[bytes, list[int]]] = deque()
+        self._commands: deque[tuple[bytes, list[int]]] = deque()
         self._loop = asyncio.get_running_loop()
         self._replacing: asyncio.Task[None] | None = None
 
@@ -62,43 +62,43 @@ class Spawner:
         if not self.ready.base_memory:
             raise Unavailable("the process that starts workers ended as it began")
         self._loop.add_reader(self._socket, self._read_report)
-        self._send_orders()
+        self._send_commands()
 
     def start(self, child: Child, descriptors: Sequence[int]) -> int:
         number = next(self._numbers)
-        self._order(Order.START, number, [os.dup(descriptor) for descriptor in descriptors])
+        self._command(Command.START, number, [os.dup(descriptor) for descriptor in descriptors])
         self._children[number] = child
         return number
 
     def kill(self, number: int) -> None:
-        self._order(Order.KILL, number, [])
+        self._command(Command.KILL, number, [])
 
     def close(self) -> None:
         if self._replacing is not None:
             self._replacing.cancel()
         self._end_template()
 
-    def _order(self, order: Order, number: int, descriptors: list[int]) -> None:
-        self._orders.append((MESSAGE.pack(order, number, 0), descriptors))
-        self._send_orders()
+    def _command(self, command: Command, number: int, descriptors: list[int]) -> None:
+        self._commands.append((MESSAGE.pack(command, number, 0), descriptors))
+        self._send_commands()
 
-    def _send_orders(self) -> None:
+    def _send_commands(self) -> None:
         if self._socket.fileno() < 0:
             return
         self._loop.remove_writer(self._socket)
-        while self._orders:
-            message, descriptors = self._orders[0]
+        while self._commands:
+            message, descriptors = self._commands[0]
             try:
                 socket.send_fds(self._socket, [message], descriptors)
             except BlockingIOError:
-                self._loop.add_writer(self._socket, self._send_orders)
+                self._loop.add_writer(self._socket, self._send_commands)
                 return
             except ConnectionError:  # `_read_report` is about to see the same.
                 return
-            self._drop_first_order()
+            self._drop_first_command()
 
-    def _drop_first_order(self) -> None:
-        for descriptor in self._orders.popleft()[1]:
+    def _drop_first_command(self) -> None:
+        for descriptor in self._commands.popleft()[1]:
             os.close(descriptor)
 
     def _read_report(self) -> None:
@@ -143,8 +143,8 @@ class Spawner:
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
             self._socket.close()
-        while self._orders:
-            self._drop_first_order()
+        while self._commands:
+            self._drop_first_command()
         if self._process.returncode is None:
             # Its group holds the workers and whatever they have started.
             with suppress(ProcessLookupError):

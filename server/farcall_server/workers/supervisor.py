@@ -21,8 +21,8 @@ from farcall_protos.v1.session_pb2 import (
 )
 from farcall_protos.v1.values_pb2 import Extent
 from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerSetup
+from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Backlog, Job
-from farcall_server.workers.crew import Crew
 from farcall_server.workers.memory import Gauge, bytes_in_use, create_arenas
 from farcall_server.workers.process import WorkerProcess
 from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
@@ -45,24 +45,24 @@ class Supervisor:
 
     backlog_type = Backlog
 
-    def __init__(self, crew: Crew, deliver: Deliver, restore: Iterable[Load] = ()) -> None:
+    def __init__(self, state: ServerState, deliver: Deliver, restore: Iterable[Load] = ()) -> None:
         self.worker: WorkerProcess | None = None
         self.memory = 0  # as last measured
-        self.tally = crew.journal.tally
+        self.tally = state.journal.tally
         self.owner: dict[str, object] = {}  # for the log
-        self._crew = crew
+        self._state = state
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
         self.descriptors, (self.requests, self.replies) = create_arenas("requests", "replies")
-        self.warm_size = warm_size(crew.settings.max_session_memory)
+        self.warm_size = warm_size(state.settings.max_session_memory)
         self.staging = Allocator(self.requests, FRONT_HALF, self.warm_size)
-        self.backlog = self.backlog_type(crew, self.staging)
+        self.backlog = self.backlog_type(state, self.staging)
         self._last_dispatched = 0
         self._unread: dict[int, int] = {}  # sizes of reply payloads, by offset
         self._lost: deque[WorkerSetup.LostWorker] = deque(maxlen=_REMEMBERED_WORKERS)
         self._paused = False
         self._watched_at = 0
-        crew.supervisors.add(self)
+        state.supervisors.add(self)
         try:
             for load in restore:
                 self.backlog.add_load(load)
@@ -135,7 +135,7 @@ class Supervisor:
 
     def watch(self) -> None:
         """Enforce the limits on memory and time. An idle worker is looked at once a second."""
-        worker, settings, now = self.worker, self._crew.settings, time.monotonic_ns()
+        worker, settings, now = self.worker, self._state.settings, time.monotonic_ns()
         if worker is None or not (self.backlog.jobs or now - self._watched_at > 1e9):
             return
         self._watched_at = now
@@ -169,9 +169,9 @@ class Supervisor:
         return self.memory
 
     def close(self) -> None:
-        if self not in self._crew.supervisors:
+        if self not in self._state.supervisors:
             return
-        self._crew.supervisors.remove(self)
+        self._state.supervisors.remove(self)
         if self.worker is not None:
             self.worker.calls.close()
             self.worker.kill(Unavailable("the session has ended"))
@@ -194,30 +194,30 @@ class Supervisor:
         return request_id <= worker.gauges[Gauge.LAST_STARTED]
 
     def _worker_setup(self) -> WorkerSetup:
-        crew, backlog = self._crew, self.backlog
+        state, backlog = self._state, self.backlog
         loading = {
             j.request.load.machine for j in backlog.jobs.values() if j.request.HasField("load")
         }
         return WorkerSetup(
-            server=crew.description,
-            blob_folder=str(crew.store.blob_folder),
-            cache_folder=str(crew.store.cache_folder),
-            allow_native=crew.settings.allow_native,
+            server=state.description,
+            blob_folder=str(state.store.blob_folder),
+            cache_folder=str(state.store.cache_folder),
+            allow_native=state.settings.allow_native,
             generation=secrets.randbits(64),
             lost=self._lost,
             restore=[load for load in backlog.loads.values() if load.machine not in loading],
             unread=[Extent(offset=offset, size=size) for offset, size in self._unread.items()],
-            board_slot=crew.take_slot(),
+            lock_slot=state.take_slot(),
         )
 
     def _start_worker(self) -> None:
-        crew = self._crew
+        state = self._state
         self.worker = WorkerProcess(
-            crew.spawner,
+            state.spawner,
             self._worker_setup(),
             requests=self.descriptors[0],
             replies=self.descriptors[1],
-            board=crew.board_descriptor,
+            locks=state.locks_descriptor,
             on_frames=self._receive,
             on_death=self._bury,
         )
@@ -244,7 +244,7 @@ class Supervisor:
 
     def _bury(self, worker: WorkerProcess, reason: Error) -> None:
         """Fail the requests that had started, and give the others to a new worker."""
-        self._crew.return_slot(worker.slot)
+        self._state.return_slot(worker.slot)
         if worker is not self.worker:
             return
         self.worker = None

@@ -23,7 +23,7 @@ import threadpoolctl
 from farcall_protos.v1.worker_pb2 import TemplateReady
 from farcall_server.models.worker import ModelWorker
 from farcall_server.workers.memory import private_memory
-from farcall_server.workers.orders import MESSAGE, Order, Report
+from farcall_server.workers.template_messages import MESSAGE, Command, Report
 from farcall_server.workers.worker import Descriptors, Worker, read_setup
 from farcall_vm import engines
 from farcall_vm.kernels.registry import packed_names
@@ -86,8 +86,8 @@ def _serve(front: socket.socket) -> None:
         message, descriptors, _, _ = socket.recv_fds(front, MESSAGE.size, len(Descriptors._fields))
         if not message:
             return
-        order, number, _ = MESSAGE.unpack(message)
-        if order == Order.START:
+        command, number, _ = MESSAGE.unpack(message)
+        if command == Command.START:
             try:
                 parent, pid = os.getpid(), os.fork()
             except OSError as error:  # Were this process to end, every worker would go with it.

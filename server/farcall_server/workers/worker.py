@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, ServerFrame
 from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerSetup
-from farcall_server.workers.board import Board, WorkerSurroundings
+from farcall_server.workers.device_locks import DeviceLocks, WorkerHost
 from farcall_server.workers.memory import Gauge, map_gauges
 from farcall_session.arena import WORKER_HALF, Allocator, Arena, warm_size
 from farcall_session.executor import Executor
@@ -34,7 +34,7 @@ class Descriptors(NamedTuple):
     requests: int
     replies: int
     gauges: int
-    board: int
+    locks: int
 
 
 def read_setup(descriptors: Descriptors) -> tuple[WorkerSetup, Iterator[bytes]]:
@@ -56,10 +56,8 @@ class Worker:
         unread = [(extent.offset, extent.size) for extent in setup.unread]
         self._space = Allocator(self._replies, WORKER_HALF, warm_size(self._max_memory), unread)
         self._space_freed = threading.Condition()
-        self._surroundings = WorkerSurroundings(
-            Board(descriptors.board), setup.board_slot, self._gauges
-        )
-        self._executor = Executor(_workspace(setup, self._surroundings), self._send)
+        self._host = WorkerHost(DeviceLocks(descriptors.locks), setup.lock_slot, self._gauges)
+        self._executor = Executor(_workspace(setup, self._host), self._send)
 
     def run(self) -> None:
         threading.Thread(target=self._obey_control, name="control", daemon=True).start()
@@ -107,7 +105,7 @@ class Worker:
     def _send(self, frame: ServerFrame, payload: Payload | None) -> None:
         # From here on it is the client that the worker may wait for, and no clock runs.
         self._gauges[Gauge.RUNNING] = 0
-        self._surroundings.end_turn()
+        self._host.end_turn()
         if payload is not None and payload.parts:
             _check_size(frame.ByteSize(), MAX_FRAME_SIZE, "less its large tensors")
             _check_size(payload.size, self._max_memory, "in all (--max-session-memory)")
@@ -152,7 +150,7 @@ def _frames_from(pipe: socket.socket) -> Iterator[bytes]:
     os._exit(0)
 
 
-def _workspace(setup: WorkerSetup, surroundings: WorkerSurroundings) -> Workspace:
+def _workspace(setup: WorkerSetup, host: WorkerHost) -> Workspace:
     def fetch(digest: str) -> Blob:
         path = Path(setup.blob_folder, digest)
         try:
@@ -177,7 +175,7 @@ def _workspace(setup: WorkerSetup, surroundings: WorkerSurroundings) -> Workspac
         options=EngineOptions(
             allow_native=setup.allow_native, cache_dir=Path(setup.cache_folder), in_worker=True
         ),
-        surroundings=surroundings,
+        host=host,
         generation=setup.generation,
         lost={worker.generation: worker.reason for worker in setup.lost},
         restore=setup.restore,

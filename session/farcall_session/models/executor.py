@@ -166,7 +166,7 @@ class ModelExecutor(Executor):
             task.context.interrupt = stop_if_unwanted
         try:
             stop_if_unwanted()
-            self.workspace.surroundings.take_turn(self._machine.device, context)
+            self.workspace.host.take_turn(self._machine.device, context)
             self._results.update(zip(tasks, self._batcher.run(parts, context), strict=True))
         except CannotBatch as refusal:
             self._batcher, self._news = None, Reply(batching_refused=str(refusal))

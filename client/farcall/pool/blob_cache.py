@@ -14,7 +14,9 @@ _FOLDER = "farcall-blobs"
 _KEEP_UNUSED = 600.0
 
 
-class Shelf:
+class BlobCache:
+    """The blobs that a pool's node has received, kept while they are in use."""
+
     def __init__(self, scratch: Path) -> None:
         self._folder = scratch / _FOLDER
         self._folder.mkdir(exist_ok=True, mode=0o700)

@@ -38,8 +38,11 @@ class Record(NamedTuple):
     blob_folder: Path
 
 
-class Shelf:
-    """`fill`, `commit` and `remove` wait for the disk, and may be called on any thread."""
+class ModelStore:
+    """The folder of published models.
+
+    `fill`, `commit` and `remove` wait for the disk, and may be called on any thread.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from farcall_server.workers.memory import Gauge
-from farcall_session.surroundings import Surroundings
+from farcall_session.host import Host
 from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
 from farcall_vm.devices.base import CPU
@@ -22,7 +22,7 @@ _HEAD_START = 0.1
 _WAITING = 0x80  # added to the mark of a worker that a hold keeps from its device
 
 
-class Board:
+class DeviceLocks:
     """Two bytes for each worker: the device that it is busy on, and the one that it holds."""
 
     def __init__(self, descriptor: int) -> None:
@@ -33,13 +33,13 @@ class Board:
         self.marks[slot] = self.marks[self.slots + slot] = 0
 
 
-class WorkerSurroundings(Surroundings):
-    def __init__(self, board: Board, slot: int, gauges: memoryview) -> None:
+class WorkerHost(Host):
+    def __init__(self, locks: DeviceLocks, slot: int, gauges: memoryview) -> None:
         self._gauges = gauges
-        self._marks = board.marks
-        self._slots = board.slots
+        self._marks = locks.marks
+        self._slots = locks.slots
         self._busy = slot
-        self._holding = board.slots + slot
+        self._holding = locks.slots + slot
 
     def take_turn(self, device: Device, context: CallContext) -> None:
         mark, marks = _mark_of(device), self._marks

@@ -8,7 +8,7 @@ from farcall_protos.v1.session_pb2 import ServerDescription
 from farcall_server.monitoring.journal import Journal
 from farcall_server.settings import Settings
 from farcall_server.store import Store
-from farcall_server.workers.board import Board
+from farcall_server.workers.device_locks import DeviceLocks
 from farcall_server.workers.memory import create_memory
 from farcall_server.workers.spawner import Spawner
 from farcall_vm.errors import ResourceExhausted
@@ -21,7 +21,7 @@ _WATCH_PERIOD = 0.05
 _SPARE_SLOTS = 1024
 
 
-class Crew:
+class ServerState:
     def __init__(
         self, settings: Settings, description: ServerDescription, store: Store, spawner: Spawner
     ) -> None:
@@ -34,8 +34,8 @@ class Crew:
         self.queued_bytes = 0
         self.draining = False
         slots = settings.max_sessions + settings.max_models + _SPARE_SLOTS
-        self.board_descriptor = create_memory("board", 2 * slots)
-        self._board = Board(self.board_descriptor)
+        self.locks_descriptor = create_memory("locks", 2 * slots)
+        self._locks = DeviceLocks(self.locks_descriptor)
         self._free_slots = list(range(slots))
         self._watching = asyncio.create_task(self._watch())
 
@@ -49,12 +49,12 @@ class Crew:
     def take_slot(self) -> int:
         if not self._free_slots:
             raise ResourceExhausted(
-                f"the server has {self._board.slots} workers, and allows no more"
+                f"the server has {self._locks.slots} workers, and allows no more"
             )
         return self._free_slots.pop()
 
     def return_slot(self, slot: int) -> None:
-        self._board.clear(slot)
+        self._locks.clear(slot)
         self._free_slots.append(slot)
 
     def close(self) -> None:
@@ -63,7 +63,7 @@ class Crew:
             supervisor.close()
         self.spawner.close()
         self.journal.flush()
-        os.close(self.board_descriptor)
+        os.close(self.locks_descriptor)
 
     async def _watch(self) -> None:
         while True:

@@ -12,7 +12,7 @@ from farcall_vm.devices import Device
 _SAMPLE_PERIOD = 0.005
 
 
-class Surroundings:
+class Host:
     """Those of a local session, which has no neighbours. A server's workers override this."""
 
     def take_turn(self, device: Device, context: CallContext) -> None:

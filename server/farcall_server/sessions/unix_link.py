@@ -17,7 +17,7 @@ _TICKET_SIZE = 32
 _TICKET_WAIT = 2.0
 
 
-class LocalLink:
+class UnixLink:
     shares_memory = True
 
     def __init__(self, session: Session, connection: socket.socket) -> None:
@@ -75,6 +75,6 @@ class LocalListener:
                 if session.ticket is not None and hmac.compare_digest(session.ticket, ticket):
                     session.ticket = None
                     socket.send_fds(connection, [b"\0"], session.supervisor.descriptors)
-                    link = LocalLink(session, connection.dup())
+                    link = UnixLink(session, connection.dup())
                     session.attach(link)
                     link.flush()

@@ -3,11 +3,11 @@
 import struct
 from enum import IntEnum
 
-# An order or a report, the worker's number, and a process id or an exit code.
+# A command or a report, the worker's number, and a process id or an exit code.
 MESSAGE = struct.Struct("Bqq")
 
 
-class Order(IntEnum):
+class Command(IntEnum):
     START = 0  # comes with the worker's descriptors
     KILL = 1
 
