@@ -31,11 +31,12 @@ RUN cd /usr/lib/locale && { test -e en_US.utf8 || ln -s "$(ls -d C.* | head -n 1
 COPY --from=build /opt/farcall /opt/farcall
 COPY docker/entrypoint.sh /usr/local/bin/farcall
 COPY docker/health.py /usr/local/bin/farcall-health
-ENV FARCALL_HOST=0.0.0.0 FARCALL_HEALTH_PORT=9089 FARCALL_STORE=/var/lib/farcall/store
+ENV FARCALL_HOST=0.0.0.0 FARCALL_HEALTH_PORT=9089 FARCALL_DIRECT_PORT=9091 \
+    FARCALL_STORE=/var/lib/farcall/store
 # A number, so that Kubernetes can see that it is not root.
 USER 10001:10001
 VOLUME /var/lib/farcall
-EXPOSE 9090
+EXPOSE 9090 9091
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["farcall-health"]
 ENTRYPOINT ["farcall"]
 CMD ["serve"]

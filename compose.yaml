@@ -1,9 +1,10 @@
 # `docker compose up` serves on 127.0.0.1:9090. docs/deploy.md lists the variables.
 
+x-token: &token
+  FARCALL_TOKEN: ${FARCALL_TOKEN:-}
+  FARCALL_TOKEN_FILE: ${FARCALL_TOKEN_FILE:+/run/secrets/token}
+
 x-server: &server
-  environment:
-    FARCALL_TOKEN: ${FARCALL_TOKEN:-}
-    FARCALL_TOKEN_FILE: ${FARCALL_TOKEN_FILE:+/run/secrets/token}
   secrets: [token]
   # The image is built here, never fetched from whoever owns its name in a registry.
   pull_policy: never
@@ -25,7 +26,15 @@ services:
     build:
       context: .
       args: [BASE_IMAGE, EXTRAS]
-    ports: ["127.0.0.1:${FARCALL_PORT:-9090}:9090"]
+    environment:
+      <<: *token
+      FARCALL_PUBLISHED_PORT: ${FARCALL_PORT:-9090}
+      FARCALL_DIRECT_PORT: ${FARCALL_DIRECT_PORT:-9091}
+    ports:
+      - "127.0.0.1:${FARCALL_PORT:-9090}:9090"
+      # A project that moves only FARCALL_PORT must not take another's 9091. It gets a spare port
+      # from 19091-19999, which no client dials.
+      - "127.0.0.1:${FARCALL_DIRECT_PORT:-${FARCALL_PORT:+1}9091${FARCALL_PORT:+-19999}}:${FARCALL_DIRECT_PORT:-9091}"
     volumes: ["data:/var/lib/farcall"]
 
   farcall-gpu:
@@ -36,7 +45,13 @@ services:
       context: .
       args: [BASE_IMAGE, EXTRAS=cuda]
     command: [serve, --target, cuda, --target, llvm]
-    ports: ["127.0.0.1:${FARCALL_GPU_PORT:-9190}:9090"]
+    environment:
+      <<: *token
+      FARCALL_PUBLISHED_PORT: ${FARCALL_GPU_PORT:-9190}
+      FARCALL_DIRECT_PORT: ${FARCALL_GPU_DIRECT_PORT:-9191}
+    ports:
+      - "127.0.0.1:${FARCALL_GPU_PORT:-9190}:9090"
+      - "127.0.0.1:${FARCALL_GPU_DIRECT_PORT:-${FARCALL_GPU_PORT:+1}9191${FARCALL_GPU_PORT:+-19999}}:${FARCALL_GPU_DIRECT_PORT:-9191}"
     volumes: ["gpu-data:/var/lib/farcall"]
     deploy:
       resources:

@@ -1,21 +1,23 @@
-"""The program that the call and transfer benchmarks run, and the check of its result."""
+"""The model that the call and transfer benchmarks run, and the check of its result."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
+from onnx import TensorProto, helper, numpy_helper
 
-import farcall
+from farcall_vm.importers.onnx_model import import_model
 
-ADD_ONE = farcall.assemble("""
-    packed add
-    const one = float32[] (1)
-    function main(x)
-        signature (x: float32[n]) -> (y: float32[n])
-        LoadConst one, d0 -> r1
-        Invoke add, [r0, r1] -> r2
-        Ret r2
-""")
+_GRAPH = helper.make_graph(
+    [helper.make_node("Add", ["x", "one"], ["y"])],
+    "add_one",
+    [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n"])],
+    [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["n"])],
+    [numpy_helper.from_array(np.float32(1), "one")],
+)
+ADD_ONE = import_model(
+    helper.make_model(_GRAPH, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+)
 
 
 def checked(

@@ -1,7 +1,8 @@
-"""The fixed cost of a call: adding one to 16 floats, arrays in and out."""
+"""The fixed cost of a call: an ONNX model that adds one to 16 floats."""
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,55 +16,69 @@ from benchmarks.peers.tvm_rpc import AddOne
 X = np.arange(16, dtype=np.float32)
 ROUND_TRIP = 0.010
 PIPELINED = 1000
+TRANSPORTS = ("unix", "tcp", "grpc")
 
 
 def run() -> Report:
     report = Report("Add one to 16 floats")
+    with farcall.launch() as server:
+        _compare_near(report, server)
+        _compare_far(report, server)
+    return report
+
+
+def _compare_near(report: Report, server: farcall.Session) -> None:
     with ExitStack() as stack:
-        near = stack.enter_context(farcall.launch())
-        over_grpc = stack.enter_context(
-            farcall.connect(near.address, near.token, shared_memory=False)
-        )
-        ours = {"gRPC": over_grpc.load(ADD_ONE), "shared memory": near.load(ADD_ONE)}
-        tvm_address = stack.enter_context(served_by("benchmarks.peers.tvm_rpc"))
+        sessions = {
+            name: stack.enter_context(farcall.connect(server.address, server.token, transport=name))
+            for name in TRANSPORTS
+        } | {"local": stack.enter_context(farcall.local())}
+        ours = {name: session.load(ADD_ONE) for name, session in sessions.items()}
+        tvm = AddOne(stack.enter_context(served_by("benchmarks.peers.tvm_rpc")), len(X))
         echo = Echo(stack.enter_context(served_by("benchmarks.peers.echo")))
-
-        functions = {**ours, "TVM RPC": AddOne(tvm_address, len(X)), "unary echo": echo.unary}
-        contenders = checked(functions, X)
-        for name, vm in ours.items():
-            np.testing.assert_array_equal(_pipelined(vm), [X + 1] * PIPELINED)
-            contenders[f"{name}, pipelined"] = lambda vm=vm: _pipelined(vm)
+        contenders = checked({**ours, "TVM RPC": tvm, "unary echo": echo.unary}, X)
+        contenders["TVM RPC, no copies"] = tvm.without_copies
+        for name in ("unix", "tcp"):
+            # Like TVM's, the result stays on the server. Unlike it, it is a new value each time.
+            on_handles = partial(ours[name].options(keep=True), sessions[name].put(X))
+            np.testing.assert_array_equal(on_handles().numpy(), X + 1)
+            contenders[f"{name}, handles"] = on_handles
+        for name in TRANSPORTS:
+            np.testing.assert_array_equal(_pipelined(ours[name]), [X + 1] * PIPELINED)
+            contenders[f"{name}, pipelined"] = partial(_pipelined, ours[name])
         report.timings |= alternate(contenders, blocks=20, block_seconds=0.1, pause=0.05)
-        for name in ours:
-            batch = report.timings[pipelined := f"{name}, pipelined"]
-            report.timings[pipelined] = replace(
-                batch,
-                median=batch.median / PIPELINED,
-                p99=batch.p99 / PIPELINED,
-                calls=batch.calls * PIPELINED,
-            )
-            report.ratio(name, "TVM RPC", at_most=0.7)
-            report.ratio(name, "unary echo", at_most=1)
-            report.ratio(name, pipelined, at_least=3)
+    for name in TRANSPORTS:
+        batch = report.timings[pipelined := f"{name}, pipelined"]
+        report.timings[pipelined] = replace(
+            batch,
+            median=batch.median / PIPELINED,
+            p99=batch.p99 / PIPELINED,
+            calls=batch.calls * PIPELINED,
+        )
+    report.ratio("unix", "TVM RPC", at_most=0.35)
+    report.ratio("tcp", "TVM RPC", at_most=0.45)
+    report.ratio("grpc", "TVM RPC")
+    report.ratio("grpc", "unary echo", at_most=1.1)
+    report.ratio("local", "unix", at_most=1)
+    for name in ("unix", "tcp"):
+        report.ratio(f"{name}, handles", "TVM RPC, no copies")
 
-        # TVM's server takes one client at a time.
+
+def _compare_far(report: Report, server: farcall.Session) -> None:
+    """A relay is a tunnel, so this session stays on gRPC."""
+    with ExitStack() as stack:
         tvm_address = stack.enter_context(served_by("benchmarks.peers.tvm_rpc"))
         ours_relay, tvm_relay = (
             stack.enter_context(served_by("benchmarks.peers.distance", address, str(ROUND_TRIP)))
-            for address in (near.address, tvm_address)
+            for address in (server.address, tvm_address)
         )
-        far = stack.enter_context(farcall.connect(ours_relay, near.token))
-        functions = {
-            "gRPC, far": far.load(ADD_ONE),
-            "TVM RPC, far": AddOne(tvm_relay, len(X)),
-        }
+        far = stack.enter_context(farcall.connect(ours_relay, server.token))
+        functions = {"grpc, far": far.load(ADD_ONE), "TVM RPC, far": AddOne(tvm_relay, len(X))}
         report.timings |= alternate(checked(functions, X), blocks=3)
-    report.ratio("TVM RPC, far", "gRPC, far", at_least=4)
-    round_trips = int(report.timings["gRPC, far"].median / ROUND_TRIP)
-    report.figures.append(
-        Figure("whole round trips of 10 ms in a far call", round_trips, at_most=1)
-    )
-    return report
+    report.ratio("grpc, far", "TVM RPC, far")
+    for name, most in (("grpc, far", 1), ("TVM RPC, far", None)):
+        trips = int(report.timings[name].median / ROUND_TRIP)
+        report.figures.append(Figure(f"{name}: whole round trips of 10 ms", trips, at_most=most))
 
 
 def _pipelined(vm: farcall.Machine) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import psutil
@@ -13,7 +14,7 @@ import psutil
 import farcall
 from benchmarks.harness import Figure, Report, main
 from tests.support.relay import Relay
-from tests.support.servers import Server, wait_until
+from tests.support.servers import TRANSPORTS, Server, wait_until
 from tests.support.workbench import WORKBENCH
 
 HANG_SECONDS = 300
@@ -91,8 +92,9 @@ def _make_trouble(
                 chance.choice(server.descendants()[1:]).kill()
         elif kind == "relay cuts":
             relay.cut()
-        elif link := chance.choice(users).session._client.connection._link:
-            link.close()
+        else:
+            connection = chance.choice(users).session._client.connection
+            (chance.choice([connection._direct, None]) or connection._front).close_link()
         done[kind] += 1
     return done
 
@@ -114,14 +116,14 @@ def _settled_resources(server: Server) -> dict[str, float]:
     return _resources(server)
 
 
-def run(sessions: int = 32, calls: int = 50_000) -> Report:
+def run(sessions: int = 30, calls: int = 50_000) -> Report:
     with Server() as server, Relay(server.address) as relay:
         with server.connect() as first:
             User(first, -1).work(50)
         before = _settled_resources(server)
         ways = (
             server.connect,
-            lambda: server.connect(shared_memory=False),
+            *(partial(server.connect, transport=each) for each in TRANSPORTS),
             lambda: farcall.connect(relay.address),
         )
         users = [User(ways[n % len(ways)](), n) for n in range(sessions)]

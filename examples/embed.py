@@ -57,19 +57,19 @@ def main() -> None:
     executable = build()
     ids, mask = tokenize(sentences)
 
-    # Without shared memory, everything goes over gRPC, as it would to another machine.
+    # Without shared memory, calls go over TCP, as they would to another machine.
     with farcall.launch(shared_memory=False) as session:
         print(f"Started a server on {session.address}", flush=True)
         embed = session.load(executable, progress=True)
         embed(ids, mask)  # The first call warms the engine up.
         start = time.perf_counter()
         vectors = embed(ids, mask)
-        seconds = time.perf_counter() - start
+        seconds, transport = time.perf_counter() - start, session.transport
 
     similarity = vectors @ vectors.T
     np.fill_diagonal(similarity, -np.inf)
     first, second = np.unravel_index(similarity.argmax(), similarity.shape)
-    print(f"Embedded {len(sentences)} sentences over gRPC in {seconds * 1e3:.1f} ms")
+    print(f"Embedded {len(sentences)} sentences over {transport} in {seconds * 1e3:.1f} ms")
     print(f"The closest pair, with a cosine similarity of {similarity[first, second]:.2f}:")
     print(f"  {sentences[first]}\n  {sentences[second]}")
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import farcall
-from tests.support.servers import PLUGIN, Server
+from tests.support.servers import PLUGIN, TRANSPORTS, Server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -32,15 +32,15 @@ def server():
         yield running
 
 
-@pytest.fixture(params=["grpc", "shared memory"])
+@pytest.fixture(params=TRANSPORTS)
 def remote(request, server):
     """A session on the shared server, over each transport."""
-    with server.connect(shared_memory=request.param == "shared memory") as session:
-        assert session.shares_memory == (request.param == "shared memory")
+    with server.connect(transport=request.param) as session:
+        assert session.transport == request.param
         yield session
 
 
-@pytest.fixture(params=["local", "grpc", "shared memory"])
+@pytest.fixture(params=["local", *TRANSPORTS])
 def session(request):
     """Each kind of session."""
     if request.param == "local":
@@ -48,6 +48,6 @@ def session(request):
         opened = farcall.local()
     else:
         server = request.getfixturevalue("server")
-        opened = server.connect(shared_memory=request.param == "shared memory")
+        opened = server.connect(transport=request.param)
     with opened:
         yield opened

@@ -1,4 +1,4 @@
-"""Adding one with the Relax VM, over TVM RPC."""
+"""Adding one over TVM RPC in its best form: a compiled kernel, on tensors allocated beforehand."""
 
 import logging
 import sys
@@ -7,30 +7,34 @@ from pathlib import Path
 
 import numpy as np
 import tvm
-from tvm import relax, rpc
+from tvm import rpc, te
 
 
 class AddOne:
+    """A client with the kernel loaded. Calling it copies in, runs the kernel and copies out."""
+
     def __init__(self, address: str, size: int) -> None:
         host, port = address.split(":")
         self._remote = rpc.connect(host, int(port))
         with tempfile.TemporaryDirectory() as folder:
             _compile(size).export_library(library := str(Path(folder, "add_one.so")))
             self._remote.upload(library)
-        self._device = self._remote.cpu()
-        self._vm = relax.VirtualMachine(self._remote.load_module("add_one.so"), self._device)
+        self._kernel = self._remote.load_module("add_one.so")["main"]
+        self._x, self._y = (tvm.runtime.empty([size], "float32", self._remote.cpu()) for _ in "xy")
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
-        self._vm.set_input("main", tvm.runtime.tensor(array, self._device))
-        self._vm.invoke_stateful("main")
-        return self._vm.get_outputs("main").numpy()
+        self._x.copyfrom(array)
+        self._kernel(self._x, self._y)
+        return self._y.numpy()
+
+    def without_copies(self) -> None:
+        self._kernel(self._x, self._y)
 
 
 def _compile(size: int) -> tvm.runtime.Executable:
-    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([size], "float32"))
-    with builder.function("main", [x]):
-        builder.emit_func_output(builder.emit(relax.op.add(x, relax.const(1, "float32"))))
-    return tvm.compile(builder.get(), target="llvm")
+    x = te.placeholder((size,), "float32")
+    y = te.compute((size,), lambda i: x[i] + 1)
+    return tvm.compile(te.create_prim_func([x, y]), target="llvm")
 
 
 def _serve() -> None:

@@ -59,7 +59,7 @@ def bench(
         report: dict[str, Any] = {
             "function": job.name,
             "target": str(job.machine.targets[0]),
-            "transport": "shared memory" if job.session.shares_memory else "grpc",
+            "transport": "shared memory" if job.session.shares_memory else job.session.transport,
             "device": on_device.to_dict(),
             "concurrency": concurrency,
             "calls": len(latencies),

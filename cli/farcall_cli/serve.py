@@ -54,6 +54,12 @@ def serve(
     plugin: Annotated[list[str] | None, _flag("A module or .py file of packed functions.")] = None,
     allow_native: Annotated[bool, _flag("Run compiled libraries, which can do anything.")] = False,
     shared_memory: Annotated[bool, _flag("Offer it to clients on this host.")] = True,
+    direct: Annotated[bool, _flag("Offer TCP links straight to the workers.")] = True,
+    direct_port: Annotated[int, _flag("Where they arrive; 0 picks a free port.")] = 0,
+    published_port: Annotated[
+        int | None, _flag("The port that clients dial, where a container maps it to --port.")
+    ] = None,
+    jit: Annotated[bool, _flag("Compile the hot regions of scripts to native code.")] = True,
     token_file: Annotated[Path | None, _flag("Holds the token; or set FARCALL_TOKEN.")] = None,
     publish_token_file: Annotated[
         Path | None, _flag("Holds the only token that may publish; or set FARCALL_PUBLISH_TOKEN.")

@@ -70,7 +70,7 @@ def _show(report: ServerStatus) -> None:
     )
     for s in report.sessions:
         counts = map(str, (s.calls, s.queued_calls, s.machines, s.handles))
-        link, age = s.transport or "away", f"{s.age_seconds:.0f} s"
+        link, age = s.link or s.transport or "away", f"{s.age_seconds:.0f} s"
         table.add_row(str(s.number), s.peer, link, age, *counts, decimal(s.memory))
     if table.rows:
         console.print(table)

@@ -213,9 +213,10 @@ class Session(farcall.session.SessionState):
         *,
         precision: str = "float32",
         progress: bool = False,
+        jit: bool = True,
     ) -> Machine:
         loaded = await _in_thread(
-            self._client, self._client.load, executable, target, precision, progress
+            self._client, self._client.load, executable, target, precision, progress, jit
         )
         return Machine(self._client, *loaded)
 

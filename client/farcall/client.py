@@ -81,6 +81,7 @@ class Client:
             args = (*args, *kwargs.values())
         self._encode(args, call.arguments, payload)
         pending = Pending(frame, payload, None)
+        pending.for_model = template.HasField("model")
         if timeout is not None:
             request.timeout, pending.deadline = timeout, time.monotonic() + timeout
         return pending
@@ -100,9 +101,11 @@ class Client:
         target: TargetLike | Sequence[TargetLike] | None,
         precision: str,
         progress: bool,
+        jit: bool = True,
     ) -> tuple["LoadedMachine", Loaded]:
         executable = as_executable(source)
         load = load_request(executable, target, precision)
+        load.no_jit = not jit
         with progress_bar(progress) as report:
             try:
                 self.connection.upload(executable, report)

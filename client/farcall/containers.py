@@ -4,6 +4,7 @@ import math
 import numbers
 import re
 import secrets
+import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -162,13 +163,21 @@ class Engine:
                 f"Docker has no image {image!r:.200}; pull it, or build it in a clone of farcall "
                 "with `docker build --tag NAME .`"
             ) from None
+        # The server tells its clients both ports, so they are chosen before it starts.
+        spare_port, direct_port = _free_ports(2)
+        port, direct_port = port or spare_port, _named_direct_port(arguments) or direct_port
         return limits | {
             "image": image,
             "command": ["serve", *arguments],
             "name": f"farcall-{name}",
             "labels": {LABEL: name},
-            "environment": {"FARCALL_TOKEN": token},
-            "ports": {_PORT: ("127.0.0.1", port or None)},
+            # As variables, which an older image ignores.
+            "environment": {
+                "FARCALL_TOKEN": token,
+                "FARCALL_PUBLISHED_PORT": str(port),
+                "FARCALL_DIRECT_PORT": str(direct_port),
+            },
+            "ports": {_PORT: ("127.0.0.1", port), f"{direct_port}/tcp": ("127.0.0.1", direct_port)},
             "read_only": True,
             "tmpfs": {"/tmp": ""},
             "cap_drop": ["ALL"],
@@ -202,6 +211,17 @@ class PrivateContainer:
             _remove(self._container)
         self._lifeline.close()
         self._container.client.close()
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def _named_direct_port(arguments: Sequence[str]) -> int:
+    named = re.findall(r"\0--direct-port[=\0]([0-9]{1,5})\0", "\0".join(["", *arguments, ""]))
+    return int(named[-1]) if named else 0
 
 
 def _start(container: Any) -> str:

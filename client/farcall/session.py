@@ -11,7 +11,7 @@ from farcall.models import ModelInfo, Pad, batching_request, list_models, publis
 from farcall.remote_values import RemoteTensor, wrap_handle
 from farcall.transport.channels import TLS, Credentials
 from farcall.transport.connection import Connection
-from farcall.transport.remote import RemoteConnection
+from farcall.transport.remote import TRANSPORTS, RemoteConnection
 from farcall.transport.routes import Route
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.target.gpus import offered_targets
@@ -33,9 +33,13 @@ class SessionState:
 
     @property
     def shares_memory(self) -> bool:
-        """Whether tensors now travel through shared memory rather than gRPC."""
-        connection = self._client.connection
-        return isinstance(connection, RemoteConnection) and connection.shares_memory
+        """Whether tensors now travel through shared memory."""
+        return self.transport == "unix"
+
+    @property
+    def transport(self) -> str:
+        """What carries the session's calls now: "unix", "tcp", "grpc" or "local"."""
+        return self._client.connection.transport
 
     def __repr__(self) -> str:
         return f"<Session {self.address or 'in this process'}>"
@@ -56,12 +60,16 @@ class Session(SessionState):
         *,
         precision: str = "float32",
         progress: bool = False,
+        jit: bool = True,
     ) -> Machine:
         """Load an executable or a file, sending only what the server lacks.
 
         `target` is the server's first by default; a list has one for each virtual device.
+        `jit=False` keeps a script's hot regions from being compiled to native code.
         """
-        return Machine(self._client, *self._client.load(executable, target, precision, progress))
+        return Machine(
+            self._client, *self._client.load(executable, target, precision, progress, jit)
+        )
 
     def put(self, value: Any, target: TargetLike | None = None) -> Any:
         """Copy a tensor, or a tuple of values, to a device and return its handle."""
@@ -124,6 +132,7 @@ def connect(
     token: str | None = None,
     tls: bool | TLS | None = None,
     *,
+    transport: str = "auto",
     shared_memory: bool = True,
     timeout: float = 10.0,
     proxy: str | None = None,
@@ -131,12 +140,23 @@ def connect(
 ) -> Session:
     """Open a session on a server. `timeout` bounds the wait for it, now and after a restart.
 
+    `transport` is "unix", "tcp" or "grpc", or "auto" for the fastest that works.
+    `shared_memory=False` also means "grpc".
+
     `proxy` is an HTTP proxy's URL, and `keepalive` the seconds between pings. Left out, they are
     taken from FARCALL_PROXY and FARCALL_KEEPALIVE.
     """
     seconds = check_seconds("timeout", timeout)
+    if not (isinstance(transport, str) and transport in TRANSPORTS):
+        raise InvalidArgument(f"transport is one of {', '.join(TRANSPORTS)}, not {transport!r:.80}")
+    if not shared_memory:
+        if transport not in ("auto", "grpc"):
+            raise InvalidArgument(
+                f"shared_memory=False means gRPC, so it cannot go with {transport}"
+            )
+        transport = "grpc"
     credentials = Credentials(token, tls, Route(proxy, keepalive))
-    connection = RemoteConnection(address, credentials, shared_memory, seconds)
+    connection = RemoteConnection(address, credentials, transport, seconds)
     return Session(connection, address, token)
 
 

@@ -73,7 +73,7 @@ class Blocking(_Outcome):
     def run(self, connection: Connection, pending: Pending) -> Any:
         connection.check_may_wait()
         try:
-            connection.send(pending)
+            connection.send_and_read(pending)
             self._done.acquire()
         except BaseException:
             connection.cancel(pending, Cancelled("the call was interrupted"))

@@ -23,11 +23,12 @@ from farcall_server.rpc.handlers import service_handler
 from farcall_server.rpc.reflection import enable_reflection
 from farcall_server.rpc.security import TokenGuard, check_exposure, tls_credentials
 from farcall_server.rpc.service import FarcallService
+from farcall_server.sessions.listener import LinkListener
 from farcall_server.sessions.table import SessionTable
-from farcall_server.sessions.unix_link import LocalListener
 from farcall_server.settings import Settings
 from farcall_server.state import ServerState
 from farcall_server.store import Store
+from farcall_server.workers.gauges import Gauge
 from farcall_server.workers.spawner import Spawner
 from farcall_session.frames import MAX_FRAME_SIZE, PROTOCOL_VERSION
 from farcall_vm import __version__
@@ -68,11 +69,17 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         model_store = stack.enter_context(closing(ModelStore(data_folder.absolute() / "models")))
         models = stack.enter_context(closing(Catalog(state, model_store)))
         sessions = SessionTable(state, models)
-        local = LocalListener(sessions) if settings.shared_memory else None
-        if local is not None:
-            stack.callback(local.close)
+        links = stack.enter_context(closing(LinkListener()))
+        state.description.port = settings.published_port or port
+        if settings.shared_memory:
+            links.listen_unix()
+        # A worker cannot end TLS without the server's key, which it is not given.
+        if settings.direct and credentials is None:
+            state.description.direct_port = links.listen_tcp(
+                _listening_sockets(settings.host, settings.direct_port)
+            )
 
-        service = FarcallService(state, models, sessions, local, port)
+        service = FarcallService(state, models, sessions, links, port)
         server.add_generic_rpc_handlers([service_handler(_FARCALL, service, service.UNPARSED)])
         inference = kserve.InferenceService(models)
         server.add_generic_rpc_handlers(
@@ -97,7 +104,7 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         await stop_requests.acquire()
 
         log.info("draining")
-        state.draining = True
+        state.drain()
         await health_service.enter_graceful_shutdown()
         with suppress(TimeoutError):
             await asyncio.wait_for(_drain(state, sessions, stop_requests), settings.drain_time)
@@ -148,8 +155,13 @@ async def _drain(
 
     def is_busy() -> bool:
         # A model's result counts as queued bytes while it is copied from the worker to its caller.
-        running = state.queued_bytes > 0 or any(each.backlog.jobs for each in state.supervisors)
-        return running or any(s.link is not None and s.outbox.is_sending() for s in sessions)
+        if state.queued_bytes or any(each.queued_calls for each in state.supervisors):
+            return True
+        return any(
+            each.outbox.unsent or each.outbox.large_payloads or each.supervisor.gauge(Gauge.SENDING)
+            for each in sessions
+            if each.link is not None
+        )
 
     while is_busy() and stop_requests.locked():
         await asyncio.sleep(0.02)
@@ -172,17 +184,35 @@ def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
 def _bind(
     server: grpc.aio.Server, host: str, port: int, credentials: grpc.ServerCredentials | None
 ) -> int:
+    # gRPC does not say why it could not bind, and a plain socket does.
+    for probe in _listening_sockets(host, port):
+        probe.close()
     address = _address(host, port)
     try:
-        # gRPC does not say why it could not bind, and a plain socket does.
-        family = socket.getaddrinfo(host, None)[0][0]
-        socket.create_server((host, port), family=family).close()
         if credentials is None:
             return server.add_insecure_port(address)
         return server.add_secure_port(address, credentials)
-    except (OSError, RuntimeError) as error:
-        reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
-        raise Unavailable(f"cannot listen on {address}: {reason}") from None
+    except RuntimeError as error:
+        raise Unavailable(f"cannot listen on {address}: {error}") from None
+
+
+def _listening_sockets(host: str, port: int) -> list[socket.socket]:
+    """One for each address of the host that this machine has, all on the same port."""
+    sockets: list[socket.socket] = []
+    reason = ""
+    for family, *_, (ip, *_) in dict.fromkeys(
+        socket.getaddrinfo(host, None, 0, socket.SOCK_STREAM)
+    ):
+        try:
+            sockets.append(
+                socket.create_server((ip, port), family=family, dualstack_ipv6=ip == "::")
+            )
+            port = sockets[0].getsockname()[1]
+        except OSError as error:
+            reason = reason or os.strerror(error.errno or 0)
+    if not sockets:
+        raise Unavailable(f"cannot listen on {_address(host, port)}: {reason}")
+    return sockets
 
 
 def _address(host: str, port: int) -> str:

@@ -28,6 +28,10 @@ class Settings:
     plugins: tuple[str, ...] = ()
     allow_native: bool = False
     shared_memory: bool = True
+    direct: bool = True
+    direct_port: int = 0
+    published_port: int | None = None
+    jit: bool = True
 
     token: str | None = field(default=None, repr=False)
     publish_token: str | None = field(default=None, repr=False)

@@ -1,14 +1,16 @@
 """What all of a server's workers have in common."""
 
 import asyncio
+import logging
 import os
 from typing import TYPE_CHECKING
 
 from farcall_protos.v1.session_pb2 import ServerDescription
-from farcall_server.monitoring.journal import Journal
+from farcall_server.monitoring.journal import Journal, LogWriter, Tally
 from farcall_server.settings import Settings
 from farcall_server.store import Store
 from farcall_server.workers.device_locks import DeviceLocks
+from farcall_server.workers.gauges import Gauge
 from farcall_server.workers.memory import create_memory
 from farcall_server.workers.spawner import Spawner
 from farcall_vm.errors import ResourceExhausted
@@ -22,6 +24,8 @@ _SPARE_SLOTS = 1024
 
 
 class ServerState:
+    """A server's settings, store and journal, and the workers and queues that it has."""
+
     def __init__(
         self, settings: Settings, description: ServerDescription, store: Store, spawner: Spawner
     ) -> None:
@@ -30,8 +34,14 @@ class ServerState:
         self.store = store
         self.spawner = spawner
         self.supervisors: set[Supervisor] = set()
-        self.journal = Journal(counting=settings.metrics_port is not None)
-        self.queued_bytes = 0
+        self._log_writer = LogWriter()
+        self.journal = Journal(
+            Tally(),
+            self._log_writer.write,
+            counting=settings.metrics_port is not None,
+            log_level=logging.getLogger("farcall_server").getEffectiveLevel(),
+        )
+        self.queued_bytes = 0  # those that the front has seen; workers count their direct links'
         self.draining = False
         slots = settings.max_sessions + settings.max_models + _SPARE_SLOTS
         self.locks_descriptor = create_memory("locks", 2 * slots)
@@ -39,12 +49,21 @@ class ServerState:
         self._free_slots = list(range(slots))
         self._watching = asyncio.create_task(self._watch())
 
-    def check_queue_room(self, size: int) -> None:
-        if self.queued_bytes + size > self.settings.max_queued_bytes:
+    def check_queued_bytes(self, added: int) -> None:
+        """Raise if the queues are too full with these bytes, which have been counted already."""
+        total = self.queued_bytes + sum(each.gauge(Gauge.QUEUED_BYTES) for each in self.supervisors)
+        if total > self.settings.max_queued_bytes:
             raise ResourceExhausted(
-                f"{size:,} bytes, after {self.queued_bytes:,} that are queued, pass the server's "
+                f"{added:,} bytes, after {total - added:,} that are queued, pass the server's "
                 f"limit of {self.settings.max_queued_bytes:,} (--max-queued-bytes)"
             )
+
+    def drain(self) -> None:
+        """From now on, new calls are refused."""
+        self.draining = True
+        for supervisor in self.supervisors:
+            if supervisor.worker is not None:
+                supervisor.worker.gauges[Gauge.DRAINING] = 1
 
     def take_slot(self) -> int:
         if not self._free_slots:
@@ -62,7 +81,7 @@ class ServerState:
         for supervisor in list(self.supervisors):
             supervisor.close()
         self.spawner.close()
-        self.journal.flush()
+        self._log_writer.flush()
         os.close(self.locks_descriptor)
 
     async def _watch(self) -> None:

@@ -1,5 +1,6 @@
 """One request on its way through a session, and the reply being written for it."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,9 +28,15 @@ class Kept:
 
 
 class Exchange:
-    __slots__ = ("_exported", "context", "frame", "incoming", "outgoing", "request", "workspace")
+    """A request with its payload, and the reply being written for it."""
+
+    __slots__ = (
+        "_exported", "arrived_ns", "context", "frame", "incoming", "outgoing", "reply",
+        "request", "workspace",
+    )  # fmt: skip
 
     frame: ServerFrame
+    reply: Reply  # the frame's only one
     outgoing: Payload | None
     _exported: list[Handle]
 
@@ -38,10 +45,12 @@ class Exchange:
         self.request = request
         self.incoming = incoming
         self.context = CallContext()
+        self.arrived_ns = time.monotonic_ns()
 
     def begin_reply(self) -> Reply:
         self.frame, self.outgoing, self._exported = ServerFrame(), None, []
-        return self.frame.replies.add(id=self.request.id)
+        self.reply = self.frame.replies.add(id=self.request.id)
+        return self.reply
 
     def read(self, message: Values) -> list[Any]:
         workspace = self.workspace

@@ -1,113 +1,155 @@
-"""Decides which request runs next, and stops those that are cancelled."""
+"""The one loop that runs requests: in a worker or on a thread, for a session or for a model."""
 
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-from farcall_protos.v1.session_pb2 import Request, ServerFrame
+from farcall_protos.v1.session_pb2 import Reply, Request
 from farcall_session.exchange import Exchange
 from farcall_session.operations import Steps, perform
 from farcall_session.workspace import Workspace
 from farcall_vm.errors import Error
-from farcall_vm.wire.tensors import Payload
+
+# Sends a task's `frame` and `outgoing` payload. The tensors may change once the next task starts.
+Send: TypeAlias = Callable[["Task"], None]
+# Takes in requests, waiting up to that many seconds or without end, and says whether to go on.
+Receive: TypeAlias = Callable[[float | None], bool]
 
 
 class Task(Exchange):
-    __slots__ = ("credit", "sent", "steps")
+    """A request from its arrival to its last reply, and the way back to whoever sent it."""
 
-    def __init__(self, workspace: Workspace, request: Request, incoming: memoryview | None) -> None:
-        super().__init__(workspace, request, incoming)
+    __slots__ = ("credit", "deadline_ns", "news", "send", "sent", "steps")
+
+    def __init__(
+        self, workspace: Workspace, request: Request, incoming: memoryview | None, send: Send
+    ) -> None:
+        Exchange.__init__(self, workspace, request, incoming)
+        self.send = send
         self.steps: Steps | None = None
         self.sent = 0
         self.credit = 0
+        self.deadline_ns = 0  # where nobody else keeps its clock
+        self.news: Reply | None = None  # what the scheduler adds to the next reply
+
+
+class InOrder:
+    """A session's scheduler. Requests start in order; a stream queues again after each value."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.ready: deque[Task] = deque()
+        self._workspace = workspace
+
+    def add(self, task: Task) -> None:
+        self.ready.append(task)
+
+    def delay(self) -> float | None:
+        """In how many seconds there is something to run, or None if nothing waits."""
+        return 0 if self.ready else None
+
+    def take(self) -> Sequence[Task]:
+        """The tasks to run now."""
+        tasks = (self.ready.popleft(),)
+        self._workspace.host.starting(tasks)
+        return tasks
+
+    def perform(self, exchange: Exchange, reply: Reply) -> Steps | None:
+        return perform(exchange, reply)
 
 
 class Executor:
-    """Requests start in order. A stream goes to the back of the queue after each value.
+    """Runs tasks as its scheduler gives them, and stops those that are cancelled.
 
-    One thread drives it; only `cancel` may come from another. `send` must have copied the payload
-    when it returns, since a stream may go on to change those tensors.
+    One thread runs it. Any other may call the rest, and must then end that thread's `receive`.
     """
 
-    def __init__(
-        self, workspace: Workspace, send: Callable[[ServerFrame, Payload | None], None]
-    ) -> None:
-        self.workspace = workspace
-        self.ready: deque[Task] = deque()
-        self._send = send
-        self._perform = perform
+    def __init__(self, scheduler: InOrder) -> None:
+        self._scheduler = scheduler
         self._tasks: dict[int, Task] = {}
         self._suspended: set[int] = set()
         self._cancelled_early: dict[int, Error] = {}
         self._last_id = 0
         self._lock = threading.Lock()
 
-    def submit(self, request: Request, payload: memoryview | None) -> None:
-        task = Task(self.workspace, request, payload)
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def run(self, receive: Receive) -> None:
+        scheduler = self._scheduler
+        while receive(scheduler.delay()):
+            if scheduler.delay() == 0:
+                self._run_next()
+
+    def submit(self, task: Task) -> None:
         with self._lock:
-            self._last_id = request_id = request.id
+            self._last_id = request_id = task.request.id
             self._tasks[request_id] = task
-            if self._cancelled_early:
-                task.context.stopped = self._cancelled_early.pop(request_id, None)
-        self.ready.append(task)
+            if early := self._cancelled_early:
+                task.context.stopped = early.pop(request_id, None)
+                while early and (oldest := next(iter(early))) < request_id:
+                    del early[oldest]  # It was refused, or never came.
+        self._scheduler.add(task)
 
     def cancel(self, request_id: int, reason: Error) -> None:
-        """Stop a request, even one yet to be submitted. A suspended stream needs `wake` too."""
+        """Stop a request, even one yet to be submitted."""
         with self._lock:
             if task := self._tasks.get(request_id):
                 task.context.stop(reason)
             elif request_id > self._last_id:
                 self._cancelled_early[request_id] = reason
+        self.grant(request_id, 0)
 
-    def wake(self, request_id: int, credit: int = 0) -> None:
+    def cancel_all(self, reason: Error, last_id: float = math.inf) -> None:
+        for request_id in list(self._tasks):
+            if request_id <= last_id:
+                self.cancel(request_id, reason)
+
+    def grant(self, request_id: int, credit: int) -> None:
         """Raise a stream's credit, and queue it again if it can now go on or has been stopped."""
-        if task := self._tasks.get(request_id):
-            task.credit = max(task.credit, credit)
-            can_end = task.context.stopped is not None
-            if request_id in self._suspended and (can_end or task.sent < task.credit):
-                self._suspended.remove(request_id)
-                self.ready.append(task)
-
-    def cancel_all(self, reason: Error) -> None:
         with self._lock:
-            for task in self._tasks.values():
-                task.context.stop(reason)
+            if task := self._tasks.get(request_id):
+                task.credit = max(task.credit, credit)
+                can_go_on = task.context.stopped is not None or task.sent < task.credit
+                if can_go_on and request_id in self._suspended:
+                    self._suspended.remove(request_id)
+                    self._scheduler.ready.append(task)
 
-    def clear(self) -> None:
-        """Drop all that the session holds."""
-        self.ready.clear()
-        self._tasks.clear()
-        del self.workspace
-
-    def step(self) -> None:
-        """Run the first ready request until it has a reply, and send that."""
-        task = self.ready.popleft()
-        start = time.perf_counter_ns()
-        reply = task.begin_reply()
-        try:
-            task.context.check()
-            if task.steps is None:
-                task.steps = self._perform(task, reply)
-            else:
-                task.steps.send(reply)
-            reply.busy_ns = time.perf_counter_ns() - start
-            self._send(task.frame, task.outgoing)
-        # Also SystemExit, which a plugin may raise.
-        except BaseException as error:
-            reply = task.fail(error)
-            reply.busy_ns = time.perf_counter_ns() - start
-            self._send(task.frame, None)
-            # The stored reason would keep the call's frames, and their tensors, in a cycle.
-            error.__traceback__ = None
-        task.outgoing = None
-        if reply.more:
-            task.sent += 1
-            self._suspended.add(reply.id)
-            self.wake(reply.id, task.request.call.stream.credit)
-            return
-        if task.steps is not None:
-            task.steps.close()
-            task.steps = None
-        with self._lock:
+    def _run_next(self) -> None:
+        """Run each of the next tasks until it has a reply, and send that."""
+        for task in self._scheduler.take():
+            start = time.perf_counter_ns()
+            reply = task.begin_reply()
+            try:
+                task.context.check()
+                if task.steps is None:
+                    task.steps = self._scheduler.perform(task, reply)
+                else:
+                    task.steps.send(reply)
+                _send(task, reply, start)
+            # Also SystemExit, which a plugin may raise.
+            except BaseException as error:
+                _send(task, reply := task.fail(error), start)
+                # The stored reason would keep the call's frames, and their tensors, in a cycle.
+                error.__traceback__ = None
+                task.workspace.host.has_failed = True
+            task.outgoing = task.news = None
+            if reply.more:
+                task.sent += 1
+                self._suspended.add(reply.id)
+                self.grant(reply.id, task.request.call.stream.credit)
+                continue
+            if task.steps is not None:
+                task.steps.close()
+                task.steps = None
             del self._tasks[reply.id]
+
+
+def _send(task: Task, reply: Reply, start: int) -> None:
+    if task.news is not None:
+        reply.MergeFrom(task.news)
+        start -= task.news.busy_ns
+    reply.busy_ns = time.perf_counter_ns() - start
+    task.send(task)

@@ -1,6 +1,6 @@
 """Errors as `Failure` messages, whose kinds are also gRPC's status numbers."""
 
-from farcall_protos.v1.session_pb2 import Failure
+from farcall_protos.v1.session_pb2 import Failure, Reply
 from farcall_vm import errors
 
 # gRPC carries a status message in metadata, which fails past 8 KB; escaping can triple it.
@@ -30,6 +30,17 @@ def failure_from(error: BaseException) -> Failure:
 
 def error_from(kind: int, message: str) -> errors.Error:
     return _CLASSES.get(kind, errors.Error)(message)
+
+
+def blame(death: errors.Error, was_stopped: bool) -> errors.Error:
+    """The error for a call whose worker died. One that was not stopped itself did not time out."""
+    if was_stopped or isinstance(death, errors.ResourceExhausted):
+        return death
+    return errors.Unavailable(str(death))
+
+
+def refusal(request_id: int, reason: BaseException) -> Reply:
+    return Reply(id=request_id, failure=failure_from(reason))
 
 
 def shorten(text: str) -> str:

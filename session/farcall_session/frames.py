@@ -20,6 +20,12 @@ COALESCE_SIZE = 256 << 10
 ACKNOWLEDGE_SIZE = 1 << 20
 # Counted for each reply, besides its bytes.
 REPLY_OVERHEAD = 128
+# Past this many bytes of unacknowledged replies, a worker is made to wait.
+REPLY_WINDOW = 16 << 20
+# As a dead worker's last request: it never came up, so no request is tried on another.
+EVERY_ID = 2**64 - 1
+# Of each part of a ticket for a socket.
+TICKET_SIZE = 32
 
 _LENGTH = struct.Struct("<I")
 _CHUNK_TAG = 15 << 3 | 2
@@ -35,18 +41,26 @@ def chunk_header(size: int) -> bytes:
     return bytes(header)
 
 
-def chunk_frames(payload: Payload) -> Iterator[bytes]:
-    """The payload's bytes in order, padding included, as frames that hold only a chunk."""
-    pending: list[bytes | memoryview] = []
-    room, position = CHUNK_SIZE, 0
+def payload_bytes(payload: Payload) -> Iterator[bytes | memoryview]:
+    """The payload's bytes in order, padding included."""
+    position = 0
     for offset, array in payload.parts:
-        for piece in (bytes(offset - position), raw_bytes(array)):
-            while len(piece) >= room:
-                yield b"".join([chunk_header(CHUNK_SIZE), *pending, piece[:room]])
-                piece, pending, room = piece[room:], [], CHUNK_SIZE
-            pending.append(piece)
-            room -= len(piece)
+        if offset > position:
+            yield bytes(offset - position)
+        yield raw_bytes(array)
         position = offset + array.nbytes
+
+
+def chunk_frames(payload: Payload) -> Iterator[bytes]:
+    """The payload as frames that hold only a chunk."""
+    pending: list[bytes | memoryview] = []
+    room = CHUNK_SIZE
+    for piece in payload_bytes(payload):
+        while len(piece) >= room:
+            yield b"".join([chunk_header(CHUNK_SIZE), *pending, piece[:room]])
+            piece, pending, room = piece[room:], [], CHUNK_SIZE
+        pending.append(piece)
+        room -= len(piece)
     if room < CHUNK_SIZE:
         yield b"".join([chunk_header(CHUNK_SIZE - room), *pending])
 
@@ -73,28 +87,49 @@ def with_length(frame: bytes) -> bytes:
 
 
 class FrameSplitter:
-    """Cuts a byte stream into the frames that `with_length` wrote."""
+    """Cuts a byte stream into the frames that `with_length` wrote, and the bare bytes between."""
+
+    __slots__ = ("_data", "_missing", "_pieces", "_position")
 
     def __init__(self) -> None:
-        self._rest = bytearray()
-        self._needed = 0
+        self._data = b""
+        self._position = 0
+        # What has come since, which is joined only once a whole frame is there.
+        self._pieces: list[bytes] = []
+        self._missing = 0
 
-    def feed(self, data: bytes) -> list[bytes]:
-        if self._rest:
-            self._rest += data
-            if len(self._rest) < self._needed:
-                return []
-            data = bytes(self._rest)
-        frames = []
-        position, self._needed = 0, _LENGTH.size
-        while (start := position + _LENGTH.size) <= len(data):
-            (size,) = _LENGTH.unpack_from(data, position)
-            if size > 2 * MAX_FRAME_SIZE:
-                raise InvalidArgument(f"a frame of {size} bytes passes the limit")
-            if start + size > len(data):
-                self._needed += size
-                break
-            position = start + size
-            frames.append(data[start:position])
-        self._rest[:] = data[position:]
-        return frames
+    def feed(self, data: bytes) -> None:
+        if self._position == len(self._data) and not self._pieces:
+            self._data, self._position, self._missing = data, 0, 0
+        else:
+            self._pieces.append(data)
+            self._missing -= len(data)
+
+    def next(self) -> bytes | None:
+        """The next frame, if it is all there."""
+        if self._pieces:
+            if self._missing > 0:
+                return None
+            self._join()
+        data, start = self._data, self._position + 4
+        if start > len(data):
+            return None
+        end = start + _LENGTH.unpack_from(data, start - 4)[0]
+        if end > len(data):
+            if end - start > 2 * MAX_FRAME_SIZE:
+                raise InvalidArgument(f"a frame of {end - start} bytes passes the limit")
+            self._missing = end - len(data)
+            return None
+        self._position = end
+        return data[start:end]
+
+    def move_into(self, destination: memoryview) -> int:
+        """Hand over bytes that are no frame, and say how many there were."""
+        piece = memoryview(self._data)[self._position : self._position + len(destination)]
+        destination[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+    def _join(self) -> None:
+        self._data = b"".join([self._data[self._position :], *self._pieces])
+        self._position, self._pieces, self._missing = 0, [], 0

@@ -1,19 +1,29 @@
 """What a session knows of the process and the machine around it."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import psutil
 
+from farcall_protos.v1.session_pb2 import Load
 from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
+
+if TYPE_CHECKING:
+    from farcall_session.executor import Task
 
 _SAMPLE_PERIOD = 0.005
 
 
 class Host:
-    """Those of a local session, which has no neighbours. A server's workers override this."""
+    """The process that a session runs in. This one has no neighbours; a server's workers do."""
+
+    has_failed = False  # set whenever a request fails
+
+    def starting(self, tasks: Sequence["Task"]) -> None:
+        """These requests are about to run: one, or a batch."""
 
     def take_turn(self, device: Device, context: CallContext) -> None:
         """Wait while another session measures on the device. The turn lasts until the reply."""
@@ -24,9 +34,12 @@ class Host:
         yield
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self, load: Load) -> Iterator[None]:
         """Around the loading of an executable, which nothing can interrupt."""
         yield
+
+    def unloaded(self, machines: Sequence[int]) -> None:
+        """A load has ended, or machines were released. These no longer need their blobs."""
 
     @contextmanager
     def watching_memory(self, report: Callable[[int], None]) -> Iterator[None]:

@@ -61,6 +61,7 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
     elif mode == "profile":
         invocation = Invocation(machine, function, args, kwargs, context)
         exchange.write_into([profile(invocation, workspace, reply.profile)], reply.profile.result)
+        reply.profile.queue_ns = reply.profile.turn_ns - exchange.arrived_ns
     else:
         values = machine.start(function, args, kwargs, context)
         steps = _stream(exchange, machine.device, values, reply)

@@ -10,7 +10,7 @@ from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.devices import Device, MemoryBudget, open_device
 from farcall_vm.engines.base import EngineOptions
-from farcall_vm.errors import NotFound
+from farcall_vm.errors import InvalidArgument, NotFound
 from farcall_vm.formats.messages import info_to_proto, signature_to_proto
 from farcall_vm.limits import Limits
 from farcall_vm.machine import VirtualMachine
@@ -20,6 +20,8 @@ from farcall_vm.target.target import Target
 
 
 class Workspace:
+    """A session's devices, machines and handles. It is `shared` if several callers use it."""
+
     def __init__(
         self,
         targets: Sequence[Target],
@@ -31,6 +33,8 @@ class Workspace:
         generation: int,
         lost: Mapping[int, str],
         restore: Iterable[Load] = (),
+        shared: bool = False,
+        jit: bool = True,
     ) -> None:
         self.limits = limits
         self.host = host
@@ -41,6 +45,8 @@ class Workspace:
         self._targets = targets
         self._fetch = fetch
         self._options = options
+        self._shared = shared
+        self._jit = jit
         self._machines: dict[int, VirtualMachine] = {}
         self._to_restore = {load.machine: load for load in restore}
 
@@ -57,7 +63,9 @@ class Workspace:
             self.has_gpu |= target.kind == "cuda"
         return self.devices[key]
 
-    def load(self, load: Load, *, private: bool = True) -> VirtualMachine:
+    def load(self, load: Load) -> VirtualMachine:
+        if load.machine in self._machines:
+            raise InvalidArgument(f"machine {load.machine} is loaded already")
         devices = [self.device(request) for request in load.targets or [TargetRequest()]]
         options = replace(self._options, precision=load.precision or self._options.precision)
         named = {load.digest, *load.blobs}
@@ -68,11 +76,20 @@ class Workspace:
                 raise NotFound(f"the executable needs blob {digest}, which the request omits")
             return self._fetch(digest)
 
-        with self.host.loading():
-            executable = Executable.from_blobs(load.digest, fetch, self.limits)
-            machine = VirtualMachine(executable, devices, self.limits, options, private=private)
-        self._machines[load.machine] = machine
-        return machine
+        try:
+            with self.host.loading(load):
+                self._machines[load.machine] = VirtualMachine(
+                    Executable.from_blobs(load.digest, fetch, self.limits),
+                    devices,
+                    self.limits,
+                    options,
+                    private=not self._shared,
+                    jit=self._jit and not load.no_jit,
+                )
+        finally:
+            is_known = load.machine in self._machines or load.machine in self._to_restore
+            self.host.unloaded([] if is_known else [load.machine])
+        return self._machines[load.machine]
 
     def machine(self, number: int) -> VirtualMachine:
         if number in self._machines:
@@ -88,11 +105,19 @@ class Workspace:
         for number in release.machines:
             self._machines.pop(number, None)
             self._to_restore.pop(number, None)
+        if release.machines:
+            self.host.unloaded(release.machines)
+
+    def clear(self) -> None:
+        """Drop all that the session holds."""
+        self._machines.clear()
+        self.devices.clear()
+        self.handles = HandleTable(0, {})
 
 
 def describe_machine(machine: VirtualMachine) -> Loaded:
     executable = machine.executable
-    loaded = Loaded(entry=executable.entry)
+    loaded = Loaded(entry=executable.entry, keeps_state=machine.keeps_state)
     loaded.targets.extend(target_to_proto(device.target) for device in machine.devices)
     for info in executable.functions:
         function = loaded.functions.add(info=info_to_proto(info))

@@ -55,12 +55,15 @@ def compose(image):
 def test_up_alone_gives_a_server_whose_data_outlives_its_container(compose, engine):
     # A name that no image has yet, so that compose builds it.
     built = compose.variables["FARCALL_IMAGE"] = compose.variables["COMPOSE_PROJECT_NAME"]
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        compose.variables["FARCALL_DIRECT_PORT"] = str(spare.getsockname()[1])
     compose.up()
     token = compose.kept_token()
     with pytest.raises(farcall.PermissionDenied):
         farcall.connect(compose.address)
     with farcall.connect(compose.address, token) as session:
         check_model(session.load(MODEL))
+        assert session.transport == "tcp"
         session.publish("dense", MODEL)
     assert token not in compose("logs")
     limits = engine.containers.get(compose("ps", "--quiet")).attrs["HostConfig"]
@@ -81,7 +84,9 @@ def test_up_alone_gives_a_server_whose_data_outlives_its_container(compose, engi
 def test_the_token_may_be_a_variable(compose):
     compose.variables["FARCALL_TOKEN"] = token = "a $token; with 'marks'"
     compose.up()
-    farcall.connect(compose.address, token).close()
+    # Only FARCALL_PORT has been moved, so the direct port is not published where clients dial it.
+    with farcall.connect(compose.address, token) as session:
+        assert session.transport == "grpc"
 
 
 def test_mutual_tls_stays_healthy(compose, tmp_path):

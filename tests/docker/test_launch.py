@@ -52,7 +52,8 @@ def test_one_cpu_gives_one_engine_thread(engine, image, limited, container):
             assert worker_threads_added(wider, container_at(engine, wider.address)) == 1
 
 
-def test_a_model_runs(limited):
+def test_a_model_runs_over_a_direct_link(limited):
+    assert limited.transport == "tcp"
     check_model(limited.load(MODEL))
 
 

@@ -1,7 +1,7 @@
 import grpc
 import pytest
 
-from tests.support.servers import Server
+from tests.support.servers import TRANSPORTS, Server
 from tests.support.workbench import WORKBENCH
 
 MIB = 1 << 20
@@ -29,9 +29,9 @@ def strict():
         yield running
 
 
-@pytest.fixture(params=["grpc", "shared memory"])
+@pytest.fixture(params=TRANSPORTS)
 def limited(request, strict):
-    with strict.connect(shared_memory=request.param == "shared memory") as session:
+    with strict.connect(transport=request.param) as session:
         yield session
 
 

@@ -15,7 +15,7 @@ import pytest
 
 import farcall
 from tests.support.relay import Relay
-from tests.support.servers import Server, wait_until
+from tests.support.servers import TRANSPORTS, Server, own_lane, wait_until
 from tests.support.workbench import WORKBENCH, holding
 
 MIB = 1 << 20
@@ -70,14 +70,15 @@ def test_cut_connections_lose_nothing_and_repeat_nothing(relay, relayed):
     assert np.array_equal(vm(handle), X + 1)
 
 
-def test_a_broken_local_socket_resumes(server):
-    with server.connect() as session:
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_broken_link_resumes(server, transport):
+    with server.connect(transport=transport) as session:
         vm, handle, large = session.load(WORKBENCH), session.put(X), np.arange(MIB)
         futures = [vm.submit(large + n) for n in range(6)]
-        session._client.connection._link.close()
+        own_lane(session).close_link()
         assert all(np.array_equal(f.result(), large + n + 1) for n, f in enumerate(futures))
         assert np.array_equal(vm(handle), X + 1)
-        assert session.shares_memory
+        assert session.transport == transport
 
 
 def test_an_outage_longer_than_the_grace_period(strict):
@@ -109,9 +110,9 @@ def test_a_cancel_overtakes_a_transfer(server):
         assert not upload.done()
 
 
-@pytest.mark.parametrize("shared_memory", [False, True])
-def test_a_restarted_server_gets_its_executables_back(shared_memory):
-    with Server() as first, first.connect(shared_memory=shared_memory) as session:
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_restarted_server_gets_its_executables_back(transport):
+    with Server() as first, first.connect(transport=transport) as session:
         vm, handle = session.load(WORKBENCH), session.put(X)
         running, descendants = vm["spin"].submit(), first.descendants()
         first.process.kill()
@@ -131,11 +132,12 @@ def has_ended(process):
         return True
 
 
-def test_sigterm_drains_calls_up_to_the_deadline():
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_sigterm_drains_calls_up_to_the_deadline(transport):
     with (
         Server(drain_time=2) as server,
-        server.connect() as a,
-        server.connect(shared_memory=False) as b,
+        server.connect(transport=transport) as a,
+        server.connect(transport=transport) as b,
     ):
         short, endless = (
             a.load(WORKBENCH)["test.sleep"].submit(0.5),
@@ -146,6 +148,8 @@ def test_sigterm_drains_calls_up_to_the_deadline():
         assert short.result() == 0.5
         with pytest.raises(farcall.Unavailable, match="shutting down"):
             server.connect()
+        with pytest.raises(farcall.Unavailable, match="shutting down"):
+            a.put(1)
         with pytest.raises(farcall.Unavailable, match="shut down"):
             endless.result()
         assert server.process.wait(20) == 0

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import farcall
-from tests.support.servers import wait_until
+from tests.support.servers import own_lane, wait_until
 
 
 def press_ctrl_c_in(seconds):
@@ -24,7 +24,7 @@ def test_closing_from_a_callback_ends_the_session_on_the_server(server, remote, 
 
 def test_a_signal_handler_may_close_in_the_middle_of_a_send(remote, vm, monkeypatch):
     monkeypatch.setattr("farcall.transport.connection._LOCK_WAIT", 0.05)
-    monkeypatch.setattr(remote._client.connection._link, "write_request", lambda _: remote.close())
+    monkeypatch.setattr(own_lane(remote).link, "write_request", lambda _: remote.close())
     with pytest.raises(farcall.Unavailable, match="closed"):
         vm(1)
 
@@ -44,7 +44,8 @@ def test_ctrl_c_while_closing_still_fails_what_is_running(server, remote, vm):
 @pytest.mark.parametrize("was_sent", [False, True])
 def test_ctrl_c_inside_submit_leaves_nothing_behind(remote, vm, monkeypatch, was_sent):
     connection, handle = remote._client.connection, remote.put(7)
-    link, write_request = connection._link, connection._link.write_request
+    link = own_lane(remote).link
+    write_request = link.write_request
 
     def interrupted(pending):
         monkeypatch.undo()

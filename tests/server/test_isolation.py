@@ -16,7 +16,7 @@ from farcall.client import load_request
 from farcall_protos.v1.session_pb2 import ClientFrame
 from tests.support import onnx_models
 from tests.support.raw_session import RawSession
-from tests.support.servers import is_healthy, wait_until
+from tests.support.servers import TRANSPORTS, is_healthy, wait_until
 from tests.support.workbench import WORKBENCH, holding
 
 X = np.arange(3.0)
@@ -67,12 +67,12 @@ def test_a_third_session_is_served_beside_a_spinner_and_a_glutton(strict):
         assert not spinning.done()
 
 
-@pytest.mark.parametrize("shared_memory", [False, True])
-def test_a_killed_clients_work_stops_after_the_grace_period(strict, tmp_path, shared_memory):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_killed_clients_work_stops_after_the_grace_period(strict, tmp_path, transport):
     (path := tmp_path / "loop.onnx").write_bytes(onnx_models.counting_loop().SerializeToString())
     code = f"""
 import os, farcall, numpy
-session = farcall.connect({strict.address!r}, shared_memory={shared_memory})
+session = farcall.connect({strict.address!r}, transport={transport!r})
 stored = session.put(numpy.ones(1 << 20))
 session.load({str(path)!r}).submit(2**60, [0]).done()
 input()
@@ -89,14 +89,14 @@ def test_a_program_may_end_with_calls_running(server):
     code = f"""
 import farcall
 from tests.support.workbench import WORKBENCH
-sessions = [farcall.connect({server.address!r}, shared_memory=shared) for shared in (False, True)]
+sessions = [farcall.connect({server.address!r}, transport=each) for each in {TRANSPORTS}]
 for vm in [session.load(WORKBENCH) for session in sessions]:
     print(vm["test.pid"]())
     vm["spin"].submit()
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     workers = list(map(int, done.stdout.split()))
-    assert (len(workers), done.stderr) == (2, "")
+    assert (len(workers), done.stderr) == (3, "")
     wait_until(lambda: not any(map(psutil.pid_exists, workers)))
 
 

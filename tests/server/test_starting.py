@@ -81,7 +81,7 @@ def test_settings_from_variables_and_status(tmp_path):
             process.terminate()
         log = process.stderr.read()
     assert "Target llvm:1" in shown
-    assert "shared memory" in shown
+    assert " unix " in shown
     assert [each["calls"] for each in report["sessions"]] == ["1"]
     assert (tmp_path / "cache/farcall/store/blobs" / ADD_ONE.digest).exists()
     assert "session opened" in log

@@ -13,6 +13,7 @@ from farcall.transport.channels import Credentials, call_once
 from farcall_protos.v1.service_pb2 import StatusRequest
 
 PLUGIN = Path(__file__).with_name("plugin.py")
+TRANSPORTS = ["grpc", "unix", "tcp"]
 
 
 class Server(ServerProcess):
@@ -42,6 +43,12 @@ class Server(ServerProcess):
 
     def __exit__(self, *exception):
         self.stop()
+
+
+def own_lane(session):
+    """The lane that a remote session's own calls take."""
+    connection = session._client.connection
+    return connection._direct or connection._front
 
 
 def wait_until(condition, seconds=20):

@@ -169,6 +169,8 @@ class Endpoint:
         self.proxy = credentials.route.proxy_for(self.host)
         self.metadata = credentials.metadata
         self.resets: deque[object] = deque(maxlen=3)  # where the last streams to be reset began
+        self.is_encrypted = credentials.tls is not None
+        self.ip = target.partition(":")[2].rpartition(":")[0].strip("[]")
         self._target = target
         self._credentials = credentials
         self.channel = self._open_channel()

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from farcall_protos.v1.session_pb2 import ClientFrame, Failure, Load, Reply, ServerDescription
 from farcall_protos.v1.values_pb2 import Handle
@@ -26,6 +26,10 @@ from farcall_vm.errors import (
 )
 from farcall_vm.wire.tensors import Payload
 
+if TYPE_CHECKING:
+    from farcall.transport.lane import Lane
+    from farcall.transport.shared_memory import SharedMemory
+
 # Told how many bytes have been sent, and of how many.
 Progress: TypeAlias = Callable[[int, int], None]
 
@@ -38,7 +42,7 @@ _open_connections: set["Connection"] = set()
 
 
 class Waiter(Protocol):
-    """Both methods may be called on any thread, and the first outcome counts."""
+    """Whoever awaits a request. Any thread may call its methods, and the first outcome counts."""
 
     def take(self, reply: Reply, payload: memoryview | None) -> None:
         """A payload that is not writable is valid only until this returns."""
@@ -50,8 +54,8 @@ class Pending:
     """A request without its final reply. Its frame holds just that request."""
 
     __slots__ = (
-        "credit", "deadline", "frame", "id", "payload", "sent", "size", "staged", "stopped",
-        "waiter",
+        "caller", "credit", "deadline", "for_model", "frame", "id", "lane", "payload", "sent",
+        "size", "staged", "stopped", "waiter",
     )  # fmt: skip
 
     def __init__(self, frame: ClientFrame, payload: Payload | None, waiter: Waiter | None) -> None:
@@ -64,11 +68,14 @@ class Pending:
         self.credit = 0
         self.sent = False
         self.stopped: Error | None = None
-        self.staged: tuple[object, int] | None = None  # the shared memory it lies in, and where
+        self.for_model = False
+        self.caller = 0  # the thread that is there to read the reply
+        self.lane: Lane | None = None
+        self.staged: tuple[SharedMemory, int] | None = None  # where its payload lies
 
 
 class _ReleaseRetry:
-    """A full queue refuses even a release, and nobody else would ask again."""
+    """The waiter of a release, which a full queue may refuse. Nobody else would ask again."""
 
     def __init__(self, connection: "Connection", released: list[Handle | int]) -> None:
         self._connection = connection
@@ -88,16 +95,23 @@ class _ThreadState(threading.local):
 
 
 class Connection(ABC):
-    """Threads may share it. Subclasses carry the frames, and call `_deliver` with each reply."""
+    """A session's unanswered requests. Threads may share it.
+
+    Subclasses carry the frames, and call `deliver` with each reply.
+    """
 
     description: ServerDescription
+
+    @property
+    @abstractmethod
+    def transport(self) -> str: ...
 
     def __init__(self) -> None:
         self.on_close = ExitStack()
         self.loads: dict[int, tuple[Load, Executable]] = {}
         # Set on the threads that settle futures. None of them can wait for a reply.
         self._thread_state = _ThreadState()
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._pending: dict[int, Pending] = {}
         self._queued_bytes = 0
         self._last_id = 0
@@ -117,19 +131,17 @@ class Connection(ABC):
             if pending.payload is not None:
                 self.check_size(pending.size, self._queued_bytes)
                 self._stage(pending, detach)
-            request = pending.frame.requests[0]
-            with self._lock:
+            with self.lock:
                 self.check_open()
                 try:
-                    self._last_id = pending.id = request.id = self._last_id + 1
-                    self._pending[pending.id] = pending
+                    self._number(pending)
                     self._queued_bytes += pending.size
                     if pending.deadline < self._next_deadline:
                         self._next_deadline = pending.deadline
                         self._wake_ups.put(True)
                     self._transmit(pending)
                 except BaseException:
-                    self._resynchronise()
+                    self._resynchronise(pending)
                     raise
         except BaseException:  # Most likely Ctrl-C, after which nobody holds the request.
             if pending.id:
@@ -138,11 +150,15 @@ class Connection(ABC):
                 self._unstage(pending)
             raise
 
+    def send_and_read(self, pending: Pending) -> None:
+        """Like `send`, for a caller that will wait. It may take the reply on its own thread."""
+        self.send(pending)
+
     def cancel(self, pending: Pending, reason: Error) -> None:
         """Fail the waiter now, and stop the request wherever it has got to."""
         if self._closed:
             return
-        with self._lock:
+        with self.lock:
             if self._pending.get(pending.id) is not pending or pending.stopped is not None:
                 return
             pending.stopped, pending.deadline = reason, math.inf
@@ -154,7 +170,7 @@ class Connection(ABC):
     def grant(self, pending: Pending, total: int) -> None:
         """Let a stream send `total` values in all."""
         if not self._closed:
-            with self._lock:
+            with self.lock:
                 pending.credit = total
                 if pending.id in self._pending:
                     self._transmit_credit(pending)
@@ -189,6 +205,10 @@ class Connection(ABC):
         if self._closed:
             raise Unavailable(self._closed)
 
+    def mark_thread(self) -> None:
+        """Call this on a thread that settles futures."""
+        self._thread_state.runs_callbacks = True
+
     def check_may_wait(self) -> None:
         if self._thread_state.runs_callbacks:
             raise InvalidArgument("a future's callback cannot wait for its session; use submit")
@@ -210,11 +230,11 @@ class Connection(ABC):
         if self not in _open_connections:
             return
         # A signal handler may have interrupted the very thread that holds the lock.
-        if not self._lock.acquire(timeout=_LOCK_WAIT):
+        if not self.lock.acquire(timeout=_LOCK_WAIT):
             return self.close_soon()
-        self._lock.release()
+        self.lock.release()
         with self._closing:
-            with self._lock:
+            with self.lock:
                 was_closed, self._closed = self._closed, "the session is closed"
             if not was_closed:
                 self._wake_ups.put(False)
@@ -224,7 +244,7 @@ class Connection(ABC):
                     finish.enter_context(self.on_close)
                     finish.callback(self.loads.clear)
                     closed = Unavailable("the session was closed")
-                    finish.callback(self._fail_pending, closed, lambda pending: True)
+                    finish.callback(self.fail_pending, closed, lambda pending: True)
                     self._shut_down()
 
     @abstractmethod
@@ -255,11 +275,16 @@ class Connection(ABC):
     def _has_session(self) -> bool:
         return True
 
-    def _resynchronise(self) -> None:  # noqa: B027
-        """The last request may or may not have been sent. The lock is held."""
+    def _resynchronise(self, pending: Pending) -> None:  # noqa: B027
+        """The request may or may not have been sent. The lock is held."""
 
     def _unstage(self, pending: Pending) -> None:
         pending.payload = None
+
+    def _number(self, pending: Pending) -> None:
+        """The lock is held."""
+        self._last_id = pending.id = pending.frame.requests[0].id = self._last_id + 1
+        self._pending[pending.id] = pending
 
     def _forget(self, pending: Pending) -> None:
         """The lock is held."""
@@ -271,8 +296,8 @@ class Connection(ABC):
         _open_connections.add(self)
         threading.Thread(target=self._keep_house, name="farcall timers", daemon=True).start()
 
-    def _deliver(self, reply: Reply, payload: memoryview | None) -> None:
-        with self._lock:
+    def deliver(self, reply: Reply, payload: memoryview | None) -> None:
+        with self.lock:
             pending = self._pending.get(reply.id)
             if pending is None:
                 return
@@ -282,11 +307,10 @@ class Connection(ABC):
                 pending.waiter = None
         # Even after a cancel: the handles in the reply are then released by being collected.
         if waiter is not None:
-            self._thread_state.runs_callbacks = True
             waiter.take(reply, payload)
 
-    def _fail_pending(self, error: Error, which: Callable[[Pending], bool]) -> None:
-        with self._lock:
+    def fail_pending(self, error: Error, which: Callable[[Pending], bool]) -> None:
+        with self.lock:
             failed = [pending for pending in self._pending.values() if which(pending)]
             for pending in failed:
                 self._forget(pending)
@@ -296,7 +320,7 @@ class Connection(ABC):
                 waiter.fail(copy.copy(error))
 
     def _keep_house(self) -> None:
-        self._thread_state.runs_callbacks = True
+        self.mark_thread()
         release_at = math.inf
         while True:
             now = time.monotonic()
@@ -313,7 +337,7 @@ class Connection(ABC):
                     return self.close()
 
     def _expire(self, now: float) -> None:
-        with self._lock:
+        with self.lock:
             self._next_deadline = math.inf
             timed = [pending for pending in self._pending.values() if pending.deadline < math.inf]
             later = (pending.deadline for pending in timed if pending.deadline > now)

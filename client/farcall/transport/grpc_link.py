@@ -2,37 +2,39 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 
 import grpc
 import numpy as np
 
-from farcall.transport.channels import Endpoint, is_reset, method_of, translated_errors
+from farcall.transport.channels import (
+    Endpoint,
+    error_from_status,
+    is_reset,
+    method_of,
+    translated_errors,
+)
 from farcall.transport.connection import Pending
+from farcall.transport.link import Link
 from farcall_protos.v1.service_pb2 import CancelRequest
-from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Opened, Reply, ServerFrame
-from farcall_session.failures import error_from
+from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Opened, ServerFrame
 from farcall_session.frames import CHUNK_SIZE, COALESCE_SIZE, bare_chunk, chunk_frames
-from farcall_vm.errors import ResourceExhausted, Unavailable
+from farcall_vm.errors import Error, ResourceExhausted, Unavailable
 
 _ABANDON = ClientFrame(abandon=True).SerializeToString()
 _CANCEL_TIMEOUT = 10.0
+_GOODBYE_WAIT = 2.0
 
 
-class SessionEnded(Exception):
-    """The server has said that the session is over, so there is nothing to resume."""
+class GrpcLink(Link):
+    """A `Session` stream."""
 
-
-def check_frame(frame: ServerFrame) -> None:
-    if frame.HasField("failure"):
-        raise SessionEnded(error_from(frame.failure.kind, frame.failure.message))
-
-
-class GrpcLink:
+    can_time_out = False
     opened: Opened
 
     def __init__(self, endpoint: Endpoint, greeting: ClientFrame, timeout: float) -> None:
+        super().__init__()
         self._endpoint = endpoint
         self._outbox: queue.SimpleQueue[tuple[bytes, Pending | None] | None] = queue.SimpleQueue()
         self._cancellations: list[Cancellation] = []
@@ -78,41 +80,53 @@ class GrpcLink:
             if self._cancelling is None:
                 self._send_cancellations()
 
-    def read(self, deliver: Callable[[Reply, memoryview | None, int], None]) -> None:
-        """Pass on each reply, with its payload and size, until the stream ends."""
-        with translated_errors(self._endpoint.address), self._counting_resets():
-            for data in self._stream:
-                frame = ServerFrame.FromString(data)
-                if not (replies := frame.replies):
-                    check_frame(frame)
+    def read(self, seconds: float) -> bool:
+        try:
+            data = next(self._stream, None)
+            if data is None:
+                self.ended = True
+            elif not (replies := (frame := ServerFrame.FromString(data)).replies):
+                self._take_verdict(frame)
+            else:
                 for reply in replies:
-                    if reply.HasField("payload"):
-                        payload = read_payload(self._stream, reply.payload.size, frame.chunk)
-                        deliver(reply, payload, len(payload))
-                        del payload
+                    if not reply.HasField("payload"):
+                        self.arrived.append((reply, None, len(data) // len(replies)))
                     else:
-                        deliver(reply, None, len(data) // len(replies))
+                        payload = read_payload(self._stream, reply.payload.size, frame.chunk)
+                        self.arrived.append((reply, payload, len(payload)))
+        except grpc.RpcError as status:
+            self.ended, self.verdict = True, self._judge(status)
+        except PayloadCutShort as cut:
+            self.ended = True
+            self._take_verdict(cut.last_frame)
+        return True
 
     def close(self) -> None:
+        self.closed = True
         self._outbox.put(None)
         self._stream.cancel()
 
-    @contextmanager
-    def _counting_resets(self) -> Iterator[None]:
-        """A request that a proxy will never pass must not be sent for ever."""
-        try:
-            yield
-        except grpc.RpcError as status:
-            if is_reset(status) and self._carried_request:
-                resets, start = (
-                    self._endpoint.resets,
-                    (self.opened.session_id, self.opened.last_request),
+    def say_goodbye(self) -> None:
+        self.write(ClientFrame(close=True))
+        timer = threading.Timer(_GOODBYE_WAIT, self.close)
+        timer.start()
+        while not self.ended:
+            self.read(_GOODBYE_WAIT)
+        timer.cancel()
+        self.close()
+
+    def _judge(self, status: grpc.RpcError) -> Error | None:
+        """None if the session may be resumed."""
+        endpoint = self._endpoint
+        # A request that a proxy will never pass must not be sent for ever.
+        if is_reset(status) and self._carried_request:
+            endpoint.resets.append(start := (self.opened.session_id, self.opened.last_request))
+            if endpoint.resets.count(start) == endpoint.resets.maxlen:
+                return ResourceExhausted(
+                    f"a proxy at {endpoint.address} limits the size of a request"
                 )
-                resets.append(start)
-                if resets.count(start) == resets.maxlen:
-                    reason = f"a proxy at {self._endpoint.address} limits the size of a request"
-                    raise SessionEnded(ResourceExhausted(reason)) from None
-            raise
+        error = error_from_status(status, endpoint.address)
+        return None if isinstance(error, Unavailable) else error
 
     def _outgoing(self) -> Iterator[bytes]:
         """Joins what has queued up: frames end to end are one valid frame."""
@@ -145,6 +159,14 @@ class GrpcLink:
                 call.add_done_callback(self._send_cancellations)
 
 
+class PayloadCutShort(Unavailable):
+    """A stream's end in the middle of a payload, with the frame that says why, if any."""
+
+    def __init__(self, last_frame: ServerFrame) -> None:
+        super().__init__("the stream ended in the middle of a result")
+        self.last_frame = last_frame
+
+
 def read_payload(stream: Iterator[bytes], size: int, first_chunk: bytes) -> memoryview:
     payload = np.empty(size, np.uint8).data
     filled = len(first_chunk)
@@ -152,9 +174,10 @@ def read_payload(stream: Iterator[bytes], size: int, first_chunk: bytes) -> memo
     while filled < size:
         data = next(stream, None)
         if data is None:
-            raise Unavailable("the stream ended in the middle of a result")
+            raise PayloadCutShort(ServerFrame())
         if (chunk := bare_chunk(data)) is None:
-            check_frame(frame := ServerFrame.FromString(data))
+            if (frame := ServerFrame.FromString(data)).HasField("failure"):
+                raise PayloadCutShort(frame)
             chunk = memoryview(frame.chunk)
         payload[filled : filled + len(chunk)] = chunk
         filled += len(chunk)

@@ -1,55 +1,63 @@
-"""A session on a server, carried over one link after another."""
+"""A session on a server: which way its requests go, and what happens when a link breaks."""
 
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from farcall.transport.channels import Credentials, Endpoint, T, on_first_reachable
-from farcall.transport.connection import Connection, Pending, Progress
-from farcall.transport.grpc_link import GrpcLink, SessionEnded
-from farcall.transport.socket_link import LocalLink, SharedMemory
+from farcall.transport.connection import Progress
+from farcall.transport.dialling import Destination, tcp_destination, why_no_tcp
+from farcall.transport.direct_lane import DirectLane
+from farcall.transport.grpc_link import GrpcLink
+from farcall.transport.link import Link
+from farcall.transport.routing import RoutedConnection
+from farcall.transport.socket_link import SocketLink, link_to_front, unix_address
 from farcall.transport.uploads import upload_missing
-from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit, Open, Reply
+from farcall_protos.v1.session_pb2 import ClientFrame, Open, Opened
 from farcall_session.arena import warm_size
-from farcall_session.failures import failure_from
-from farcall_session.frames import ACKNOWLEDGE_SIZE, PROTOCOL_VERSION, REPLY_OVERHEAD
+from farcall_session.frames import PROTOCOL_VERSION
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import Error, NotFound, Unavailable
 
+TRANSPORTS = ("auto", "unix", "tcp", "grpc")
+
 _RETRY_PAUSE = 0.05
 _GOODBYE_WAIT = 2.0
+# For how long after opening a session its transport is awaited, when someone asks.
+_SETTLING_TIME = 1.0
 
 
-class RemoteConnection(Connection):
-    """One thread reads the link, and when it breaks resumes the session or opens another."""
+class RemoteConnection(RoutedConnection):
+    """A connection to a server. If its link breaks, a thread resumes the session or opens one."""
 
     endpoint: Endpoint
 
     def __init__(
-        self, address: str, credentials: Credentials, shared_memory: bool, timeout: float
+        self, address: str, credentials: Credentials, transport: str, timeout: float
     ) -> None:
         super().__init__()
         self._address = address
         self._credentials = credentials
-        self._wants_memory = shared_memory and sys.platform == "linux"
+        self._wanted = transport
+        self._wants_memory = transport in ("auto", "unix") and sys.platform == "linux"
         self._timeout = timeout
         self._session_id = ""
-        self._link: GrpcLink | LocalLink | None = None
-        self._memory: SharedMemory | None = None
-        self._received = 0  # replies, in this session
-        self._unacknowledged = 0  # bytes
-        self._needed = threading.Event()  # by a request that found no link
+        self._settled_by = 0.0
         self._open_session()
         self._thread = threading.Thread(target=self._run, name="farcall replies", daemon=True)
         self._thread.start()
         self._start()
 
     @property
-    def shares_memory(self) -> bool:
-        return isinstance(self._link, LocalLink)
+    def transport(self) -> str:
+        if (direct := self._direct) is not None:
+            direct.settled.wait(self._settled_by - time.monotonic())
+            if direct.in_use:
+                return direct.kind
+        return "unix" if self._memory is not None and self._wants_memory else "grpc"
 
     def upload(self, executable: Executable, progress: Progress | None = None) -> bool:
         return self._patiently(lambda: upload_missing(self.endpoint, executable.blobs(), progress))
@@ -58,8 +66,15 @@ class RemoteConnection(Connection):
         # A restart is waited out first, since the request is not safe to repeat.
         return self._patiently(self._linked_endpoint).call(method, request)
 
+    def close(self) -> None:
+        direct = self._direct
+        if threading.current_thread() in (self._thread, direct and direct.thread):
+            self.close_soon()  # The goodbye needs these threads to go on reading.
+        else:
+            super().close()
+
     def _linked_endpoint(self) -> Endpoint:
-        if self._link is None:
+        if self._front.link is None:
             raise Unavailable(f"cannot reach {self._address}")
         return self.endpoint
 
@@ -73,113 +88,46 @@ class RemoteConnection(Connection):
                 deadline = deadline or time.monotonic() + self._timeout
                 if time.monotonic() > deadline:
                     raise
-                self._needed.set()  # The name may stand for another address by now.
+                self._front.wake_ups.put(None)  # The name may stand for another address by now.
                 time.sleep(_RETRY_PAUSE)
-
-    def close(self) -> None:
-        if self._thread is threading.current_thread():
-            self.close_soon()  # The goodbye needs this thread to go on reading.
-        else:
-            super().close()
 
     def _has_session(self) -> bool:
         return bool(self._session_id)
 
-    def _stage(self, pending: Pending, detach: bool) -> None:
-        if isinstance(link := self._link, LocalLink):
-            link.memory.stage(pending)
-        elif detach and pending.payload is not None:
-            pending.payload.snapshot()
-
-    def _resynchronise(self) -> None:
-        if self._link is not None:
-            self._link.close()  # On resuming, the server says what it has.
-
-    def _unstage(self, pending: Pending) -> None:
-        pending.payload = None
-        if pending.staged is not None:
-            memory, offset = pending.staged
-            assert isinstance(memory, SharedMemory)
-            memory.free(offset)
-            pending.staged = None
-
-    def _transmit(self, pending: Pending) -> None:
-        if self._link is None:
-            self._needed.set()
-            return
-        pending.sent = True
-        pending.frame.acknowledged, self._unacknowledged = self._received, 0
-        self._link.write_request(pending)
-
-    def _transmit_cancel(self, pending: Pending) -> None:
-        assert pending.stopped is not None
-        if not pending.sent:
-            self._forget(pending)
-        elif self._link is not None:
-            self._link.write_cancel(
-                Cancellation(id=pending.id, reason=failure_from(pending.stopped))
-            )
-
-    def _transmit_credit(self, pending: Pending) -> None:
-        if self._link is not None:
-            self._link.write(ClientFrame(credits=[Credit(id=pending.id, total=pending.credit)]))
-
     def _shut_down(self) -> None:
-        with self._lock:
+        front = self._front
+        with self.lock:
             for pending in self._pending.values():
                 pending.stopped = Unavailable("the session was closed")  # ends its transfer
-            if (link := self._link) is not None:
+            if (link := front.link) is not None:
                 link.write(ClientFrame(close=True))
-        self._needed.set()
+                front.waiting += 1  # for the link's end
+        front.wake_ups.put(None)
         try:
+            if (direct := self._direct) is not None:
+                direct.finish(drain=False)
             if link is not None:
                 self._thread.join(_GOODBYE_WAIT)
         finally:
-            if link is not None:
-                link.close()
+            front.close_link()
             self.endpoint.close()
-            self._link = self._memory = None
-
-    def _take_reply(self, reply: Reply, payload: memoryview | None, size: int) -> None:
-        if payload is None:
-            # Counted first, so that the caller's next request acknowledges it.
-            self._received += 1
-            self._deliver(reply, None)
-        else:
-            self._deliver(reply, payload)
-            self._received += 1
-        self._unacknowledged += size + REPLY_OVERHEAD
-        if self._unacknowledged >= ACKNOWLEDGE_SIZE:
-            with self._lock:
-                self._unacknowledged = 0
-                if self._link is not None:
-                    self._link.write(ClientFrame(acknowledged=self._received))
+            self._memory = self._direct = None
 
     def _run(self) -> None:
-        self._thread_state.runs_callbacks = True
+        self.mark_thread()
+        front = self._front
         while not self._closed:
-            if (link := self._link) is not None:
-                self._read(link)
+            if front.link is not None:
+                verdict = front.serve()
+                if (direct := self._direct) is not None:
+                    direct.close_link()  # Whatever broke one may have left the other silent.
+                if verdict is not None:
+                    self._lose_session(verdict)
             elif self._session_id:
                 self._resume()
             else:
-                self._needed.wait()
+                front.wake_ups.get()
                 self._reopen()
-
-    def _read(self, link: GrpcLink | LocalLink) -> None:
-        ended: Error | None = None
-        try:
-            with suppress(Unavailable):
-                link.read(self._take_reply)
-        except SessionEnded as end:
-            ended = end.args[0]
-        except Exception as error:
-            ended = Unavailable(f"the session broke: {type(error).__name__}: {error}")
-        link.close()
-        with self._lock:
-            self._link = None
-        if ended is not None:
-            self._lose_session(ended)
 
     def _resume(self) -> None:
         deadline = time.monotonic() + self.description.limits.resume_grace
@@ -192,26 +140,41 @@ class RemoteConnection(Connection):
             except Error as error:
                 if not isinstance(error, Unavailable) or time.monotonic() > deadline:
                     self._lose_session(error)
-                    return self._fail_pending(error, lambda pending: True)
+                    return self._give_up(error)
             time.sleep(_RETRY_PAUSE)
 
     def _reopen(self) -> None:
         deadline = time.monotonic() + self._timeout
         while not self._closed:
             try:
-                self._open_session()
-                return self._needed.clear()
+                return self._open_session()
             except Error as error:
                 if not isinstance(error, Unavailable) or time.monotonic() > deadline:
-                    self._needed.clear()
-                    return self._fail_pending(error, lambda pending: True)
+                    return self._give_up(error)
             time.sleep(_RETRY_PAUSE)
+
+    def _give_up(self, error: Error) -> None:
+        self._forget_wake_ups()
+        self.fail_pending(error, lambda pending: True)
+
+    def _forget_wake_ups(self) -> None:
+        """Without a session, a wake-up asks for a new one."""
+        while not self._front.wake_ups.empty():
+            self._front.wake_ups.get()
 
     def _lose_session(self, error: Error) -> None:
         """What was sent may or may not have run, so it is never sent again."""
-        self._session_id, self._memory, self._received = "", None, 0
-        if not self._closed:
-            self._fail_pending(error, lambda pending: pending.sent)
+        self._forget_wake_ups()
+        self._session_id = ""
+        if self._closed:
+            return
+        if (direct := self._direct) is not None:
+            direct.finish(drain=True)
+            self.drop_direct(direct, error)
+        self._memory, self._front.received = None, 0
+        self.fail_pending(error, lambda pending: pending.sent)
+        if self._pending:
+            self._front.wake_ups.put(None)
 
     def _open_session(self) -> None:
         def open_on(endpoint: Endpoint) -> None:
@@ -223,44 +186,92 @@ class RemoteConnection(Connection):
         on_first_reachable(self._address, self._credentials, open_on)
 
     def _attach(self, endpoint: Endpoint, request: Open) -> None:
-        request.protocol_version = PROTOCOL_VERSION
-        request.dialled_port = endpoint.port if self._wants_memory and not endpoint.proxy else 0
-        greeting = ClientFrame(open=request, acknowledged=self._received)
-        link: GrpcLink | LocalLink
-        link = stream = GrpcLink(endpoint, greeting, self._timeout)
-        opened = stream.opened
-        if opened.HasField("local"):
+        link, opened = self._link_to_front(endpoint, request)
+        direct = self._direct
+        if not request.session_id:
             try:
-                warm = warm_size(opened.server.limits.max_session_memory)
-                link = LocalLink(opened.local, self._memory, warm)
-                self._memory = link.memory
-                stream.close()
-            except ConnectionRefusedError:
-                self._wants_memory = False
-            except OSError:
-                # The server may have taken the ticket, and so ended the stream.
-                self._wants_memory = False
-                stream.close()
-                return self._attach(endpoint, Open(session_id=opened.session_id))
+                direct = self._open_direct(endpoint, opened, link)
+            except BaseException:
+                link.say_goodbye()
+                self._memory = None
+                raise
         previous = vars(self).get("endpoint", endpoint)
-        with self._lock:
+        with self.lock:
             self.endpoint, self.description = endpoint, opened.server
-            self._session_id, self._link = opened.session_id, link
-            self._catch_up(opened.last_request)
+            self._session_id, self._front.link = opened.session_id, link
+            if request.session_id:
+                self.catch_up(self._front, opened.last_request)
+            else:
+                self._direct, self._settled_by = direct, time.monotonic() + _SETTLING_TIME
+                self._route_again(self._front)
+                if direct is not None:
+                    direct.thread.start()
         if previous is not endpoint:
             previous.close()
         if self._closed:
-            link.close()
+            self._front.close_link()
             endpoint.close()
+            if direct is not None:
+                direct.finish(drain=False)
 
-    def _catch_up(self, last_request: int) -> None:
-        """Send what the server has missed. Cancels and credits are safe to repeat."""
-        for pending in list(self._pending.values()):
-            if pending.id > last_request:
-                pending.sent = False
-                if pending.stopped is None:
-                    self._transmit(pending)
-            if pending.stopped is not None:
-                self._transmit_cancel(pending)
-            elif pending.credit:
-                self._transmit_credit(pending)
+    def _link_to_front(self, endpoint: Endpoint, request: Open) -> tuple[Link, Opened]:
+        request.protocol_version = PROTOCOL_VERSION
+        # A worker keeps TCP's payloads where a client with shared memory would keep its own.
+        is_on_tcp = self._direct is not None and self._direct.kind == "tcp"
+        is_local = self._wants_memory and not endpoint.proxy and not is_on_tcp
+        request.dialled_port = endpoint.port if is_local else 0
+        greeting = ClientFrame(open=request, acknowledged=self._front.received)
+        stream = GrpcLink(endpoint, greeting, self._timeout)
+        opened = stream.opened
+        if not opened.HasField("local"):
+            return stream, opened
+        try:
+            warm = warm_size(opened.server.limits.max_session_memory)
+            link = link_to_front(opened.local, self._memory, warm)
+        except ConnectionRefusedError:
+            self._wants_memory = False
+            return stream, opened
+        except OSError:
+            # The server may have taken the ticket, and so ended the stream.
+            self._wants_memory = False
+            stream.close()
+            return self._link_to_front(endpoint, Open(session_id=opened.session_id))
+        self._memory = link.memory
+        stream.close()
+        return link, opened
+
+    def _open_direct(self, endpoint: Endpoint, opened: Opened, front: Link) -> DirectLane | None:
+        """The lane of a new session. Only one that may be blocked is left to dial by itself."""
+        required = self._wanted != "auto"
+        destination = self._find_destination(endpoint, opened, front)
+        if destination is None:
+            return None
+        direct = DirectLane(self, endpoint, opened, destination, required=required)
+        if required or destination.kind == "unix":
+            try:
+                direct.dial_first(self._timeout, time.monotonic() + self._timeout)
+            except Error:
+                if required:
+                    raise
+                return None
+        return direct
+
+    def _find_destination(
+        self, endpoint: Endpoint, opened: Opened, front: Link
+    ) -> Destination | None:
+        server, wanted = opened.server, self._wanted
+        if isinstance(front, SocketLink):
+            unix = Destination(socket.AF_UNIX, unix_address(opened.local), front.memory)
+            return unix if server.port else None
+        if wanted == "grpc":
+            return None
+        if wanted == "unix":
+            reason: str | None = (
+                "that needs Linux, the server on this host with no tunnel or container between, "
+                "no --no-shared-memory, and 256 GiB of address space"
+            )
+        elif (reason := why_no_tcp(endpoint, server, insist=wanted == "tcp")) is None:
+            return tcp_destination(endpoint, server)
+        if wanted != "auto":
+            raise Unavailable(f"there is no {wanted} link to {self._address}: {reason}")
+        return None

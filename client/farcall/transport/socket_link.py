@@ -1,23 +1,23 @@
-"""A session's frames over a Unix socket, and its payloads through the server's memory."""
+"""A session's frames over a socket: Unix with payloads in shared memory, or TCP."""
 
 import os
 import socket
-import struct
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 
-from farcall.transport.connection import Pending
-from farcall.transport.grpc_link import check_frame
-from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, LocalOffer, Reply, ServerFrame
-from farcall_session.arena import CLIENT_HALF, Allocator, Arena
-from farcall_session.frames import READ_SIZE, FrameSplitter, with_length
-from farcall_vm.wire.tensors import Payload
+import numpy as np
 
+from farcall.transport.connection import Pending
+from farcall.transport.link import Link
+from farcall.transport.shared_memory import SharedMemory
+from farcall_protos.v1.session_pb2 import ClientFrame, LocalOffer, Opened, Reply, ServerFrame
+from farcall_session.frames import READ_SIZE, FrameSplitter, payload_bytes, with_length
+
+FOREVER = 1e6
 _HANDSHAKE_WAIT = 2.0
-# The server always reads, so a write that makes no progress for this long has met a stopped one.
-_SEND_TIMEOUT = struct.pack("ll", 5, 0)
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -32,100 +32,188 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_inherited_sockets)
 
 
-class SharedMemory:
-    """One session's. It outlives a link, as do the payloads that the server is still reading."""
-
-    def __init__(self, requests: int, replies: int, warm: int) -> None:
-        self.replies = Arena(replies)
-        self._requests = Arena(requests)
-        self._space = Allocator(self._requests, CLIENT_HALF, warm)
-        self._lock = threading.Lock()
-
-    def stage(self, pending: Pending) -> None:
-        """Copy the payload in, unless it lies here already."""
-        if pending.payload is None or (pending.staged and pending.staged[0] is self):
-            return
-        offset = None
-        try:
-            with self._lock:
-                offset = self._space.allocate(pending.size)
-            view = self._requests.view(offset, pending.size)
-            pending.payload.write_into(view)
-            pending.payload, pending.staged = Payload.of(view), (self, offset)
-        except BaseException:
-            if offset is not None:
-                self.free(offset)
-            raise
-
-    def free(self, offset: int) -> None:
-        with self._lock:
-            self._space.free(offset)
+def owned(connection: socket.socket, timeout: float) -> socket.socket:
+    """The socket, which a forked child will not keep."""
+    _sockets.add(connection)
+    connection.settimeout(timeout)
+    return connection
 
 
-class LocalLink:
-    def __init__(self, offer: LocalOffer, memory: SharedMemory | None, warm: int) -> None:
-        """Raises ConnectionRefusedError where the server is elsewhere, as in a container."""
-        self._socket = socket.socket(socket.AF_UNIX)
-        _sockets.add(self._socket)
-        descriptors: list[int] = []
-        try:
-            self._socket.settimeout(_HANDSHAKE_WAIT)
-            self._socket.connect(f"\0farcall-{offer.socket_name}")
-            self._socket.sendall(offer.ticket)
-            descriptors = socket.recv_fds(self._socket, 1, 2)[1]
-            if len(descriptors) != 2:
-                raise ConnectionRefusedError("the server did not take the ticket")
-            self.memory = memory or SharedMemory(descriptors[0], descriptors[1], warm)
-            self._socket.settimeout(None)
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
-        except BaseException:
-            self._socket.close()
-            raise
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
+class SocketLink(Link):
+    """A socket to the front or to a worker. Without `memory`, a payload follows its frame."""
+
+    can_time_out = True
+
+    def __init__(self, connection: socket.socket, memory: SharedMemory | None) -> None:
+        super().__init__()
+        self.memory = memory
+        self.opened: Opened | None = None  # a worker's greeting
+        # Two objects for one socket, since each has one timeout for reading and writing.
+        self._reader, self._read_wait = owned(connection, FOREVER), FOREVER
+        self._writer = owned(connection.dup(), 0)
+        self._splitter = FrameSplitter()
+        self._transfer: tuple[Reply, memoryview] | None = None  # a payload on its way in
+        self._filled = 0
+        # What the socket had no room for, with the id of the request if it has a payload.
+        self._unsent: deque[tuple[int, deque[bytes | memoryview]]] = deque()
+        self._unsent_lock = threading.Lock()
 
     def write(self, frame: ClientFrame) -> None:
-        try:
-            self._socket.sendall(with_length(frame.SerializeToString()))
-        except BaseException as error:
-            # Half a frame may have gone, so only resuming on a new link puts things right.
-            self.close()
-            if not isinstance(error, OSError):
-                raise
+        self._send(with_length(frame.SerializeToString()))
 
     def write_request(self, pending: Pending) -> None:
-        if pending.payload is not None:
-            self.memory.stage(pending)
-            assert pending.staged is not None
-            extent = pending.frame.requests[0].payload
-            extent.offset, extent.size = pending.staged[1], pending.size
+        if (payload := pending.payload) is None:
+            return self._send(with_length(pending.frame.SerializeToString()))
+        extent = pending.frame.requests[0].payload
+        extent.size = pending.size
+        if self.memory is None:
+            frame = with_length(pending.frame.SerializeToString())
+            return self._send_pieces([frame, *payload_bytes(payload)], pending.id)
+        self.memory.stage(pending)
+        assert pending.staged is not None
+        extent.offset = pending.staged[1]
         self.write(pending.frame)
 
-    def write_cancel(self, cancellation: Cancellation) -> None:
-        self.write(ClientFrame(cancellations=[cancellation]))
+    def withdraw(self, pending: Pending) -> bool:
+        return self._withdraw(pending.id)
 
-    def read(self, deliver: Callable[[Reply, memoryview | None, int], None]) -> None:
-        """Pass on each reply, with its payload and size, until the socket closes."""
-        splitter = FrameSplitter()
-        with suppress(OSError):
-            while received := self._socket.recv(READ_SIZE):
-                for data in splitter.feed(received):
-                    frame = ServerFrame.FromString(data)
-                    if not (replies := frame.replies):
-                        check_frame(frame)
-                    for reply in replies:
-                        if reply.HasField("payload"):
-                            payload = self.memory.replies.view(
-                                reply.payload.offset, reply.payload.size
-                            )
-                            deliver(reply, payload.toreadonly(), len(payload))
-                        else:
-                            deliver(reply, None, len(data) // len(replies))
+    def read(self, seconds: float) -> bool:
+        if seconds != self._read_wait:
+            self._reader.settimeout(seconds)
+            self._read_wait = seconds
+        try:
+            if self._transfer is None:
+                data = self._reader.recv(READ_SIZE)
+                self._splitter.feed(data)
+                size = len(data)
+            else:
+                size = self._reader.recv_into(self._transfer[1][self._filled :])
+                self._filled += size
+        except OSError as error:
+            if not _is_the_sockets(error):
+                raise
+            if isinstance(error, TimeoutError) and error.errno is None:
+                return False
+            size = 0
+        if size:
+            self._take_frames()
+        else:
+            self.ended = True
+        return True
 
     def close(self) -> None:
+        self.closed = True
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self._writer.shutdown(socket.SHUT_RDWR)
 
     def __del__(self) -> None:
-        self._socket.close()
+        self._reader.close()
+        self._writer.close()
+
+    def _take_frames(self) -> None:
+        splitter, arrived = self._splitter, self.arrived
+        while True:
+            if self._transfer is not None:
+                reply, payload = self._transfer
+                self._filled += splitter.move_into(payload[self._filled :])
+                if self._filled < len(payload):
+                    return
+                arrived.append((reply, payload, len(payload)))
+                self._transfer, self._filled = None, 0
+            if (data := splitter.next()) is None:
+                return
+            frame = ServerFrame.FromString(data)
+            if not (replies := frame.replies):
+                self._take_verdict(frame)
+                self.opened = frame.opened
+            for reply in replies:
+                if not reply.HasField("payload"):
+                    arrived.append((reply, None, len(data) // len(replies)))
+                    if self._unsent and reply.HasField("failure"):
+                        self._withdraw(reply.id)  # It was refused before it had all been sent.
+                elif self.memory is None:
+                    self._transfer = reply, np.empty(reply.payload.size, np.uint8).data
+                else:
+                    payload = self.memory.replies.view(reply.payload.offset, reply.payload.size)
+                    arrived.append((reply, payload.toreadonly(), len(payload)))
+
+    def _send(self, data: bytes) -> None:
+        sent = 0 if self._unsent else self._send_now(data)
+        if sent < len(data):
+            self._send_pieces([memoryview(data)[sent:]], 0)
+
+    def _send_pieces(self, pieces: Iterable[bytes | memoryview], request_id: int) -> None:
+        rest = deque(pieces)
+        while rest and not self._unsent:
+            sent = self._send_now(piece := rest.popleft())
+            if sent < len(piece):
+                rest.appendleft(memoryview(piece)[sent:])
+                break
+        if rest:
+            with self._unsent_lock:
+                self._unsent.append((request_id, rest))
+                if len(self._unsent) == 1:
+                    name = "farcall requests"
+                    threading.Thread(target=self._send_rest, name=name, daemon=True).start()
+
+    def _send_now(self, data: bytes | memoryview) -> int:
+        try:
+            return self._writer.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            if not _is_the_sockets(error):
+                raise
+            self.close()
+            return len(data)
+
+    def _send_rest(self) -> None:
+        try:
+            with owned(self._writer.dup(), FOREVER) as patient:
+                while True:
+                    for piece in self._unsent[0][1]:
+                        patient.sendall(piece)
+                    with self._unsent_lock:
+                        self._unsent.popleft()
+                        if not self._unsent:
+                            return
+        except OSError:
+            self.close()
+
+    def _withdraw(self, request_id: int) -> bool:
+        with self._unsent_lock:
+            ids = [each for each, _ in self._unsent]
+            if request_id in ids[1:]:
+                del self._unsent[ids.index(request_id)]
+                return True
+        if request_id in ids:  # Half a payload can be taken back only with its link.
+            self.close()
+        return False
+
+
+def _is_the_sockets(error: OSError) -> bool:
+    """A signal handler's error, such as an alarm's TimeoutError, comes from a deeper frame."""
+    return error.__traceback__ is not None and error.__traceback__.tb_next is None
+
+
+def unix_address(offer: LocalOffer) -> str:
+    return f"\0farcall-{offer.socket_name}"
+
+
+def link_to_front(offer: LocalOffer, memory: SharedMemory | None, warm: int) -> SocketLink:
+    """Raises ConnectionRefusedError where the server is elsewhere, as in a container."""
+    connection = owned(socket.socket(socket.AF_UNIX), _HANDSHAKE_WAIT)
+    descriptors: list[int] = []
+    try:
+        connection.connect(unix_address(offer))
+        connection.sendall(offer.ticket)
+        descriptors = socket.recv_fds(connection, 1, 2)[1]
+        if len(descriptors) != 2:
+            raise ConnectionRefusedError("the server did not take the ticket")
+        return SocketLink(connection, memory or SharedMemory(descriptors[0], descriptors[1], warm))
+    except BaseException:
+        connection.close()
+        raise
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)

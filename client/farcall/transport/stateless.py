@@ -41,6 +41,10 @@ class _Errand(NamedTuple):
 
 
 class StatelessConnection(Connection):
+    """A connection to replicas, which have no session."""
+
+    transport = "grpc"
+
     def __init__(self, balancer: Balancer, patience: float) -> None:
         super().__init__()
         self.description = balancer.description
@@ -105,6 +109,7 @@ class StatelessConnection(Connection):
         self._balancer.close()
 
     def _run(self) -> None:
+        self.mark_thread()
         while (errand := self._next_errand()) is not None:
             answer: Answer
             try:
@@ -112,11 +117,11 @@ class StatelessConnection(Connection):
             except Exception as error:
                 answer = Reply(failure=failure_from(error)), None
             answer[0].id = errand.pending.id
-            self._deliver(*answer)
+            self.deliver(*answer)
             del errand, answer
 
     def _next_errand(self) -> _Errand | None:
-        with self._lock:
+        with self.lock:
             if self._errands:
                 return self._errands.popleft()
             self._runners -= 1
@@ -149,7 +154,7 @@ class StatelessConnection(Connection):
             client_secret=self._secret,
             request=pending.frame.requests[0],
         )
-        with self._lock:
+        with self.lock:
             head.released.extend(self._released)
         if pending.stopped:
             raise Unavailable("the call was given up")

@@ -71,12 +71,13 @@ class ServerStatus(_message.Message):
         MEMORY_FIELD_NUMBER: _builtins.int
         TENSOR_MEMORY_FIELD_NUMBER: _builtins.int
         WORKER_PID_FIELD_NUMBER: _builtins.int
+        LINK_FIELD_NUMBER: _builtins.int
         number: _builtins.int
         """Names the session in logs. It is not the session's id."""
         peer: _builtins.str
         transport: _builtins.str
-        """"grpc", "shared memory", or empty while it waits to be resumed. A worker that is kept for
-        `StatelessCall` is listed too, as "stateless".
+        """"grpc", "tcp", "shared memory", or empty while it waits to be resumed. A worker that is kept
+        for `StatelessCall` or `Invoke` is listed too, as "stateless".
         """
         age_seconds: _builtins.float
         calls: _builtins.int
@@ -88,6 +89,8 @@ class ServerStatus(_message.Message):
         tensor_memory: _builtins.int
         """The part of it that the machine's own allocator has handed out."""
         worker_pid: _builtins.int
+        link: _builtins.str
+        """As a client names it: "grpc", "tcp" or "unix". Empty where there is no link."""
         def __init__(
             self,
             *,
@@ -102,10 +105,11 @@ class ServerStatus(_message.Message):
             memory: _builtins.int = ...,
             tensor_memory: _builtins.int = ...,
             worker_pid: _builtins.int = ...,
+            link: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "calls", b"calls", "handles", b"handles", "machines", b"machines", "memory", b"memory", "number", b"number", "peer", b"peer", "queued_calls", b"queued_calls", "tensor_memory", b"tensor_memory", "transport", b"transport", "worker_pid", b"worker_pid"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "calls", b"calls", "handles", b"handles", "link", b"link", "machines", b"machines", "memory", b"memory", "number", b"number", "peer", b"peer", "queued_calls", b"queued_calls", "tensor_memory", b"tensor_memory", "transport", b"transport", "worker_pid", b"worker_pid"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,6 +285,36 @@ class CancelResponse(_message.Message):
 Global___CancelResponse: _TypeAlias = CancelResponse  # noqa: Y015
 
 @_typing.final
+class OfferLinkRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
+    LEAVE_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    generation: _builtins.int
+    """To resume: the worker of the last link, and how many of its replies have arrived whole."""
+    acknowledged: _builtins.int
+    leave: _builtins.bool
+    """Asks for no ticket, but that the worker drop the link with its requests and replies."""
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        generation: _builtins.int = ...,
+        acknowledged: _builtins.int = ...,
+        leave: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "generation", b"generation", "leave", b"leave", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OfferLinkRequest: _TypeAlias = OfferLinkRequest  # noqa: Y015
+
+@_typing.final
 class InvokeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -293,7 +327,7 @@ class InvokeRequest(_message.Message):
     """Empty for the default entry."""
     @_builtins.property
     def executable(self) -> _session_pb2.Load:
-        """Loaded in a worker of its own for this one call. `machine` is ignored."""
+        """Runs in a worker that serves no other call meanwhile. `machine` is ignored."""
 
     @_builtins.property
     def model(self) -> _session_pb2.ModelName: ...

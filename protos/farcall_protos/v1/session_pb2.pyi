@@ -9,6 +9,8 @@ gets replies. The session runs one request at a time, in order, and never runs a
 A message's large tensors lie in its payload. Only the last request or reply of a frame may have
 one, and its bytes follow in the `chunk` of that frame and the next ones, before any other
 request or reply.
+
+A client may also have a direct link to the session's worker: see `DirectOffer`.
 """
 
 from collections import abc as _abc
@@ -100,8 +102,16 @@ class ServerDescription(_message.Message):
     TARGETS_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    DIRECT_PORT_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     farcall_version: _builtins.str
+    port: _builtins.int
+    """The port that clients dial for gRPC. Any other means a tunnel or a proxy. 0 from a server that
+    has no direct links.
+    """
+    direct_port: _builtins.int
+    """Where direct TCP links arrive, at the same address. 0 if there are none."""
     @_builtins.property
     def targets(self) -> _containers.RepeatedCompositeFieldContainer[_target_pb2.Target]: ...
     @_builtins.property
@@ -118,10 +128,12 @@ class ServerDescription(_message.Message):
         targets: _abc.Iterable[_target_pb2.Target] | None = ...,
         limits: Global___ServerLimits | None = ...,
         kernels: _abc.Iterable[_builtins.str] | None = ...,
+        port: _builtins.int = ...,
+        direct_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["farcall_version", b"farcall_version", "kernels", b"kernels", "limits", b"limits", "protocol_version", b"protocol_version", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct_port", b"direct_port", "farcall_version", b"farcall_version", "kernels", b"kernels", "limits", b"limits", "port", b"port", "protocol_version", b"protocol_version", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -220,12 +232,15 @@ class Load(_message.Message):
     BLOBS_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
+    NO_JIT_FIELD_NUMBER: _builtins.int
     machine: _builtins.int
     """The client's number for the machine, unique in the session."""
     digest: _builtins.str
     """The digest of the serialised `Executable`."""
     precision: _builtins.str
     """"float32", the default, or "bfloat16"."""
+    no_jit: _builtins.bool
+    """Keeps the machine from compiling hot regions to native code."""
     @_builtins.property
     def blobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The digests of the other blobs that it names. They stay in the store while it is loaded."""
@@ -242,10 +257,11 @@ class Load(_message.Message):
         blobs: _abc.Iterable[_builtins.str] | None = ...,
         targets: _abc.Iterable[Global___TargetRequest] | None = ...,
         precision: _builtins.str = ...,
+        no_jit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "digest", b"digest", "machine", b"machine", "precision", b"precision", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "digest", b"digest", "machine", b"machine", "no_jit", b"no_jit", "precision", b"precision", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -280,7 +296,12 @@ class Loaded(_message.Message):
     TARGETS_FIELD_NUMBER: _builtins.int
     FUNCTIONS_FIELD_NUMBER: _builtins.int
     ENTRY_FIELD_NUMBER: _builtins.int
+    KEEPS_STATE_FIELD_NUMBER: _builtins.int
     entry: _builtins.str
+    keeps_state: _builtins.bool
+    """Whether a call may leave something behind for the next: a plugin's or a library's own data,
+    or the state of a random number generator.
+    """
     @_builtins.property
     def targets(self) -> _containers.RepeatedCompositeFieldContainer[_target_pb2.Target]: ...
     @_builtins.property
@@ -291,10 +312,11 @@ class Loaded(_message.Message):
         targets: _abc.Iterable[_target_pb2.Target] | None = ...,
         functions: _abc.Iterable[Global___Loaded.Function] | None = ...,
         entry: _builtins.str = ...,
+        keeps_state: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "functions", b"functions", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "functions", b"functions", "keeps_state", b"keeps_state", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -796,7 +818,7 @@ class Request(_message.Message):
     """Seconds from arrival, time in the queue included."""
     @_builtins.property
     def payload(self) -> _values_pb2.Extent:
-        """Over gRPC only the size counts. Over the local socket, the payload's place in shared memory."""
+        """Over gRPC and TCP only the size counts. Over a Unix socket, its place in shared memory."""
 
     @_builtins.property
     def call(self) -> Global___Call: ...
@@ -937,7 +959,10 @@ class Cancellation(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    DIRECT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
+    direct: _builtins.bool
+    """The request was sent over the direct link."""
     @_builtins.property
     def reason(self) -> Global___Failure: ...
     def __init__(
@@ -945,10 +970,11 @@ class Cancellation(_message.Message):
         *,
         id: _builtins.int = ...,
         reason: Global___Failure | None = ...,
+        direct: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct", "id", b"id", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1015,6 +1041,80 @@ class LocalOffer(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LocalOffer: _TypeAlias = LocalOffer  # noqa: Y015
+
+@_typing.final
+class DirectOffer(_message.Message):
+    """A direct link is a socket to the session's worker, beside the link to the front. It carries
+    every request but calls of published models, with its own `acknowledged` and `last_request`.
+    Cancellations and `close` still go to the front.
+
+    The client dials the TCP port of the `ServerDescription`, or the Unix socket of the `LocalOffer`
+    that it has taken. It sends `ticket`, checks that `proof` comes back, and sends `secret`. Frames
+    follow, each after a 4-byte little-endian length, and the worker's first holds `Opened`. Over
+    TCP a payload's bytes come bare, straight after their frame; to abandon them, break the link.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Loss(_message.Message):
+        """How the worker ended that the client last had a link to."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        REASON_FIELD_NUMBER: _builtins.int
+        LAST_STARTED_FIELD_NUMBER: _builtins.int
+        RUNNING_FIELD_NUMBER: _builtins.int
+        last_started: _builtins.int
+        """Requests up to this one may have run. The client sends later ones again."""
+        running: _builtins.int
+        """The request that it was running, if any."""
+        @_builtins.property
+        def reason(self) -> Global___Failure: ...
+        def __init__(
+            self,
+            *,
+            reason: Global___Failure | None = ...,
+            last_started: _builtins.int = ...,
+            running: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["last_started", b"last_started", "reason", b"reason", "running", b"running"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    LOSS_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.bytes
+    """32 bytes each. They are good for one use, within 10 seconds."""
+    proof: _builtins.bytes
+    secret: _builtins.bytes
+    generation: _builtins.int
+    """Names the worker."""
+    @_builtins.property
+    def loss(self) -> Global___DirectOffer.Loss:
+        """In place of all the above. Ask again, with no generation, for a link to a new worker."""
+
+    def __init__(
+        self,
+        *,
+        ticket: _builtins.bytes = ...,
+        proof: _builtins.bytes = ...,
+        secret: _builtins.bytes = ...,
+        generation: _builtins.int = ...,
+        loss: Global___DirectOffer.Loss | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["loss", b"loss"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "loss", b"loss", "proof", b"proof", "secret", b"secret", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DirectOffer: _TypeAlias = DirectOffer  # noqa: Y015
 
 @_typing.final
 class Opened(_message.Message):

@@ -86,6 +86,11 @@ class WorkerSetup(_message.Message):
     RESTORE_FIELD_NUMBER: _builtins.int
     UNREAD_FIELD_NUMBER: _builtins.int
     LOCK_SLOT_FIELD_NUMBER: _builtins.int
+    NO_JIT_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    COUNTING_FIELD_NUMBER: _builtins.int
+    LOG_LEVEL_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CHECK_BLOBS_FIELD_NUMBER: _builtins.int
     blob_folder: _builtins.str
@@ -93,6 +98,14 @@ class WorkerSetup(_message.Message):
     allow_native: _builtins.bool
     generation: _builtins.int
     lock_slot: _builtins.int
+    no_jit: _builtins.bool
+    shared: _builtins.bool
+    """Whether different callers use its machines, which must then show none another's values."""
+    counting: _builtins.bool
+    """What is recorded of the calls that come over a direct link."""
+    log_level: _builtins.int
+    caller: _builtins.str
+    """Before a request's id in the log."""
     check_blobs: _builtins.bool
     """Whether blobs are hashed before use, since they may have been damaged while no server ran."""
     @_builtins.property
@@ -121,12 +134,17 @@ class WorkerSetup(_message.Message):
         restore: _abc.Iterable[_session_pb2.Load] | None = ...,
         unread: _abc.Iterable[_values_pb2.Extent] | None = ...,
         lock_slot: _builtins.int = ...,
+        no_jit: _builtins.bool = ...,
+        shared: _builtins.bool = ...,
+        counting: _builtins.bool = ...,
+        log_level: _builtins.int = ...,
+        caller: _builtins.str = ...,
         model: _models_pb2.ModelSpec | None = ...,
         check_blobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "server", b"server"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "cache_folder", b"cache_folder", "check_blobs", b"check_blobs", "generation", b"generation", "lock_slot", b"lock_slot", "lost", b"lost", "model", b"model", "restore", b"restore", "server", b"server", "unread", b"unread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "cache_folder", b"cache_folder", "caller", b"caller", "check_blobs", b"check_blobs", "counting", b"counting", "generation", b"generation", "lock_slot", b"lock_slot", "log_level", b"log_level", "lost", b"lost", "model", b"model", "no_jit", b"no_jit", "restore", b"restore", "server", b"server", "shared", b"shared", "unread", b"unread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -138,24 +156,95 @@ class WorkerControl(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Link(_message.Message):
+        """A client's socket, whose descriptor comes with the message."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
+        acknowledged: _builtins.int
+        def __init__(
+            self,
+            *,
+            acknowledged: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CANCELLATIONS_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
+    LINK_FIELD_NUMBER: _builtins.int
+    LEAVE_FIELD_NUMBER: _builtins.int
+    leave: _builtins.bool
+    """The client has given its direct link up."""
     @_builtins.property
     def cancellations(self) -> _containers.RepeatedCompositeFieldContainer[_session_pb2.Cancellation]: ...
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The offsets of reply payloads that may be overwritten."""
 
+    @_builtins.property
+    def link(self) -> Global___WorkerControl.Link: ...
     def __init__(
         self,
         *,
         cancellations: _abc.Iterable[_session_pb2.Cancellation] | None = ...,
         released: _abc.Iterable[_builtins.int] | None = ...,
+        link: Global___WorkerControl.Link | None = ...,
+        leave: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["link", b"link"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancellations", b"cancellations", "released", b"released"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancellations", b"cancellations", "leave", b"leave", "link", b"link", "released", b"released"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerControl: _TypeAlias = WorkerControl  # noqa: Y015
+
+@_typing.final
+class WorkerQuestion(_message.Message):
+    """What a worker needs of the front. All but a log line get a `Failure`, or an empty answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOAD_FIELD_NUMBER: _builtins.int
+    UNLOADED_FIELD_NUMBER: _builtins.int
+    QUEUED_BYTES_FIELD_NUMBER: _builtins.int
+    LOG_FIELD_NUMBER: _builtins.int
+    BROKEN_FIELD_NUMBER: _builtins.int
+    queued_bytes: _builtins.int
+    """May this many bytes, which its gauge counts already, join the server's queues?"""
+    log: _builtins.str
+    """A level, an event and its fields, as JSON."""
+    broken: _builtins.str
+    """It is of no more use, for this reason, and waits to be killed."""
+    @_builtins.property
+    def load(self) -> _session_pb2.Load:
+        """May it load this? The blobs then stay in the store."""
+
+    @_builtins.property
+    def unloaded(self) -> _session_pb2.Release:
+        """A load has ended, or these machines are gone."""
+
+    def __init__(
+        self,
+        *,
+        load: _session_pb2.Load | None = ...,
+        unloaded: _session_pb2.Release | None = ...,
+        queued_bytes: _builtins.int = ...,
+        log: _builtins.str = ...,
+        broken: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "load", b"load", "log", b"log", "question", b"question", "queued_bytes", b"queued_bytes", "unloaded", b"unloaded"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "load", b"load", "log", b"log", "question", b"question", "queued_bytes", b"queued_bytes", "unloaded", b"unloaded"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_question: _TypeAlias = _typing.Literal["load", "unloaded", "queued_bytes", "log", "broken"]  # noqa: Y015
+    _WhichOneofArgType_question: _TypeAlias = _typing.Literal["question", b"question"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_question) -> _WhichOneofReturnType_question | None: ...
+
+Global___WorkerQuestion: _TypeAlias = WorkerQuestion  # noqa: Y015

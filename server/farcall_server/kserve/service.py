@@ -10,8 +10,9 @@ from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
 from farcall_server.models.version import Version
 from farcall_server.rpc.handlers import Context
-from farcall_server.workers.caller import check_message_size
+from farcall_server.workers.calls import check_message_size
 from farcall_session.failures import error_from, failure_from
+from farcall_session.frames import payload_bytes
 from farcall_vm import __version__
 from farcall_vm.bytecode.signature import Signature, ValueSpec
 from farcall_vm.errors import Error, InvalidArgument, NotFound
@@ -28,6 +29,8 @@ _REFUSED_PARAMETERS = ("classification", "shared_memory_region")
 
 
 class InferenceService:
+    """KServe's v2 protocol over the published models."""
+
     def __init__(self, models: Catalog) -> None:
         self._models = models
 
@@ -85,13 +88,15 @@ class InferenceService:
 
         recorder = self._models.state.journal.unary_recorder(request.id)
         ours = Request(call=Call(model=_model_name(request.model_name, request.model_version)))
-        call, payload = ModelCall(self._models, ours, recorder), None
+        call, payload = ModelCall(self._models, ours, recorder), Payload()
         try:
             payload = _fill_arguments(ours.call, request)
+            if payload.parts:
+                ours.payload.size = payload.size
         except Exception as error:  # The call reports it, and only then lets go of its version.
             failure = failure_from(error)
             call.cancel(error_from(failure.kind, failure.message))
-        await call.run(payload, take)
+        await call.run(payload_bytes(payload), take)
         return response
 
     def _is_ready(self, version: Version) -> bool:
@@ -108,7 +113,7 @@ def _model_name(name: str, version: str) -> ModelName:
     return ModelName(name=name, version=int(version or 0))
 
 
-def _fill_arguments(call: Call, request: pb.ModelInferRequest) -> memoryview | None:
+def _fill_arguments(call: Call, request: pb.ModelInferRequest) -> Payload:
     tensors: list[Any] = [*request.inputs, *request.outputs]
     for tensor in tensors:
         for parameter in _REFUSED_PARAMETERS:
@@ -121,7 +126,7 @@ def _fill_arguments(call: Call, request: pb.ModelInferRequest) -> memoryview | N
     inputs, payload = read_inputs(request), Payload()
     call.keywords.extend(inputs)
     encode_values(list(inputs.values()), call.arguments, payload)
-    return payload.to_buffer() if payload.parts else None
+    return payload
 
 
 def _entry(loaded: Loaded) -> Loaded.Function:

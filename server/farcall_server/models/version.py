@@ -1,7 +1,6 @@
 """One version of a model: its worker, and the requests that all of its callers have queued."""
 
 import asyncio
-import itertools
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -9,18 +8,17 @@ from pathlib import Path
 from farcall_protos.v1.models_pb2 import ModelSpec, ModelStatus
 from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
-from farcall_server.models.supervisor import ModelSupervisor
 from farcall_server.monitoring.journal import Tally
 from farcall_server.state import ServerState
-from farcall_server.workers.supervisor import refusal
-from farcall_session.failures import error_from
-from farcall_vm.errors import Error, Unavailable
+from farcall_server.workers.supervisor import Supervisor
+from farcall_session.failures import error_from, refusal
+from farcall_vm.errors import Error, ResourceExhausted, Unavailable
 
 log = logging.getLogger(__name__)
 
 
 class Version:
-    """Once retired, it ends as soon as it has no users."""
+    """One version of a published model. Once retired, it ends as soon as it has no users."""
 
     def __init__(
         self, state: ServerState, spec: ModelSpec, blob_folder: Path, *, check_blobs: bool
@@ -32,15 +30,15 @@ class Version:
         self.loaded: Loaded | None = None
         self.failure: Failure | None = None
         self._calls = 0
-        self.closed = False
         self._batching_refused = ""
-        self._ids = itertools.count(1)
-        self._receivers: dict[int, Callable[[Reply], None]] = {}
+        self._max_memory = state.settings.max_session_memory
         self._users = 0
         self._on_end: Callable[[], None] | None = None
         self._settled = asyncio.Event()
-        setup = WorkerSetup(model=spec, blob_folder=str(blob_folder), check_blobs=check_blobs)
-        self.supervisor = ModelSupervisor(state, self._deliver, setup, self._replace_worker)
+        setup = WorkerSetup(
+            model=spec, shared=True, blob_folder=str(blob_folder), check_blobs=check_blobs
+        )
+        self.supervisor = Supervisor(state, setup, on_death=self._replace_worker)
         self.supervisor.tally, self.supervisor.owner = Tally(), {"model": spec.name}
         self._load()
 
@@ -57,14 +55,26 @@ class Version:
         assert self.loaded is not None
         return self.loaded
 
-    def start(self, request: Request, receive: Callable[[Reply], None]) -> None:
-        """Queue a request under a new id. `receive` must release the payloads that it gets."""
-        if self.closed:
-            raise Unavailable("the server has shut down")
-        request.id = request_id = next(self._ids)
-        job = self.supervisor.admit(request, request.ByteSize())
-        self._receivers[request_id] = receive
-        self.supervisor.dispatch(job)
+    def check_room(self, request: Request) -> None:
+        """What is queued counts as the worker's memory, and must not get it killed."""
+        payloads, queued = self.supervisor.staging.used, self.supervisor.backlog.quota.bytes
+        if payloads and request.payload.size:
+            self._check_share(payloads, request.payload.size, 4, "a quarter")
+        # The worker reads each message as it comes, and holds it twice if it can join a batch.
+        if messages := queued - self.supervisor.backlog.payload_bytes:
+            self._check_share(messages, request.ByteSize(), 8, "an eighth")
+
+    def note(self, reply: Reply) -> None:
+        """Learn what a call's reply says of the model."""
+        if reply.batch_rows:
+            self.supervisor.tally.batch_rows.observe(reply.batch_rows)
+        if reply.batching_refused:
+            self._batching_refused = reply.batching_refused
+            self._log_error("batching stopped", reply.batching_refused)
+        if self.failure is not None and reply.HasField("values"):
+            self.failure = None
+            self._settled.clear()
+            self._load()
 
     def enter(self) -> None:
         self._users += 1
@@ -79,10 +89,7 @@ class Version:
         self._end_if_unused()
 
     def close(self) -> None:
-        self.closed = True
-        self.supervisor.close()
-        reason = Unavailable(f"the model {self.name!r} is no longer served")
-        self._deliver([refusal(request_id, reason) for request_id in self._receivers])
+        self.supervisor.close(Unavailable(f"the model {self.name!r} is no longer served"))
 
     def status(self) -> ModelStatus:
         supervisor = self.supervisor
@@ -99,25 +106,26 @@ class Version:
         )
 
     def _end_if_unused(self) -> None:
-        if self._on_end is not None and not self._users and not self.closed:
+        if self._on_end is not None and not self._users and not self.supervisor.closed:
             self.close()
             self._on_end()
 
     def _load(self) -> None:
         try:
-            self.start(Request(load=Load()), self._take_description)
+            request = Request(id=next(self.supervisor.ids), load=Load())
+            self.supervisor.dispatch(self.supervisor.admit(request, 0, self._take_description))
         except Error as error:
             # A full queue has calls in it, and the first of them loads the model.
             if not self._settled.is_set():
-                self._take_description(refusal(0, error)[0])
+                self._take_description(refusal(0, error), b"")
 
-    def _take_description(self, reply: Reply) -> None:
+    def _take_description(self, reply: Reply, frame: bytes) -> None:
         self._settled.set()
         if reply.HasField("loaded"):
             self.loaded, self.failure = reply.loaded, None
             return
         self.failure = reply.failure
-        if self.number and not self.closed:
+        if self.number and not self.supervisor.closed:
             self._log_error("model failed to load", reply.failure.message)
 
     def _replace_worker(self) -> None:
@@ -126,20 +134,12 @@ class Version:
         if self.failure is None:
             self._load()
 
-    def _deliver(self, answers: list[tuple[Reply, bytes]]) -> None:
-        for reply, _ in answers:
-            if reply.batch_rows:
-                self.supervisor.tally.batch_rows.observe(reply.batch_rows)
-            if reply.batching_refused:
-                self._batching_refused = reply.batching_refused
-                self._log_error("batching stopped", reply.batching_refused)
-            if self.failure is not None and reply.HasField("values"):
-                self.failure = None
-                self._settled.clear()
-                self._load()
-            receivers = self._receivers
-            if receive := receivers.get(reply.id) if reply.more else receivers.pop(reply.id, None):
-                receive(reply)
+    def _check_share(self, queued: int, size: int, divisor: int, share: str) -> None:
+        if queued + size > (limit := self._max_memory // divisor):
+            raise ResourceExhausted(
+                f"{size:,} bytes, after {queued:,} that are queued for the model, "
+                f"pass the limit of {limit:,} ({share} of --max-session-memory)"
+            )
 
     def _log_error(self, event: str, reason: str) -> None:
         log.error(event, extra={**self.supervisor.owner, "reason": reason})

@@ -6,65 +6,64 @@ import logging
 import sys
 import time
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from farcall_protos.v1.session_pb2 import Failure, Reply, Request
 from farcall_server.monitoring.logs import event_line
 
-log = logging.getLogger(__name__)
+# Given a line's level, event and fields.
+Write: TypeAlias = Callable[[str, str, dict[str, object]], None]
 
 SECONDS = tuple(float(f"{digits}e{power}") for power in range(-4, 2) for digits in (1, 2.5, 5))
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+CALLS, WORKER_RESTARTS = range(2)
 _WRITE_DELAY = 0.02
 _LONGEST_TEXT = 200
 
 
 class Histogram:
-    """prometheus-client's own takes locks, and several times as long."""
+    """Counts by bucket, and then their sum. prometheus-client's own takes several times as long."""
 
-    __slots__ = ("bounds", "counts", "total")
+    __slots__ = ("bounds", "cells")
 
-    def __init__(self, bounds: Sequence[float]) -> None:
+    def __init__(self, bounds: Sequence[float], cells: "memoryview[float]") -> None:
         self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
+        self.cells = cells[: len(bounds) + 2]
 
     def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+        self.cells[bisect_left(self.bounds, value)] += 1
+        self.cells[-1] += value
 
 
 class Tally:
-    """Of one model across its versions, or of all that is not a model's."""
+    """The counts of one model across its versions, or of all that is not a model's.
+
+    They lie in one buffer, so that a worker can keep its own in memory that the front reads.
+    """
+
+    SIZE = 1024
+
+    def __init__(self, buffer: memoryview | None = None) -> None:
+        self._cells = cells = (buffer or memoryview(bytearray(self.SIZE))).cast("d")
+        self.events = cells[:2]  # by CALLS and WORKER_RESTARTS
+        self.errors = cells[8:32]  # by the kind of failure
+        self.latency = Histogram(SECONDS, cells[32:])
+        self.queue_time = Histogram(SECONDS, cells[64:])
+        self.batch_rows = Histogram(ROWS, cells[96:])
+
+    def add(self, other: "Tally") -> None:
+        np.asarray(self._cells)[:] += other._cells
+
+
+class LogWriter:
+    """Gathers the lines about calls, and writes them out together."""
 
     def __init__(self) -> None:
-        self.calls = 0
-        self.errors: Counter[str] = Counter()
-        self.latency = Histogram(SECONDS)
-        self.queue_time = Histogram(SECONDS)
-        self.batch_rows = Histogram(ROWS)
-        self.worker_restarts = 0
-
-
-class Journal:
-    def __init__(self, *, counting: bool) -> None:
-        self.tally = Tally()
-        self.counting = counting
-        self.logs_failures = log.isEnabledFor(logging.INFO)
-        self.logs_all = log.isEnabledFor(logging.DEBUG)
-        self._unary_numbers = itertools.count(1)
         self._lines: list[str] = []
-
-    def recorder(self, caller: str, **fields: object) -> "Recorder | None":
-        """None if nothing is counted or logged. A call's id is `caller` and its request's id."""
-        return Recorder(self, caller, fields) if self.counting or self.logs_failures else None
-
-    def unary_recorder(self, request_id: str = "") -> "Recorder | None":
-        fields = {"request_id": request_id[:_LONGEST_TEXT]} if request_id else {}
-        return self.recorder(f"u{next(self._unary_numbers)}", **fields)
 
     def write(self, level: str, event: str, fields: dict[str, object]) -> None:
         if not self._lines:
@@ -77,8 +76,29 @@ class Journal:
             sys.stderr.write("\n".join([*lines, ""]))
 
 
+class Journal:
+    """What one process records of finished calls, and where."""
+
+    def __init__(self, tally: Tally, write: Write, *, counting: bool, log_level: int) -> None:
+        self.tally = tally
+        self.write = write
+        self.counting = counting
+        self.log_level = log_level
+        self.logs_failures = log_level <= logging.INFO
+        self.logs_all = log_level <= logging.DEBUG
+        self._unary_numbers = itertools.count(1)
+
+    def recorder(self, caller: str, **fields: object) -> "Recorder | None":
+        """None if nothing is counted or logged. A call's id is `caller` and its request's id."""
+        return Recorder(self, caller, fields) if self.counting or self.logs_failures else None
+
+    def unary_recorder(self, request_id: str = "") -> "Recorder | None":
+        fields = {"request_id": request_id[:_LONGEST_TEXT]} if request_id else {}
+        return self.recorder(f"u{next(self._unary_numbers)}", **fields)
+
+
 class Recorder:
-    """For one session, or one unary call."""
+    """Enters the calls of one session, or one unary call, in a journal."""
 
     def __init__(self, journal: Journal, caller: str, fields: dict[str, object]) -> None:
         self._journal = journal
@@ -101,9 +121,9 @@ class Recorder:
         journal, seconds = self._journal, (time.monotonic_ns() - arrived_ns) / 1e9
         if journal.counting and (not failed or request.HasField("call")):
             tally = tally or journal.tally
-            tally.calls += 1
+            tally.events[CALLS] += 1
             if failed:
-                tally.errors[error_name(reply.failure.kind)] += 1
+                tally.errors[reply.failure.kind] += 1
             elif not request.call.HasField("mode"):  # A stream lasts as long as its reader likes.
                 tally.latency.observe(seconds)
                 tally.queue_time.observe(max(seconds - reply.busy_ns / 1e9, 0))

@@ -17,13 +17,11 @@ from prometheus_client.utils import floatToGoString
 
 from farcall_protos.v1.session_pb2 import Failure
 from farcall_server.models.catalog import Catalog
-from farcall_server.monitoring.journal import Histogram, error_name
+from farcall_server.monitoring.journal import CALLS, WORKER_RESTARTS, Histogram, Tally, error_name
 from farcall_server.sessions.table import SessionTable
-from farcall_server.workers.supervisor import Supervisor
 from farcall_vm.errors import Unavailable
 
 _SCRAPE_WAIT = 10.0
-_ERRORS = list(map(error_name, Failure.Kind.values()))
 
 
 @contextmanager
@@ -61,7 +59,12 @@ class _ServerCollector(Collector):
         return asyncio.run_coroutine_threadsafe(gather(), self._loop).result(_SCRAPE_WAIT)
 
     def _counts(self) -> Iterator[Metric]:
-        tallies = {"": self._models.state.journal.tally}
+        state, own = self._models.state, Tally()
+        own.add(state.journal.tally)
+        for supervisor in state.supervisors:
+            if supervisor.worker is not None:
+                own.add(supervisor.worker.tally)
+        tallies = {"": own}
         tallies |= {version.name: version.supervisor.tally for version in self._models}
         by_model = ["model"]
         calls = CounterMetricFamily("farcall_calls", "Finished calls.", labels=by_model)
@@ -70,10 +73,10 @@ class _ServerCollector(Collector):
             "farcall_worker_restarts", "Workers that died.", labels=by_model
         )
         for model, tally in tallies.items():
-            calls.add_metric([model], tally.calls)
-            restarts.add_metric([model], tally.worker_restarts)
-            for error in _ERRORS:
-                errors.add_metric([model, error], tally.errors[error])
+            calls.add_metric([model], tally.events[CALLS])
+            restarts.add_metric([model], tally.events[WORKER_RESTARTS])
+            for kind in Failure.Kind.values():
+                errors.add_metric([model, error_name(kind)], tally.errors[kind])
         yield from (calls, errors, restarts)
         latency = {model: tally.latency for model, tally in tallies.items()}
         yield _histograms("farcall_call_seconds", "From arrival to reply.", latency)
@@ -84,13 +87,13 @@ class _ServerCollector(Collector):
 
     def _levels(self) -> Iterator[Metric]:
         # Those of sessions, and those that are kept for stateless calls.
-        own = [each for each in self._models.state.supervisors if type(each) is Supervisor]
+        own = [each for each in self._models.state.supervisors if not each.is_model]
         groups = {"": own} | {version.name: [version.supervisor] for version in self._models}
         memory = GaugeMetricFamily("farcall_memory_bytes", "Of workers.", labels=["model"])
         queued = GaugeMetricFamily("farcall_queued_calls", "Waiting or running.", labels=["model"])
         for model, supervisors in groups.items():
             memory.add_metric([model], sum(each.measure_memory() for each in supervisors))
-            queued.add_metric([model], sum(len(each.backlog.jobs) for each in supervisors))
+            queued.add_metric([model], sum(each.queued_calls for each in supervisors))
         versions = GaugeMetricFamily("farcall_model_version", "Being served.", labels=["model"])
         for version in self._models:
             versions.add_metric([version.name], version.number)
@@ -103,6 +106,8 @@ def _histograms(name: str, documentation: str, by_model: dict[str, Histogram]) -
     family = HistogramMetricFamily(name, documentation, labels=["model"])
     for model, histogram in by_model.items():
         bounds = map(floatToGoString, (*histogram.bounds, float("inf")))
-        buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
-        family.add_metric([model], buckets, histogram.total)
+        *counts, total = histogram.cells
+        family.add_metric(
+            [model], list(zip(bounds, itertools.accumulate(counts), strict=True)), total
+        )
     return family

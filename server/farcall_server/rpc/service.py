@@ -1,34 +1,36 @@
 """The methods of the Farcall service. service.proto says what each promises."""
 
 from collections.abc import AsyncIterator
-from contextlib import closing
 
 from farcall_protos.v1 import models_pb2
 from farcall_protos.v1 import service_pb2 as pb
 from farcall_protos.v1.session_pb2 import (
     Call,
     ClientFrame,
+    DirectOffer,
     Opened,
     Request,
     ServerDescription,
     ServerFrame,
 )
-from farcall_server.models.calls import ask_model
+from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
 from farcall_server.rpc.handlers import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
 from farcall_server.rpc.security import bears_token
 from farcall_server.sessions.grpc_link import GrpcLink
+from farcall_server.sessions.listener import LinkListener
 from farcall_server.sessions.table import SessionTable
-from farcall_server.sessions.unix_link import LocalListener
 from farcall_server.state import ServerState
 from farcall_server.stateless.calls import StatelessCall
 from farcall_server.stateless.workers import WarmWorkers
-from farcall_server.workers.caller import Caller
+from farcall_server.workers.calls import inline_payload
 from farcall_session.frames import check_entries
 from farcall_vm.errors import InvalidArgument, PermissionDenied
 
 
 class FarcallService:
+    """The `Farcall` service. The methods named in `UNPARSED` read and write bytes."""
+
     UNPARSED = ("Session", "StatelessCall", "UploadBlob")
 
     def __init__(
@@ -36,14 +38,14 @@ class FarcallService:
         state: ServerState,
         models: Catalog,
         sessions: SessionTable,
-        local: LocalListener | None,
+        links: LinkListener,
         port: int,
     ) -> None:
         self._port = port
         self._state = state
         self._models = models
         self._sessions = sessions
-        self._local = local
+        self._links = links
         self._warm_workers = WarmWorkers(state, sessions)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> ServerDescription:
@@ -90,8 +92,8 @@ class FarcallService:
             session_id=session.id, server=self._state.description, last_request=session.last_id
         )
         # Another port means a tunnel or proxy, which the user wants the traffic to go through.
-        if self._local is not None and first.open.dialled_port == self._port:
-            opened.local.CopyFrom(self._local.offer(session))
+        if self._state.settings.shared_memory and first.open.dialled_port == self._port:
+            opened.local.CopyFrom(self._links.offer_front(session))
         await link.run(ServerFrame(opened=opened).SerializeToString())
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
@@ -101,23 +103,30 @@ class FarcallService:
             session.cancel(cancellation)
         return pb.CancelResponse()
 
+    async def OfferLink(self, request: pb.OfferLinkRequest, context: Context) -> DirectOffer:
+        return self._links.offer_worker(self._sessions.find(request.session_id), request)
+
     async def Invoke(self, request: pb.InvokeRequest, context: Context) -> pb.InvokeResponse:
         if not request.HasField("callee"):
             raise InvalidArgument("the request names nothing to call")
         load = request.executable
         call = Call(
-            machine=load.machine,
             function=request.function,
             arguments=request.arguments,
             keywords=request.keywords,
         )
         if request.HasField("model"):
             call.model.CopyFrom(request.model)
-            return pb.InvokeResponse(result=await ask_model(self._models, call))
+            recorder = self._state.journal.unary_recorder()
+            reply = await ModelCall(self._models, Request(call=call), recorder).run(
+                (), inline_payload
+            )
+            return pb.InvokeResponse(result=reply.values)
         await self._state.store.verify([load.digest, *load.blobs])
-        with self._sessions.slot(), closing(Caller(self._state)) as caller:
-            await caller.ask(Request(load=load))
-            return pb.InvokeResponse(result=(await caller.ask(Request(call=call))).values)
+        # A caller is known by its address, without the port, and by whether it may publish.
+        peer = context.peer()
+        caller = f"{peer.rpartition(':')[0]} {self._may_publish(context)}"
+        return pb.InvokeResponse(result=await self._warm_workers.invoke(load, call, peer, caller))
 
     async def StatelessCall(self, messages: object, context: Context) -> None:
         await StatelessCall(self._state, self._models, self._warm_workers, context).serve()
@@ -138,9 +147,12 @@ class FarcallService:
         await self._models.remove(request.name)
         return models_pb2.RemoveModelResponse()
 
-    def _check_may_publish(self, context: Context) -> None:
+    def _may_publish(self, context: Context) -> bool:
         token = self._state.settings.publish_token
-        if token and not bears_token(context.invocation_metadata() or (), token):
+        return not token or bears_token(context.invocation_metadata() or (), token)
+
+    def _check_may_publish(self, context: Context) -> None:
+        if not self._may_publish(context):
             raise PermissionDenied(
                 "publishing and removing models takes the server's publish token"
             )

@@ -12,6 +12,8 @@ from farcall_vm.errors import Error
 
 
 class GrpcLink:
+    """The front's end of a `Session` stream."""
+
     shares_memory = False
 
     def __init__(self, session: Session, stream: grpc.aio.ServicerContext[bytes, bytes]) -> None:
@@ -64,7 +66,7 @@ class GrpcLink:
             if payload is None:
                 await write(frame)
                 continue
-            contents = self._session.supervisor.replies.view(*payload)
+            contents = self._session.supervisor.replies.view(payload.offset, payload.size)
             for start in range(0, len(contents), CHUNK_SIZE):
                 chunk = contents[start : start + CHUNK_SIZE]
                 await write(b"".join([frame, chunk_header(len(chunk)), chunk]))

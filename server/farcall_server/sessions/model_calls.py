@@ -4,59 +4,60 @@ import asyncio
 from collections.abc import Iterable
 
 from farcall_protos.v1.session_pb2 import Credit, Reply, Request, ServerFrame
-from farcall_server.models.calls import ModelCall, copy_bytes
+from farcall_protos.v1.values_pb2 import Extent
+from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
-from farcall_server.sessions.outbox import Outbox
 from farcall_server.state import ServerState
-from farcall_server.workers.backlog import Backlog, Job
-from farcall_server.workers.supervisor import Deliver, Supervisor, refusal
+from farcall_server.workers.backlog import Backlog, Job, Receive
+from farcall_server.workers.calls import Pieces, copy_bytes
+from farcall_server.workers.supervisor import Supervisor
 from farcall_session.arena import FRONT_HALF, Allocator
+from farcall_session.failures import refusal
 from farcall_session.frames import MAX_FRAME_SIZE
+from farcall_session.outbox import Outbox
 from farcall_vm.errors import Cancelled, Error, ResourceExhausted
 
 
 class ModelCalls:
-    """Takes requests as a `Supervisor` does, and copies payloads to and from the model's memory.
+    """A session's queue of model calls, which takes requests as a `Supervisor` does.
 
-    A model's worker never waits for a client: past its session's limits, its calls fail.
+    It copies payloads to and from the model's memory. A model's worker never waits for a
+    client: past its session's limits, its calls fail.
     """
 
     def __init__(
-        self, state: ServerState, models: Catalog, own: Supervisor, outbox: Outbox, deliver: Deliver
+        self, state: ServerState, models: Catalog, own: Supervisor, outbox: Outbox[Extent]
     ) -> None:
+        self.backlog = Backlog(state, own.staging)
+        self.jobs = self.backlog.jobs
         self._models = models
-        self._requests = own.requests
-        self._replies = own.replies
-        self._recorder = own.backlog.recorder
+        self._own = own
         self._outbox = outbox
-        self._deliver = deliver
         self._max_memory = state.settings.max_session_memory
-        self._backlog = Backlog(state, own.staging)
-        self.jobs = self._backlog.jobs
         self._space = Allocator(own.replies, FRONT_HALF, own.warm_size)
         self._running: dict[int, tuple[ModelCall, asyncio.Task[None]]] = {}
         self._closed = False
 
-    def admit(self, request: Request, message_size: int, *, stage: bool = False) -> Job:
+    def admit(
+        self, request: Request, message_size: int, receive: Receive, *, stage: bool = False
+    ) -> Job:
         self._check_outbox()
-        return self._backlog.add(request, message_size, stage=stage)
+        return self.backlog.add(request, message_size, receive, stage=stage)
 
     def dispatch(self, job: Job) -> None:
-        request = job.request
-        payload = None
-        if request.HasField("payload"):
-            payload = self._requests.view(request.payload.offset, request.payload.size)
+        request, payload = job.request, []
+        if job.payload_size:
+            payload = [self._own.requests.view(request.payload.offset, job.payload_size)]
         try:
-            call = ModelCall(self._models, request, self._recorder)
+            call = ModelCall(self._models, request, self._own.recorder)
         except Error as error:
-            return self._deliver([self.withdraw(job, error)])
+            return self.fail(job, error)
         if job.stopped is not None:
             call.cancel(job.stopped[0])
-        self._running[request.id] = call, asyncio.create_task(self._run(request.id, call, payload))
+        self._running[request.id] = call, asyncio.create_task(self._run(call, payload))
 
-    def withdraw(self, job: Job, reason: Error) -> tuple[Reply, bytes]:
-        self._backlog.remove(job.request.id)
-        return refusal(job.request.id, reason)
+    def fail(self, job: Job, reason: Error) -> None:
+        self._deliver(refusal(job.request.id, reason))
 
     def cancel(self, request_id: int, reason: Error) -> None:
         if request_id in self._running:
@@ -76,25 +77,27 @@ class ModelCalls:
         self._closed = True
         for call, _ in self._running.values():
             call.cancel(Cancelled("the session has ended"))
-        self._backlog.clear()
+        for request_id in list(self.jobs):
+            self.backlog.remove(request_id)
 
-    async def _run(self, request_id: int, call: ModelCall, payload: memoryview | None) -> None:
+    async def _run(self, call: ModelCall, payload: Pieces) -> None:
         try:
             await call.run(payload, self._relay)
         except Exception as error:
             if not self._closed:
-                self._backlog.remove(request_id)
-                self._deliver([refusal(request_id, error)])
+                self._deliver(refusal(call.callers_id, error))
         finally:
-            del self._running[request_id]
+            del self._running[call.callers_id]
 
     async def _relay(self, reply: Reply, payload: memoryview | None) -> None:
         self._check_outbox()
         if payload is not None:
             reply.payload.offset = await self._copy_in(payload)
-        if not reply.more:
-            self._backlog.remove(reply.id)
-        self._deliver([(reply, ServerFrame(replies=[reply]).SerializeToString())])
+        self._deliver(reply)
+
+    def _deliver(self, reply: Reply) -> None:
+        job = self.jobs[reply.id] if reply.more else self.backlog.remove(reply.id)
+        job.receive(reply, ServerFrame(replies=[reply]).SerializeToString())
 
     async def _copy_in(self, payload: memoryview) -> int:
         if self._space.used + len(payload) > self._max_memory:
@@ -103,7 +106,7 @@ class ModelCalls:
                 f"passes the session's limit of {self._max_memory:,} (--max-session-memory)"
             )
         offset = self._space.allocate(len(payload))
-        await copy_bytes(self._replies.view(offset, len(payload)), payload)
+        await copy_bytes(self._own.replies.view(offset, len(payload)), [payload])
         self._check_open()
         return offset
 

@@ -11,16 +11,33 @@ from typing import Protocol
 from google.protobuf.message import DecodeError
 
 from farcall_protos.v1.service_pb2 import ServerStatus
-from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Failure, Load, Reply, Request
+from farcall_protos.v1.session_pb2 import (
+    Cancellation,
+    ClientFrame,
+    Failure,
+    Load,
+    Reply,
+    Request,
+    ServerFrame,
+)
+from farcall_protos.v1.values_pb2 import Extent
+from farcall_protos.v1.worker_pb2 import WorkerSetup
 from farcall_server.models.catalog import Catalog
 from farcall_server.sessions.model_calls import ModelCalls
-from farcall_server.sessions.outbox import Outbox
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Job
-from farcall_server.workers.memory import Gauge
-from farcall_server.workers.supervisor import Supervisor, refusal
+from farcall_server.workers.gauges import Gauge
+from farcall_server.workers.supervisor import Supervisor
 from farcall_session.arena import CLIENT_HALF, FRONT_HALF
-from farcall_session.frames import MAX_FRAME_ENTRIES, MAX_FRAME_SIZE, bare_chunk, check_entries
+from farcall_session.failures import refusal
+from farcall_session.frames import (
+    MAX_FRAME_ENTRIES,
+    MAX_FRAME_SIZE,
+    REPLY_WINDOW,
+    bare_chunk,
+    check_entries,
+)
+from farcall_session.outbox import Outbox
 from farcall_vm.errors import (
     Cancelled,
     Error,
@@ -32,11 +49,10 @@ from farcall_vm.errors import (
 
 log = logging.getLogger(__name__)
 
-# Past this many bytes of unacknowledged replies the worker is made to wait.
-_REPLY_WINDOW = 16 << 20
-
 
 class Link(Protocol):
+    """What carries a session's frames to and from the front."""
+
     shares_memory: bool
 
     def flush(self) -> None:
@@ -56,6 +72,8 @@ class _Transfer:
 
 
 class Session:
+    """The front's side of a session: the requests that it relays, and their replies."""
+
     def __init__(
         self,
         state: ServerState,
@@ -67,14 +85,13 @@ class Session:
     ) -> None:
         self.id = secrets.token_urlsafe(24)
         self.number = number
-        self.supervisor = Supervisor(state, self._deliver, restore)
+        self.supervisor = Supervisor(state, WorkerSetup(caller=f"s{number}"), restore)
         self.supervisor.owner = {"session": number}
-        self._recorder = self.supervisor.backlog.recorder = state.journal.recorder(f"s{number}")
-        self.outbox = Outbox(self._release)
-        self._model_calls = ModelCalls(state, models, self.supervisor, self.outbox, self._deliver)
+        self.outbox: Outbox[Extent] = Outbox(self._release)
+        self._model_calls = ModelCalls(state, models, self.supervisor, self.outbox)
         self.last_id = 0
         self.link: Link | None = None
-        self.ticket: bytes | None = None  # for the local socket
+        self.direct = ""  # the kind of direct link that its client has
         self._state = state
         self._peer = peer
         self._on_close = on_close
@@ -103,7 +120,7 @@ class Session:
         transfer, self._transfer = self._transfer, None
         if transfer is not None and transfer.job is not None:
             # It never arrived whole, so the client sends it again.
-            self._runner(transfer.job.request).withdraw(transfer.job, Cancelled())
+            self._runner(transfer.job.request).backlog.remove(transfer.job.request.id)
             self.last_id = transfer.previous_id
         grace = self._state.settings.resume_grace
         self._expiry = asyncio.get_running_loop().call_later(grace, self.close)
@@ -141,6 +158,9 @@ class Session:
             reason: Error = Timeout("the call did not finish in time")
         else:
             reason = Cancelled("the call was cancelled")
+        if cancellation.direct:
+            self.supervisor.stop(cancellation.id, reason)
+            return
         if cancellation.id <= self.last_id:
             self.supervisor.cancel(cancellation.id, reason)
             self._model_calls.cancel(cancellation.id, reason)
@@ -152,21 +172,21 @@ class Session:
 
     def status(self) -> ServerStatus.Session:
         supervisor, link = self.supervisor, self.link
-        status = ServerStatus.Session(
+        kind = "" if link is None else self.direct or ("unix" if link.shares_memory else "grpc")
+        return ServerStatus.Session(
             number=self.number,
             peer=self._peer,
-            transport="" if link is None else "shared memory" if link.shares_memory else "grpc",
+            transport="shared memory" if kind == "unix" else kind,
+            link=kind,
             age_seconds=time.monotonic() - self._opened_at,
-            calls=self._calls,
-            queued_calls=len(supervisor.backlog.jobs) + len(self._model_calls.jobs),
-            machines=len(supervisor.backlog.loads),
+            calls=self._calls + supervisor.direct_calls,
+            queued_calls=supervisor.queued_calls + len(self._model_calls.jobs),
+            machines=len(supervisor.loads),
             memory=supervisor.measure_memory(),
+            handles=supervisor.gauge(Gauge.HANDLES),
+            tensor_memory=supervisor.gauge(Gauge.TENSOR_MEMORY),
+            worker_pid=supervisor.worker.pid if supervisor.worker else 0,
         )
-        if (worker := supervisor.worker) is not None:
-            status.handles = worker.gauges[Gauge.HANDLES]
-            status.tensor_memory = worker.gauges[Gauge.TENSOR_MEMORY]
-            status.worker_pid = worker.pid
-        return status
 
     def _take_frame(self, frame: ClientFrame, data: bytes, shares_memory: bool) -> None:
         if len(data) > MAX_FRAME_ENTRIES:
@@ -184,8 +204,7 @@ class Session:
         if frame.abandon and self._transfer is not None:
             job, self._transfer = self._transfer.job, None
             if job is not None:
-                reason = Cancelled("the call was cancelled")
-                self._deliver([self._runner(job.request).withdraw(job, reason)])
+                self._runner(job.request).fail(job, Cancelled("the call was cancelled"))
         forwarded = bool(frame.requests) and self._take_requests(frame, data, shares_memory)
         if frame.credits:
             self._model_calls.grant(frame.credits)
@@ -230,22 +249,22 @@ class Session:
                 end = request.payload.offset + request.payload.size
                 if end not in CLIENT_HALF:
                     raise InvalidArgument(f"a payload ends at {end}, outside the client's memory")
-            return self._runner(request).admit(request, message_size, stage=chunked)
+            return self._runner(request).admit(request, message_size, self._deliver, stage=chunked)
         except Error as error:
             if self.outbox.size > 2 * MAX_FRAME_SIZE:
                 raise ResourceExhausted("the client does not acknowledge its replies") from None
-            answer = refusal(request.id, error)
-            if self._recorder is not None:
-                self._recorder.record(request, answer[0], time.monotonic_ns())
-            self._deliver([answer])
+            reply = refusal(request.id, error)
+            if (recorder := self.supervisor.recorder) is not None:
+                recorder.record(request, reply, time.monotonic_ns())
+            self._deliver(reply, ServerFrame(replies=[reply]).SerializeToString())
             return None
 
     def _take_credits(self, frame: ClientFrame) -> None:
         supervisor = self.supervisor
         waiting = len(supervisor.worker.calls.unsent) if supervisor.worker else 0
-        if waiting > supervisor.backlog.queued_bytes + _REPLY_WINDOW:
+        if waiting > supervisor.backlog.quota.bytes + REPLY_WINDOW:
             raise ResourceExhausted("the client sends credits faster than they can be used")
-        supervisor.forward(ClientFrame(credits=frame.credits).SerializeToString(), 0)
+        supervisor.grant(frame.credits)
 
     def _take_chunk(self, chunk: bytes | memoryview) -> None:
         transfer = self._transfer
@@ -266,15 +285,15 @@ class Session:
     def _runner(self, request: Request) -> Supervisor | ModelCalls:
         return self._model_calls if request.call.HasField("model") else self.supervisor
 
-    def _release(self, offset: int) -> None:
-        (self._model_calls if offset in FRONT_HALF else self.supervisor).release(offset)
+    def _release(self, payload: Extent) -> None:
+        owner = self._model_calls if payload.offset in FRONT_HALF else self.supervisor
+        owner.release(payload.offset)
 
-    def _deliver(self, answers: list[tuple[Reply, bytes]]) -> None:
-        for reply, frame in answers:
-            self.outbox.add(reply, frame)
+    def _deliver(self, reply: Reply, frame: bytes) -> None:
+        self.outbox.add(frame, reply.payload if reply.HasField("payload") else None)
         if self.link is not None:
             self.link.flush()
         self._apply_window()
 
     def _apply_window(self) -> None:
-        self.supervisor.pause(self.outbox.size > _REPLY_WINDOW)
+        self.supervisor.pause(self.outbox.size > REPLY_WINDOW)

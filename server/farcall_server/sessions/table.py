@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class SessionTable:
+    """The open sessions by id, within the limit on their number."""
+
     def __init__(self, state: ServerState, models: Catalog) -> None:
         self._state = state
         self._models = models

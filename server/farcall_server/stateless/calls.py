@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager
 
-from farcall_protos.v1.session_pb2 import Load, Reply, Request
+from farcall_protos.v1.session_pb2 import Load, Release, Reply, Request
 from farcall_protos.v1.stateless_pb2 import StatelessRequest, StatelessResponse
-from farcall_server.models.calls import ModelCall, copy_bytes
+from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
 from farcall_server.rpc.handlers import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
 from farcall_server.state import ServerState
-from farcall_server.stateless.workers import Chunks, Key, WarmWorker, WarmWorkers
+from farcall_server.stateless.workers import Key, WarmWorker, WarmWorkers
+from farcall_server.workers.calls import Pieces, copy_bytes, handles_in
 from farcall_session.failures import failure_from
 from farcall_session.frames import CHUNK_SIZE, PROTOCOL_VERSION, bare_chunk, chunk_header
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
@@ -22,6 +23,8 @@ _loads: set[asyncio.Task[None]] = set()
 
 
 class StatelessCall:
+    """One `StatelessCall` stream, from its first message to its reply."""
+
     def __init__(
         self, state: ServerState, models: Catalog, workers: WarmWorkers, stream: Context
     ) -> None:
@@ -50,7 +53,7 @@ class StatelessCall:
             request.ClearField("payload")
         with ExitStack() as unqueued:
             unqueued.enter_context(self._holding(request.payload.size))
-            chunks = deque([chunk async for chunk in self._chunks(request.payload.size)])
+            chunks = _used_up(deque([c async for c in self._chunks(request.payload.size)]))
             if request.call.HasField("model"):
                 return await self._call_model(request, chunks)
             is_load = request.HasField("load")
@@ -61,11 +64,18 @@ class StatelessCall:
                 if is_load:
                     return await self._send(Reply(loaded=worker.loaded), None)
                 unqueued.close()  # The worker's queue counts the bytes from here on.
-                await worker.ask(request, chunks, self._send)
+                await self._call_machine(worker, request, chunks)
 
-    async def _call_model(self, request: Request, chunks: Chunks) -> None:
-        payload = memoryview(await asyncio.to_thread(b"".join, chunks)) if chunks else None
-        chunks.clear()
+    async def _call_machine(self, worker: WarmWorker, request: Request, payload: Pieces) -> None:
+        async def take(reply: Reply, result: memoryview | None) -> None:
+            if handles := handles_in(reply.values):
+                await worker.ask(Request(release=Release(handles=handles)))
+                raise InvalidArgument("a stateless call cannot return a closure; use a session")
+            await self._send(reply, result)
+
+        await worker.ask(request, payload, take)
+
+    async def _call_model(self, request: Request, payload: Pieces) -> None:
         answers: list[tuple[Reply, memoryview | None]] = []
         with ExitStack() as unsent:
 
@@ -74,7 +84,7 @@ class StatelessCall:
                 copy = None
                 if result is not None:
                     unsent.enter_context(self._holding(len(result)))
-                    await copy_bytes(copy := memoryview(bytearray(len(result))), result)
+                    await copy_bytes(copy := memoryview(bytearray(len(result))), [result])
                 answers.append((reply, copy))
 
             recorder = self._state.journal.unary_recorder()
@@ -153,9 +163,10 @@ class StatelessCall:
                 f"{size:,} bytes pass the limit of {settings.max_session_memory:,} "
                 "(--max-session-memory)"
             )
-        state.check_queue_room(size)
         state.queued_bytes += size
         try:
+            if size:
+                state.check_queued_bytes(size)
             yield
         finally:
             state.queued_bytes -= size
@@ -163,6 +174,12 @@ class StatelessCall:
     def _check_open(self) -> None:
         if self._state.draining:
             raise Unavailable("the server is shutting down")
+
+
+def _used_up(chunks: deque[bytes | memoryview]) -> Pieces:
+    """Lets go of each chunk once it has been copied."""
+    while chunks:
+        yield chunks.popleft()
 
 
 async def _load_holding(worker: WarmWorker, load: Load, held: ExitStack) -> None:

@@ -1,1 +1,1 @@
-"""Worker processes: how they start, what runs in them, and how the front watches them."""
+"""The front's side of its workers: starting them, handing them requests, and watching them."""

@@ -2,13 +2,10 @@
 
 import mmap
 import random
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from farcall_server.workers.memory import Gauge
 from farcall_session.host import Host
 from farcall_vm.context import CallContext
 from farcall_vm.devices import Device
@@ -23,7 +20,7 @@ _WAITING = 0x80  # added to the mark of a worker that a hold keeps from its devi
 
 
 class DeviceLocks:
-    """Two bytes for each worker: the device that it is busy on, and the one that it holds."""
+    """Shared memory with two bytes for each worker: the device it is busy on, and one it holds."""
 
     def __init__(self, descriptor: int) -> None:
         self.marks = mmap.mmap(descriptor, 0)
@@ -33,9 +30,10 @@ class DeviceLocks:
         self.marks[slot] = self.marks[self.slots + slot] = 0
 
 
-class WorkerHost(Host):
-    def __init__(self, locks: DeviceLocks, slot: int, gauges: memoryview) -> None:
-        self._gauges = gauges
+class TakingTurns(Host):
+    """A host that shares its devices with other workers, through its slot of the locks."""
+
+    def __init__(self, locks: DeviceLocks, slot: int) -> None:
         self._marks = locks.marks
         self._slots = locks.slots
         self._busy = slot
@@ -62,21 +60,6 @@ class WorkerHost(Host):
             context.contended |= not self._marks[self._holding]
         finally:
             self._marks[self._holding] = 0
-
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        self._gauges[Gauge.LOADING] = 1
-        try:
-            yield
-        finally:
-            self._gauges[Gauge.RUNNING_SINCE] = time.monotonic_ns()
-            self._gauges[Gauge.LOADING] = 0
-
-    @contextmanager
-    def watching_memory(self, report: Callable[[int], None]) -> Iterator[None]:
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the kernel's high-water mark.
-        yield
-        report(int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10)
 
     def _take_hold(self, mark: bytes, context: CallContext) -> None:
         marks, deadline = self._marks, time.monotonic() + LONGEST_HOLD

@@ -1,8 +1,6 @@
 """The memory that the front shares with its workers. None of it has a name, so none can leak."""
 
-import mmap
 import os
-from enum import IntEnum
 
 import psutil
 
@@ -39,21 +37,3 @@ def bytes_in_use(descriptor: int) -> int:
 def private_memory(process: psutil.Process) -> int:
     usage = process.memory_info()
     return usage.rss - usage.shared
-
-
-class Gauge(IntEnum):
-    """What a worker shows the front, which can read it even when the worker is stuck or dead."""
-
-    READY = 0
-    LAST_STARTED = 1  # the highest request id that has begun to run
-    RUNNING = 2  # a request id, or 0
-    RUNNING_SINCE = 3  # time.monotonic_ns
-    HANDLES = 4
-    TENSOR_MEMORY = 5
-    LOADING = 15  # 1 while an executable is being loaded
-    # A model's worker starts requests out of order: how many it started last, and then their ids.
-    STARTED_TOGETHER = 64
-
-
-def map_gauges(descriptor: int) -> memoryview:
-    return memoryview(mmap.mmap(descriptor, mmap.PAGESIZE)).cast("Q")

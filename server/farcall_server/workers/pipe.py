@@ -3,13 +3,14 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 from farcall_session.frames import READ_SIZE, FrameSplitter, with_length
 from farcall_vm.errors import InvalidArgument
 
 
 class Pipe:
-    """Usable from the moment that it is made, unlike asyncio's transports. Writes never block."""
+    """A socket for frames, whose writes never block. Unlike a transport, it is usable at once."""
 
     def __init__(
         self,
@@ -39,6 +40,12 @@ class Pipe:
             self.unsent += memoryview(data)[sent:]
             self._loop.add_writer(self._socket, self._send_rest)
 
+    def write_with(self, frame: bytes, descriptor: int) -> None:
+        """Send a descriptor with a small frame, unless the other end has stopped reading."""
+        with suppress(OSError):
+            if not self.unsent:
+                socket.send_fds(self._socket, [with_length(frame)], [descriptor])
+
     def pause_reading(self) -> None:
         if not self.closed:
             self._loop.remove_reader(self._socket)
@@ -53,7 +60,8 @@ class Pipe:
             return False
         try:
             data = self._socket.recv(READ_SIZE)
-            frames = self._splitter.feed(data)
+            self._splitter.feed(data)
+            frames = list(iter(self._splitter.next, None))
         except BlockingIOError:
             return False
         except (ConnectionError, InvalidArgument):

@@ -8,15 +8,20 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import psutil
+from google.protobuf.message import DecodeError
 
-from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerSetup
-from farcall_server.workers.memory import create_memory, map_gauges, private_memory
+from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSetup
+from farcall_server.workers.gauges import GAUGES_SIZE, split_gauges
+from farcall_server.workers.memory import create_memory, private_memory
 from farcall_server.workers.pipe import Pipe
 from farcall_server.workers.spawner import Spawner
+from farcall_session.failures import failure_from
 from farcall_vm.errors import Error, Unavailable
 
 
 class WorkerProcess:
+    """One worker process, with its pipes and its gauges."""
+
     def __init__(
         self,
         spawner: Spawner,
@@ -26,30 +31,42 @@ class WorkerProcess:
         replies: int,
         locks: int,
         on_frames: Callable[[list[bytes]], None],
+        on_question: Callable[[WorkerQuestion], None],
         on_death: Callable[["WorkerProcess", Error], None],
     ) -> None:
         self.generation = setup.generation
         self.slot = setup.lock_slot
         self.pid = 0
+        self.link = ""  # the kind of direct link that it has been handed
         self._spawner = spawner
+        self._on_question = on_question
         self._on_death = on_death
         self._process: psutil.Process | None = None
         self._killed_for: Error | None = None
         with ExitStack() as theirs:
             calls, their_calls = socket.socketpair()
             control, their_control = socket.socketpair()
-            ends = [theirs.enter_context(end).fileno() for end in (their_calls, their_control)]
-            gauges = create_memory("gauges", mmap.PAGESIZE)
+            questions, their_questions = socket.socketpair()
+            their_ends = their_calls, their_control, their_questions
+            ends = [theirs.enter_context(end).fileno() for end in their_ends]
+            gauges = create_memory("gauges", GAUGES_SIZE)
             theirs.callback(os.close, gauges)
-            self.gauges = map_gauges(gauges)
+            self.gauges, self.tally = split_gauges(memoryview(mmap.mmap(gauges, GAUGES_SIZE)))
             self._number = spawner.start(self, [*ends, requests, replies, gauges, locks])
         # A worker without its pipe is of no use, even if it lives.
         self.calls = Pipe(calls, on_frames, on_end=lambda: spawner.kill(self._number))
         self._control = Pipe(control, lambda frames: None)
+        self._questions = Pipe(questions, self._answer)
         self._control.write(setup.SerializeToString())
 
     def tell(self, control: WorkerControl) -> None:
         self._control.write(control.SerializeToString())
+
+    def hand_over(self, connection: socket.socket, acknowledged: int) -> None:
+        """Give it a client's socket. If that fails the client sees an end, and dials again."""
+        self.link = "unix" if connection.family == socket.AF_UNIX else "tcp"
+        control = WorkerControl(link=WorkerControl.Link(acknowledged=acknowledged))
+        self._control.write_with(control.SerializeToString(), connection.fileno())
 
     def private_memory(self) -> int:
         with suppress(psutil.Error):
@@ -69,13 +86,28 @@ class WorkerProcess:
 
     def ended(self, exit_code: int, reason: Error | None = None) -> None:
         # Replies that it wrote before it died still count.
-        while self.calls.read():
+        while self.calls.read() or self._questions.read():
             pass
-        self.calls.close()
-        self._control.close()
+        for pipe in (self.calls, self._control, self._questions):
+            pipe.close()
         # The last readings, without the mapping, whose descriptor would wait for a collection.
-        self.gauges = memoryview(bytes(self.gauges)).cast("Q")
+        self.gauges, self.tally = split_gauges(memoryview(bytearray(self.gauges.obj)))
         self._on_death(self, reason or self._killed_for or Unavailable(_explain(exit_code)))
+
+    def _answer(self, frames: list[bytes]) -> None:
+        for frame in frames:
+            answer = b""
+            try:
+                question = WorkerQuestion.FromString(frame)
+                if question.HasField("broken"):
+                    return self.kill(Unavailable(f"the worker was replaced: {question.broken}"))
+                self._on_question(question)
+            except Error as error:
+                answer = failure_from(error).SerializeToString()
+            except (DecodeError, TypeError, ValueError):
+                return self.kill(Unavailable("the worker was killed for a broken message"))
+            if not question.HasField("log"):
+                self._questions.write(answer)
 
 
 def _explain(exit_code: int) -> str:

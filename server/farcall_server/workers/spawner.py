@@ -43,7 +43,7 @@ class Spawner:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # Secrets reach the server in FARCALL_* variables, and workers have no use for them.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("FARCALL_")}
-        module = [sys.executable, "-P", "-m", "farcall_server.workers.template"]
+        module = [sys.executable, "-P", "-m", "farcall_server.in_worker.template"]
         with theirs:
             self._process = subprocess.Popen(
                 [*module, str(theirs.fileno()), *self._arguments],

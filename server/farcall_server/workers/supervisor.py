@@ -1,130 +1,195 @@
 """One queue of requests and the worker that runs it, replaced whenever it dies."""
 
 import asyncio
+import itertools
+import json
 import logging
 import os
 import secrets
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 
 from farcall_protos.v1.session_pb2 import (
+    Call,
     Cancellation,
     ClientFrame,
+    Credit,
+    DirectOffer,
     Load,
     Reply,
     Request,
     ServerFrame,
 )
 from farcall_protos.v1.values_pb2 import Extent
-from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerSetup
+from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSetup
+from farcall_server.monitoring.journal import WORKER_RESTARTS
 from farcall_server.state import ServerState
-from farcall_server.workers.backlog import Backlog, Job
-from farcall_server.workers.memory import Gauge, bytes_in_use, create_arenas
+from farcall_server.workers.backlog import Backlog, Job, Receive
+from farcall_server.workers.gauges import Gauge, started_last
+from farcall_server.workers.loads import Loads
+from farcall_server.workers.memory import bytes_in_use, create_arenas
 from farcall_server.workers.process import WorkerProcess
+from farcall_server.workers.quota import check_timeout, timed_out
+from farcall_server.workers.watch import enforce_memory, enforce_time
 from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
-from farcall_session.failures import failure_from
-from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Timeout, Unavailable
+from farcall_session.failures import blame, failure_from, refusal
+from farcall_session.frames import EVERY_ID
+from farcall_vm.errors import Error, Unavailable
 
 log = logging.getLogger(__name__)
 
-# Replies in order, each with the serialised `ServerFrame` that holds just that reply.
-Deliver: TypeAlias = Callable[[list[tuple[Reply, bytes]]], None]
 _REMEMBERED_WORKERS = 16
-_INTERPRETER_MEMORY = 16 << 20
 
 
 class Supervisor:
-    """A request is admitted, and dispatched once its payload is in `requests`; ids increase.
+    """The front's one way to a worker, for sessions, models and stateless calls alike.
 
-    It then gets exactly one final reply. A reply's payload lies in `replies` until it is released.
+    A request is admitted, and dispatched once its payload is in `requests`; ids increase. It then
+    gets exactly one final reply. A reply's payload lies in `replies` until it is released.
+    `setup` has what is particular to this worker.
     """
 
-    backlog_type = Backlog
-
-    def __init__(self, state: ServerState, deliver: Deliver, restore: Iterable[Load] = ()) -> None:
+    def __init__(
+        self,
+        state: ServerState,
+        setup: WorkerSetup,
+        restore: Iterable[Load] = (),
+        on_death: Callable[[], None] = lambda: None,
+    ) -> None:
         self.worker: WorkerProcess | None = None
-        self.memory = 0  # as last measured
+        self.is_model = setup.HasField("model")
+        self.closed = False
         self.tally = state.journal.tally
+        self.recorder = state.journal.recorder(setup.caller) if setup.caller else None
         self.owner: dict[str, object] = {}  # for the log
-        self._state = state
-        self._deliver = deliver
-        self._loop = asyncio.get_running_loop()
+        self.ids = itertools.count(1)  # for requests that no session has numbered
+        self.loads = Loads(state.store)
+        self.losses: OrderedDict[int, DirectOffer.Loss] = OrderedDict()  # by generation
         self.descriptors, (self.requests, self.replies) = create_arenas("requests", "replies")
         self.warm_size = warm_size(state.settings.max_session_memory)
         self.staging = Allocator(self.requests, FRONT_HALF, self.warm_size)
-        self.backlog = self.backlog_type(state, self.staging)
+        self.backlog = Backlog(state, self.staging)
+        self._state = state
+        self._setup = setup
+        self._on_death = on_death
+        self._earlier_calls = 0  # over the direct links of workers that have died
+        self._stopped_direct: OrderedDict[int, tuple[Error, int]] = OrderedDict()
         self._last_dispatched = 0
         self._unread: dict[int, int] = {}  # sizes of reply payloads, by offset
-        self._lost: deque[WorkerSetup.LostWorker] = deque(maxlen=_REMEMBERED_WORKERS)
         self._paused = False
-        self._watched_at = 0
+        self._watched_at = self._watched_id = 0
         state.supervisors.add(self)
         try:
             for load in restore:
-                self.backlog.add_load(load)
-            self._start_worker()
+                self.loads.add(load)
+            self.live_worker()
         except BaseException:
             self.close()
             raise
 
-    def admit(self, request: Request, message_size: int, *, stage: bool = False) -> Job:
+    @property
+    def queued_calls(self) -> int:
+        return len(self.backlog.jobs) + self.gauge(Gauge.QUEUED_CALLS)
+
+    @property
+    def direct_calls(self) -> int:
+        return self._earlier_calls + self.gauge(Gauge.CALLS)
+
+    def gauge(self, cell: int) -> int:
+        return 0 if self.worker is None else self.worker.gauges[cell]
+
+    def measure_memory(self) -> int:
+        private = self.worker.private_memory() if self.worker else 0
+        return private + sum(map(bytes_in_use, self.descriptors))
+
+    def live_worker(self) -> WorkerProcess:
+        """The worker, which is started if there is none."""
+        if self.closed:
+            raise Unavailable("the server has shut down")
+        if self.worker is None:
+            self._discard_free_pages()
+            self.worker = WorkerProcess(
+                self._state.spawner,
+                self._worker_setup(),
+                requests=self.descriptors[0],
+                replies=self.descriptors[1],
+                locks=self._state.locks_descriptor,
+                on_frames=self._receive,
+                on_question=self._answer,
+                on_death=self._bury,
+            )
+            self.worker.gauges[Gauge.DRAINING] = self._state.draining
+            if self._paused:
+                self.worker.calls.pause_reading()
+        return self.worker
+
+    def admit(
+        self, request: Request, message_size: int, receive: Receive, *, stage: bool = False
+    ) -> Job:
         """Queue a request and start its clock, or raise the reason for refusing it."""
-        job = self.backlog.add(request, message_size, stage=stage)
-        try:
-            if request.HasField("timeout"):
-                if not (seconds := request.timeout) >= 0:
-                    raise InvalidArgument(f"a timeout is 0 or more seconds, not {seconds}")
-                reason = Timeout(f"the call did not finish within {seconds:g} s")
-                job.timer = self._loop.call_later(seconds, self.cancel, request.id, reason)
-            if self.worker is None:
-                self._start_worker()
-            if request.HasField("load"):
-                self.backlog.add_load(request.load)
-        except Error:
-            self.backlog.remove(request.id)
-            raise
+        if has_timeout := request.HasField("timeout"):
+            check_timeout(request.timeout)
+        if self.worker is None:
+            self.live_worker()
+        job = self.backlog.add(request, message_size, receive, stage=stage)
+        if has_timeout:
+            job.timer = asyncio.get_running_loop().call_later(
+                request.timeout, self.cancel, request.id, timed_out(request.timeout)
+            )
         return job
 
-    def forward(self, frame: bytes, last_id: int) -> None:
-        """Hand the worker a `ClientFrame` of admitted requests, as it came."""
-        self._last_dispatched = max(self._last_dispatched, last_id)
-        if self.worker is not None:
-            self.worker.calls.write(frame)
-
     def dispatch(self, job: Job) -> None:
-        if self.worker is None:
-            self._start_worker()
         frame = ClientFrame(requests=[job.request])
         if job.stopped is not None:
             frame.cancellations.add(id=job.request.id, reason=failure_from(job.stopped[0]))
         self.forward(frame.SerializeToString(), job.request.id)
 
-    def withdraw(self, job: Job, reason: Error) -> tuple[Reply, bytes]:
-        """Fail a request that no worker has, and return its reply."""
-        answer = refusal(job.request.id, reason)
-        self.backlog.finish(answer[0])
-        return answer
+    def forward(self, frame: bytes, last_id: int) -> None:
+        """Dispatch a `ClientFrame` of admitted requests, as it came."""
+        self._last_dispatched = last_id
+        (self.worker or self.live_worker()).calls.write(frame)
+
+    def grant(self, credits: Iterable[Credit]) -> None:
+        if self.worker is not None:
+            self.worker.calls.write(ClientFrame(credits=credits).SerializeToString())
+
+    def fail(self, job: Job, reason: Error) -> None:
+        """Answer a request that no worker has."""
+        reply = refusal(job.request.id, reason)
+        self._deliver(reply, ServerFrame(replies=[reply]).SerializeToString())
 
     def cancel(self, request_id: int, reason: Error) -> None:
-        job = self.backlog.jobs.get(request_id)
-        if job is None or job.stopped is not None:
+        if request_id in self.backlog.jobs:
+            self.stop(request_id, reason)
+
+    def stop(self, request_id: int, reason: Error) -> None:
+        """Like `cancel`, but an id that the front does not know is one of the direct link's."""
+        if self.stopped(request_id):
             return
-        job.stopped = reason, time.monotonic_ns()
-        if self.worker is not None and request_id <= self._last_dispatched:
-            cancellations = [Cancellation(id=request_id, reason=failure_from(reason))]
-            self.worker.tell(WorkerControl(cancellations=cancellations))
-            # The call pipe wakes a worker that has nothing to do but a suspended stream.
-            self.forward(ClientFrame(cancellations=cancellations).SerializeToString(), 0)
+        job, stop = self.backlog.jobs.get(request_id), (reason, time.monotonic_ns())
+        if job is not None:
+            job.stopped = stop
+        else:
+            self._stopped_direct[request_id] = stop
+            if len(self._stopped_direct) > 2 * self._state.settings.max_queued_calls:
+                self._stopped_direct.popitem(last=False)
+        if self.worker is not None and (job is None or request_id <= self._last_dispatched):
+            cancellation = Cancellation(id=request_id, reason=failure_from(reason))
+            self.worker.tell(WorkerControl(cancellations=[cancellation]))
+
+    def stopped(self, request_id: int) -> tuple[Error, int] | None:
+        """Why a request was stopped, and when."""
+        job = self.backlog.jobs.get(request_id)
+        return self._stopped_direct.get(request_id) if job is None else job.stopped
 
     def release(self, offset: int) -> None:
         size = self._unread.pop(offset)
         if self.worker is not None:
             self.worker.tell(WorkerControl(released=[offset]))
-        else:
+        elif not self.closed:
             self.replies.discard(offset, offset + size)
 
     def pause(self, paused: bool) -> None:
@@ -135,112 +200,93 @@ class Supervisor:
 
     def watch(self) -> None:
         """Enforce the limits on memory and time. An idle worker is looked at once a second."""
-        worker, settings, now = self.worker, self._state.settings, time.monotonic_ns()
-        if worker is None or not (self.backlog.jobs or now - self._watched_at > 1e9):
+        if (worker := self.worker) is None:
             return
-        self._watched_at = now
-        if self.measure_memory() > settings.max_session_memory + self._uncharged():
-            worker.kill(
-                ResourceExhausted(
-                    f"the worker was killed for using {self.memory:,} bytes of memory; the limit "
-                    f"is {settings.max_session_memory:,} (--max-session-memory)"
-                )
-            )
-        job = self._running_job(worker)
-        if job is None:
-            return
-        loading, since = worker.gauges[Gauge.LOADING], worker.gauges[Gauge.RUNNING_SINCE]
-        # A load cannot be stopped, and a new worker would only have to begin it again.
-        if loading and now - since <= settings.max_call_time * 1e9:
-            return
-        if job.stopped is None:
-            if now - since > settings.max_call_time * 1e9:
-                limit = f"{settings.max_call_time:g} s (--max-call-time)"
-                self.cancel(job.request.id, Timeout(f"the call ran past the limit of {limit}"))
-        elif now - max(since, job.stopped[1]) > settings.kill_grace * 1e9:
-            reason = job.stopped[0]
-            cause = "a timeout" if isinstance(reason, Timeout) else "being cancelled"
-            ignored = f"a kernel did not stop within {settings.kill_grace:g} s of {cause}"
-            worker.kill(type(reason)(f"the worker was killed because {ignored}"))
+        last_id, now = worker.gauges[Gauge.LAST_STARTED], time.monotonic_ns()
+        if not self.queued_calls:
+            self._stopped_direct.clear()
+            if last_id == self._watched_id and now - self._watched_at < 1e9:
+                return
+        self._watched_at, self._watched_id = now, last_id
+        enforce_memory(self, worker, self._state.settings)
+        enforce_time(self, worker, self._state.settings)
 
-    def measure_memory(self) -> int:
-        private = self.worker.private_memory() if self.worker else 0
-        self.memory = private + sum(map(bytes_in_use, self.descriptors))
-        return self.memory
-
-    def close(self) -> None:
-        if self not in self._state.supervisors:
+    def close(self, reason: Error | None = None) -> None:
+        """End the worker. With a reason, what is unanswered fails for it."""
+        if self.closed:
             return
+        self.closed, self.recorder = True, None
         self._state.supervisors.remove(self)
-        if self.worker is not None:
-            self.worker.calls.close()
-            self.worker.kill(Unavailable("the session has ended"))
-            self.worker = None
-        self.backlog.clear()
+        worker, self.worker = self.worker, None
+        if worker is not None:
+            self.tally.add(worker.tally)
+            worker.calls.close()
+            worker.kill(Unavailable("the session has ended"))
+        for job in list(self.backlog.jobs.values()):
+            self.fail(job, reason) if reason else self.backlog.remove(job.request.id)
+        self.loads.clear()
         for arena in (self.requests, self.replies):
             arena.close()
         while self.descriptors:
             os.close(self.descriptors.pop())
 
-    def _uncharged(self) -> int:
-        """Without this, storing what the allocator allows, or fetching it, kills the worker."""
-        warm = sum(min(bytes_in_use(each), self.warm_size) for each in self.descriptors)
-        return warm + _INTERPRETER_MEMORY
-
-    def _running_job(self, worker: WorkerProcess) -> Job | None:
-        return self.backlog.jobs.get(worker.gauges[Gauge.RUNNING])
-
-    def _has_started(self, worker: WorkerProcess, request_id: int) -> bool:
-        return request_id <= worker.gauges[Gauge.LAST_STARTED]
-
     def _worker_setup(self) -> WorkerSetup:
-        state, backlog = self._state, self.backlog
-        loading = {
-            j.request.load.machine for j in backlog.jobs.values() if j.request.HasField("load")
-        }
-        return WorkerSetup(
+        state = self._state
+        setup = WorkerSetup(
             server=state.description,
             blob_folder=str(state.store.blob_folder),
             cache_folder=str(state.store.cache_folder),
             allow_native=state.settings.allow_native,
+            no_jit=not state.settings.jit,
+            counting=state.journal.counting,
+            log_level=state.journal.log_level,
             generation=secrets.randbits(64),
-            lost=self._lost,
-            restore=[load for load in backlog.loads.values() if load.machine not in loading],
+            restore=self.loads,
             unread=[Extent(offset=offset, size=size) for offset, size in self._unread.items()],
             lock_slot=state.take_slot(),
         )
+        for generation, loss in self.losses.items():
+            setup.lost.add(generation=generation, reason=loss.reason.message)
+        setup.MergeFrom(self._setup)
+        return setup
 
-    def _start_worker(self) -> None:
-        state = self._state
-        self.worker = WorkerProcess(
-            state.spawner,
-            self._worker_setup(),
-            requests=self.descriptors[0],
-            replies=self.descriptors[1],
-            locks=state.locks_descriptor,
-            on_frames=self._receive,
-            on_death=self._bury,
-        )
-        if self._paused:
-            self.worker.calls.pause_reading()
+    def _answer(self, question: WorkerQuestion) -> None:
+        if question.HasField("log"):
+            level, event, fields = json.loads(question.log)
+            self._state.journal.write(str(level), str(event), dict(fields))
+        elif question.HasField("queued_bytes"):
+            self._state.check_queued_bytes(question.queued_bytes)
+        elif question.HasField("unloaded"):
+            self.loads.drop(question.unloaded.machines)
+            self._state.store.make_room()  # The worker may have cached a prepared kernel.
+        elif not (self.is_model or self.closed):  # A model has its own copy of its blobs.
+            self.loads.add(question.load)
 
     def _receive(self, frames: list[bytes]) -> None:
-        answers = []
-        try:
-            for frame in frames:
+        for frame in frames:
+            try:
                 (reply,) = ServerFrame.FromString(frame).replies
-                if reply.HasField("payload"):
-                    self._unread[reply.payload.offset] = reply.payload.size
-                if not reply.more:
-                    job = self.backlog.finish(reply)
-                    if reply.HasField("profile"):
-                        reply.profile.queue_ns = reply.profile.turn_ns - job.arrived_ns
-                        frame = ServerFrame(replies=[reply]).SerializeToString()
-                answers.append((reply, frame))
-        except (DecodeError, ValueError, KeyError):
-            if self.worker is not None:
-                self.worker.kill(Unavailable("the worker was killed for sending a broken reply"))
-        self._deliver(answers)
+                job = self.backlog.jobs[reply.id]
+            except (DecodeError, ValueError, KeyError):
+                if self.worker is not None:
+                    self.worker.kill(Unavailable("the worker was killed for a broken reply"))
+                return
+            if reply.HasField("payload"):
+                self._unread[reply.payload.offset] = reply.payload.size
+            if reply.HasField("profile"):  # The wait in the pipe counts too.
+                reply.profile.queue_ns = reply.profile.turn_ns - job.arrived_ns
+                frame = ServerFrame(replies=[reply]).SerializeToString()
+            if reply.more:
+                job.streaming = True
+                job.receive(reply, frame)
+            else:
+                self._deliver(reply, frame)
+
+    def _deliver(self, reply: Reply, frame: bytes) -> None:
+        job = self.backlog.remove(reply.id)
+        if self.recorder is not None:
+            self.recorder.record(job.request, reply, job.arrived_ns)
+        job.receive(reply, frame)
 
     def _bury(self, worker: WorkerProcess, reason: Error) -> None:
         """Fail the requests that had started, and give the others to a new worker."""
@@ -249,27 +295,39 @@ class Supervisor:
             return
         self.worker = None
         log.warning("worker died", extra={**self.owner, "pid": worker.pid, "reason": str(reason)})
-        self.tally.worker_restarts += 1
-        self._lost.append(WorkerSetup.LostWorker(generation=worker.generation, reason=str(reason)))
+        self._note_loss(worker, reason)
+        if not worker.link:  # Or else the client may still be reading its last replies.
+            self._discard_free_pages()
         # If it never came up, the next one may not either, so nothing is retried.
-        came_up = worker.gauges[Gauge.READY]
-        jobs = {i: job for i, job in self.backlog.jobs.items() if i <= self._last_dispatched}
-        started = [jobs.pop(i) for i in list(jobs) if not came_up or self._has_started(worker, i)]
-        answers = [self.withdraw(job, _blame(job, reason)) for job in started]
-        self.backlog.discard_free_pages()
+        came_up, started = worker.gauges[Gauge.READY], started_last(worker.gauges)
+        jobs = [job for i, job in self.backlog.jobs.items() if i <= self._last_dispatched]
+        lost = {j for j in jobs if j.streaming or j.request.id in started or not came_up}
+        for job in jobs:
+            if job not in lost:
+                self.dispatch(job)
+        for job in jobs:
+            if job in lost and not self.closed:
+                self.fail(job, blame(reason, job.stopped is not None))
+        self._on_death()
+
+    def _note_loss(self, worker: WorkerProcess, reason: Error) -> None:
+        """Take over what the worker knew of its direct link."""
+        gauges, running = worker.gauges, worker.gauges[Gauge.RUNNING]
+        self.losses[worker.generation] = DirectOffer.Loss(
+            reason=failure_from(reason),
+            last_started=gauges[Gauge.LAST_STARTED] if gauges[Gauge.READY] else EVERY_ID,
+            running=running,
+        )
+        if len(self.losses) > _REMEMBERED_WORKERS:
+            self.losses.popitem(last=False)
+        self._stopped_direct.clear()
+        self._earlier_calls += gauges[Gauge.CALLS]
+        self.tally.add(worker.tally)
+        self.tally.events[WORKER_RESTARTS] += 1
+        if running and running not in self.backlog.jobs and self.recorder is not None:
+            request = Request(load=Load()) if gauges[Gauge.LOADING] else Request(call=Call())
+            self.recorder.record(request, refusal(running, reason), gauges[Gauge.RUNNING_SINCE])
+
+    def _discard_free_pages(self) -> None:
+        self.staging.discard_free_pages()
         Allocator(self.replies, WORKER_HALF, 0, self._unread.items()).discard_free_pages()
-        for job in jobs.values():
-            self.dispatch(job)
-        self._deliver(answers)
-
-
-def _blame(job: Job, death: Error) -> Error:
-    """A call that was not itself stopped was not cancelled, and did not time out."""
-    if job.stopped is None and not isinstance(death, ResourceExhausted):
-        return Unavailable(str(death))
-    return death
-
-
-def refusal(request_id: int, reason: BaseException) -> tuple[Reply, bytes]:
-    reply = Reply(id=request_id, failure=failure_from(reason))
-    return reply, ServerFrame(replies=[reply]).SerializeToString()

@@ -88,6 +88,12 @@ class VirtualMachine:
         self._constants = Constants(executable, self.devices)
         self._program = self._translate(self._kernels, timed=False)
 
+    @property
+    def keeps_state(self) -> bool:
+        """Whether a call may change what a later one gives. Unless an engine knows, it may."""
+        kernels = self._prepared.values()
+        return self._copies_results or any(getattr(each, "keeps_state", True) for each in kernels)
+
     def invoke(
         self,
         function: str | Closure = "",

@@ -14,11 +14,16 @@ from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.errors import Error, ExecutionError, InvalidArgument, ResourceExhausted
 
 _OUT_OF_MEMORY = re.compile("Failed to allocate|bad_alloc|bad allocation")
+_RANDOM_OPERATORS = {
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Bernoulli", "Dropout", "Multinomial", "Sampling"),
+}
 
 
 class GraphKernel(ABC):
     def __init__(self, graph: CheckedGraph) -> None:
         self.graph = graph
+        self.keeps_state = not graph.operators.isdisjoint(_RANDOM_OPERATORS)
 
     @abstractmethod
     def run(self, args: Sequence[Any], context: CallContext) -> list[Any]:

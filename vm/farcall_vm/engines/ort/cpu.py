@@ -20,11 +20,6 @@ from farcall_vm.engines.ort.sessions import SETTINGS, open_session, restore_sess
 from farcall_vm.errors import InvalidArgument
 
 _CPU = ("CPUExecutionProvider",)
-# A second session would draw the first one's numbers again.
-_RANDOM_OPERATORS = {
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    *("Bernoulli", "Dropout", "Multinomial", "Sampling"),
-}
 
 
 class CpuKernel(OrtKernel):
@@ -46,7 +41,8 @@ class CpuKernel(OrtKernel):
             lambda folder: open_session(graph, session_options(threads), _CPU, folder),
         )
         self._non_spinning = None
-        if threads > 1 and graph.operators.isdisjoint(_RANDOM_OPERATORS):
+        # A second session would draw the first one's numbers again.
+        if threads > 1 and not self.keeps_state:
             self._non_spinning = NonSpinningSession(
                 partial(_open_without_spinning, graph, entry, threads)
             )

@@ -2,14 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from farcall_protos.v1.models_pb2 import ModelSpec
-from farcall_protos.v1.session_pb2 import Load, Reply, Request, ServerFrame
+from farcall_protos.v1.session_pb2 import Load, Reply
 from farcall_session.exchange import Exchange
-from farcall_session.executor import Executor, Task
+from farcall_session.executor import InOrder, Task
 from farcall_session.handles import HandleTable
 from farcall_session.models.batcher import Batcher, CannotBatch
 from farcall_session.models.joining import Joiner, Part
@@ -19,13 +19,14 @@ from farcall_session.workspace import Workspace, describe_machine
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Cancelled, Error, InvalidArgument
 from farcall_vm.machine import VirtualMachine
-from farcall_vm.wire.tensors import Payload
 
 # A worker lists the calls that it is running in one page of shared memory.
 MAX_CALLS_IN_BATCH = 400
 
 
 class _NoHandles(HandleTable):
+    """The handle table of a workspace that many sessions share: it refuses them."""
+
     def export(self, value: object) -> NoReturn:
         raise InvalidArgument("a published model gives no handles, so no closure or kept result")
 
@@ -35,6 +36,8 @@ class _NoHandles(HandleTable):
 
 @dataclass(slots=True)
 class _Batch:
+    """Calls that can be joined, and when they stop waiting for more."""
+
     key: Hashable
     due: float
     members: list[tuple[Task, Part]] = field(default_factory=list)
@@ -42,72 +45,54 @@ class _Batch:
     queued: bool = False
 
 
-class ModelExecutor(Executor):
-    """Call `plan` before each `step`. A `Load` request loads the model, if no call has done so.
+class Batching(InOrder):
+    """A published model's scheduler. A `Load` request loads the model, if no call has done so."""
 
-    `on_start` is told the ids of the requests that are about to run.
-    """
-
-    def __init__(
-        self,
-        workspace: Workspace,
-        send: Callable[[ServerFrame, Payload | None], None],
-        spec: ModelSpec,
-        on_start: Callable[[list[int]], None] = lambda ids: None,
-    ) -> None:
-        super().__init__(workspace, self._annotate)
+    def __init__(self, workspace: Workspace, spec: ModelSpec) -> None:
+        super().__init__(workspace)
         workspace.handles = _NoHandles(0, {})
-        self._perform = self._perform_for_model
-        self._send_on = send
         self._spec = spec
-        self._on_start = on_start
         self._machine: VirtualMachine | None = None
         self._load_error: Error | None = None
         self._batcher: Batcher | None = None
-        self._arrivals: deque[tuple[Task, float]] = deque()
+        self._arrivals: deque[Task] = deque()
         self._open: dict[Hashable, _Batch] = {}  # those with room for more
         self._delayed: deque[_Batch] = deque()
         self._queued: dict[Task, _Batch] = {}  # by the first member, which stands for it in `ready`
-        self._results: dict[Exchange, Any] = {}
-        self._batch_ns = 0
-        self._news: Reply | None = None  # to merge into the next reply
+        self._results: dict[Exchange, Any] = {}  # of the last batch
 
-    def submit(self, request: Request, payload: memoryview | None) -> None:
-        super().submit(request, payload)
-        if request.HasField("load"):
+    def add(self, task: Task) -> None:
+        if task.request.HasField("load"):
             # Ahead of the calls: one that loaded the model would end the load by giving up.
-            self.ready.rotate()
+            self.ready.appendleft(task)
         else:
-            self._arrivals.append((self.ready.pop(), time.monotonic()))
+            self._arrivals.append(task)
 
-    def plan(self) -> float | None:
-        """In how many seconds there is something to run, or None if nothing waits."""
+    def delay(self) -> float | None:
         # Calls are grouped by their signature, which is known only after the first has loaded it.
         while self._arrivals and (self._machine is not None or not self.ready):
-            self._place(*self._arrivals.popleft())
+            self._place(self._arrivals.popleft())
         delayed, now = self._delayed, time.monotonic()
         while delayed and (delayed[0].queued or delayed[0].due <= now):
             self._queue(delayed.popleft())
         return 0 if self.ready else delayed[0].due - now if delayed else None
 
-    def step(self) -> None:
+    def take(self) -> Sequence[Task]:
+        self._results.clear()
         batch = self._queued.pop(self.ready[0], None)
         if batch is None:
-            self._on_start([self.ready[0].request.id])
-            return super().step()
+            return super().take()
         if self._open.get(batch.key) is batch:
             del self._open[batch.key]
-        # Whoever gets no result from the batch runs alone, next.
         members, batch.members = batch.members, []
         self.ready.popleft()
-        self.ready.extendleft(task for task, _ in reversed(members))
         if self._run_together([each for each in members if each[0].context.stopped is None]):
-            for _ in members:
-                super().step()
-            self._results.clear()
-            self._batch_ns = 0
+            return [task for task, _ in members]
+        # Without a result from the batch, each runs alone, next.
+        self.ready.extendleft(task for task, _ in reversed(members))
+        return super().take()
 
-    def _place(self, task: Task, arrived: float) -> None:
+    def _place(self, task: Task) -> None:
         batching, part = self._spec.batching, self._as_part(task)
         if part is None or part.rows > batching.max_batch:
             return self.ready.append(task)
@@ -115,7 +100,9 @@ class ModelExecutor(Executor):
         if batch is None or batch.rows + part.rows > batching.max_batch:
             if batch is not None:
                 self._queue(batch)
-            batch = self._open[part.key] = _Batch(part.key, arrived + batching.max_delay)
+            batch = self._open[part.key] = _Batch(
+                part.key, task.arrived_ns / 1e9 + batching.max_delay
+            )
         batch.members.append((task, part))
         batch.rows += part.rows
         full = batch.rows == batching.max_batch or len(batch.members) == MAX_CALLS_IN_BATCH
@@ -153,7 +140,7 @@ class ModelExecutor(Executor):
         tasks, parts = zip(*members, strict=True)
         rows = sum(part.rows for part in parts)
         if len(tasks) == 1:
-            self._news = Reply(batch_rows=rows)
+            tasks[0].news = Reply(batch_rows=rows)
             return False
         context, start = CallContext(), time.perf_counter_ns()
 
@@ -161,15 +148,15 @@ class ModelExecutor(Executor):
             if all(task.context.stopped is not None for task in tasks):
                 context.stop(Cancelled("every call of the batch was stopped"))
 
-        self._on_start([task.request.id for task in tasks])
+        self._workspace.host.starting(tasks)
         for task in tasks:
             task.context.interrupt = stop_if_unwanted
         try:
             stop_if_unwanted()
-            self.workspace.host.take_turn(self._machine.device, context)
+            self._workspace.host.take_turn(self._machine.device, context)
             self._results.update(zip(tasks, self._batcher.run(parts, context), strict=True))
         except CannotBatch as refusal:
-            self._batcher, self._news = None, Reply(batching_refused=str(refusal))
+            self._batcher, tasks[0].news = None, Reply(batching_refused=str(refusal))
             return False
         except Exception:  # Running them alone shows whose fault it was.
             return False
@@ -177,19 +164,21 @@ class ModelExecutor(Executor):
             context.stopped = None  # Its traceback would keep the batch's tensors in a cycle.
             for task in tasks:
                 task.context.interrupt = None
-        self._batch_ns, self._news = time.perf_counter_ns() - start, Reply(batch_rows=rows)
+        busy_ns = time.perf_counter_ns() - start
+        for task in tasks:
+            task.news = Reply(busy_ns=busy_ns, batch_rows=rows if task is tasks[0] else 0)
         return True
 
-    def _perform_for_model(self, exchange: Exchange, reply: Reply) -> Steps | None:
+    def perform(self, exchange: Exchange, reply: Reply) -> Steps | None:
         if exchange in self._results:
-            exchange.write([self._results[exchange]], reply)
+            exchange.write([self._results.pop(exchange)], reply)
             return None
         machine, call = self._machine or self._load(exchange.context), exchange.request.call
         if exchange.request.HasField("load"):
             reply.loaded.CopyFrom(describe_machine(machine))
             return None
         if call.HasField("keep"):
-            self.workspace.handles.export(None)
+            self._workspace.handles.export(None)
         if call.WhichOneof("mode") not in (None, "stream"):
             raise InvalidArgument("a published model is shared; load it to time or profile it")
         return perform(exchange, reply)
@@ -200,7 +189,7 @@ class ModelExecutor(Executor):
         load = Load.FromString(self._spec.executable.SerializeToString())
         load.machine = 0  # which is what a call that names a model leaves it at
         try:
-            machine = self.workspace.load(load, private=False)
+            machine = self._workspace.load(load)
             if self._spec.HasField("batching"):
                 joiner = Joiner(machine.executable, self._spec.batching)
                 batcher = Batcher(
@@ -214,11 +203,3 @@ class ModelExecutor(Executor):
             raise
         self._machine = machine
         return machine
-
-    def _annotate(self, frame: ServerFrame, payload: Payload | None) -> None:
-        reply = frame.replies[0]
-        reply.busy_ns += self._batch_ns
-        if self._news is not None:
-            reply.MergeFrom(self._news)
-        self._send_on(frame, payload)
-        self._news = None

@@ -1,6 +1,6 @@
 """The process that workers fork from. It has one thread, and never imports grpc or calls CUDA.
 
-Run as `python -m farcall_server.workers.template DESCRIPTOR CORES NATIVE [PLUGIN ...]`.
+Run as `python -m farcall_server.in_worker.template DESCRIPTOR CORES NATIVE [PLUGIN ...]`.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -21,10 +22,9 @@ import psutil
 import threadpoolctl
 
 from farcall_protos.v1.worker_pb2 import TemplateReady
-from farcall_server.models.worker import ModelWorker
+from farcall_server.in_worker.process import Descriptors, Worker
 from farcall_server.workers.memory import private_memory
 from farcall_server.workers.template_messages import MESSAGE, Command, Report
-from farcall_server.workers.worker import Descriptors, Worker, read_setup
 from farcall_vm import engines
 from farcall_vm.kernels.registry import packed_names
 
@@ -125,13 +125,20 @@ def _become_worker(parent: int, descriptors: Descriptors) -> NoReturn:
                 Path("/proc/self/oom_score_adj").write_text("1000")
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
-            setup, control = read_setup(descriptors)
-            (ModelWorker if setup.HasField("model") else Worker)(descriptors, setup, control).run()
+            threading.excepthook = _end_worker
+            Worker(descriptors).run()
     except ConnectionError:
         pass
     except BaseException:
         traceback.print_exc()
     os._exit(1)
+
+
+def _end_worker(failure: threading.ExceptHookArgs) -> None:
+    """Without one of its own threads, a worker would hang where it should be replaced."""
+    traceback.print_exception(failure.exc_value)
+    if failure.thread is not None and failure.thread.name in ("control", "standby"):
+        os._exit(1)
 
 
 if __name__ == "__main__":

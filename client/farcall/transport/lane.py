@@ -1,0 +1,147 @@
+"""One way to a server, over one link after another, and who reads its replies."""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from farcall.transport.connection import Pending
+from farcall.transport.link import Link
+from farcall.transport.socket_link import FOREVER
+from farcall_protos.v1.session_pb2 import ClientFrame, Reply
+from farcall_session.frames import ACKNOWLEDGE_SIZE, REPLY_OVERHEAD
+from farcall_vm.errors import Error, Unavailable
+
+# After this long a caller leaves its reply to the lane's thread, and waits where it can be stopped.
+_OWN_READ_WAIT = 0.05
+_QUIET_TIME = 0.1
+
+
+class Lane:
+    """The requests and replies that go one way: to the front, or straight to the worker.
+
+    A caller that waits for the lane's only request reads the reply itself. All else is read by the
+    lane's thread. If `watchful`, that also reads a quiet lane, to hear when the link ends.
+    `lock` is the connection's, and is held for every method but the two that read.
+    """
+
+    def __init__(
+        self,
+        lock: threading.Lock,
+        deliver: Callable[[Reply, memoryview | None], None],
+        *,
+        watchful: bool,
+    ) -> None:
+        self.link: Link | None = None
+        self.waiting = 0  # requests without their last reply
+        self.received = 0  # replies
+        self.reader: Pending | Lane | None = None  # a caller, or the lane for its thread
+        self.wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lock = lock
+        self._deliver = deliver
+        self._watchful = watchful
+        self._unacknowledged = 0  # bytes
+
+    def transmit(self, pending: Pending) -> None:
+        if (link := self.link) is not None:
+            pending.sent = True
+            pending.frame.acknowledged, self._unacknowledged = self.received, 0
+            if self.reader is None and self.waiting == 1 and _may_read_own(pending, link):
+                self.reader = pending
+            link.write_request(pending)
+        if self.reader is None or link is None:
+            self.wake_ups.put(None)
+
+    def close_link(self) -> None:
+        """The lock need not be held."""
+        if (link := self.link) is not None:
+            link.close()
+            self.wake_ups.put(None)
+
+    def read_own(self, pending: Pending) -> None:
+        """Deliver the caller's reply, if that is the next to come and comes soon."""
+        link = self.link
+        assert link is not None
+        arrived = link.arrived
+        try:
+            while not (arrived or link.ended or pending.stopped) and link.read(_OWN_READ_WAIT):
+                pass
+            if arrived and arrived[0][0].id == pending.id and self.reader is pending:
+                reply, payload, size = arrived.popleft()
+                # Counted last: if Ctrl-C comes between the two, the server sends it again.
+                self._deliver(reply, payload)
+                self._count(size)
+        except BaseException:
+            link.abort()
+            raise
+
+    def stop_reading(self, pending: Pending) -> None:
+        """Every caller that has been made the reader ends with this. The lock need not be held."""
+        if self.reader is pending:
+            link, self.reader = self.link, None
+            if self.waiting or link is None or link.closed or link.ended or link.arrived:
+                self.wake_ups.put(None)
+
+    def serve(self) -> Error | None:
+        """The work of the lane's thread, until the link ends. Gives the server's verdict."""
+        link, received = self.link, -1
+        assert link is not None
+        try:
+            while not link.ended or link.arrived or self.reader is not self:
+                is_quiet, received = self._watchful and received == self.received, self.received
+                with self._lock:
+                    is_needed = self.waiting or link.closed or link.ended or link.arrived
+                    if self.reader is None and (is_needed or is_quiet):
+                        self.reader = self
+                if self.reader is self:
+                    self._read_while_needed(link)
+                else:
+                    with suppress(queue.Empty):
+                        self.wake_ups.get(timeout=_QUIET_TIME if self._watchful else None)
+        except Exception as error:
+            link.verdict = Unavailable(f"the session broke: {type(error).__name__}: {error}")
+        link.close()
+        with self._lock:
+            self.link = self.reader = None
+        return link.verdict
+
+    def _read_while_needed(self, link: Link) -> None:
+        arrived = link.arrived
+        while arrived or not link.ended:
+            if not arrived:
+                link.read(FOREVER)
+                continue
+            self._take(*arrived.popleft())
+            if not (self.waiting or arrived):
+                with self._lock:
+                    if not (self.waiting or link.closed or link.ended):
+                        self.reader = None
+                        return
+
+    def _take(self, reply: Reply, payload: memoryview | None, size: int) -> None:
+        if payload is not None and payload.readonly:  # The server's memory, until it is counted.
+            self._deliver(reply, payload)
+            self._count(size)
+        else:  # Counted first, so that the caller's next request acknowledges it.
+            self._count(size)
+            self._deliver(reply, payload)
+
+    def _count(self, size: int) -> None:
+        self.received += 1
+        self._unacknowledged += size + REPLY_OVERHEAD
+        if self._unacknowledged >= ACKNOWLEDGE_SIZE:
+            with self._lock:
+                self._unacknowledged = 0
+                if self.link is not None:
+                    self.link.write(ClientFrame(acknowledged=self.received))
+
+
+def _may_read_own(pending: Pending, link: Link) -> bool:
+    """A caller that is reading cannot be told that its time is up."""
+    if pending.caller != threading.get_ident():
+        return False
+    if pending.deadline == math.inf:
+        return True
+    return link.can_time_out and pending.deadline - time.monotonic() > 2 * _OWN_READ_WAIT

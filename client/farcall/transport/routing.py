@@ -1,0 +1,162 @@
+"""Which of a session's two lanes each request takes."""
+
+import threading
+
+import numpy as np
+
+from farcall.transport.connection import Connection, Pending
+from farcall.transport.direct_lane import DirectLane
+from farcall.transport.lane import Lane
+from farcall.transport.shared_memory import SharedMemory
+from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit
+from farcall_session.failures import failure_from
+from farcall_vm.errors import Error
+
+
+class RoutedConnection(Connection):
+    """A connection with a lane to the front, and perhaps one straight to the worker.
+
+    Calls of published models, and cancels, always go to the front. Other requests go direct once
+    there is a link and none of them is still on its way through the front, which keeps their order.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._front = Lane(self.lock, self.deliver, watchful=True)
+        self._direct: DirectLane | None = None
+        self._memory: SharedMemory | None = None
+        self._relayed = 0  # requests for the session's own worker on the front's lane
+
+    def send_and_read(self, pending: Pending) -> None:
+        pending.caller = caller = threading.get_ident()
+        for each in (self._direct, self._front):
+            # A signal handler has interrupted this thread's own reading.
+            if each and type(reader := each.reader) is Pending and reader.caller == caller:
+                assert each.link is not None
+                each.link.abort()
+                each.stop_reading(reader)
+        try:
+            self.send(pending)
+            if (lane := pending.lane) is not None and lane.reader is pending:
+                lane.read_own(pending)
+        finally:
+            pending.caller = 0
+            if pending.lane is not None:
+                pending.lane.stop_reading(pending)
+
+    def catch_up(self, lane: Lane, last_request: int) -> None:
+        """Send what a new link's other end has missed. The lock is held."""
+        for pending in list(self._pending.values()):
+            if pending.lane is lane and pending.id > last_request:
+                pending.sent = False
+                if pending.stopped is None:
+                    lane.transmit(pending)
+            # Cancels and credits are safe to repeat.
+            if pending.stopped is not None:
+                if lane is self._front or pending.lane is lane:
+                    self._transmit_cancel(pending)
+            elif pending.credit and pending.lane is lane:
+                self._transmit_credit(pending)
+
+    def has_sent(self, lane: Lane) -> bool:
+        with self.lock:
+            return any(each.lane is lane and each.sent for each in self._pending.values())
+
+    def mark_unsent(self, lane: Lane) -> None:
+        with self.lock:
+            for pending in self._pending.values():
+                pending.sent &= pending.lane is not lane
+
+    def drop_direct(self, direct: DirectLane, error: Error) -> None:
+        """Go on through the front. What was sent direct may or may not have run, and fails."""
+        self.fail_pending(error, lambda pending: pending.lane is direct and pending.sent)
+        with self.lock:
+            if self._direct is direct:
+                self._direct = None
+                self._route_again(direct)
+
+    def end_session(self, direct: DirectLane, error: Error) -> None:
+        """Give the session up with its direct lane. The next request opens another."""
+        with self.lock:
+            if self._front.link is not None and self._direct is direct:
+                self._front.link.write(ClientFrame(close=True))
+        self.fail_pending(error, lambda pending: pending.lane is direct)
+
+    def _route_again(self, lane: Lane) -> None:
+        """Give the lane's requests, none of which was sent, new ids and lanes. The lock is held."""
+        moved = [pending for pending in self._pending.values() if pending.lane is lane]
+        for pending in moved:
+            if pending.stopped is not None:
+                self._forget(pending)
+            else:
+                self._leave_lane(pending)
+                del self._pending[pending.id]
+        for pending in moved:
+            if pending.stopped is None:
+                self._number(pending)
+                self._transmit(pending)
+
+    def _stage(self, pending: Pending, detach: bool) -> None:
+        assert pending.payload is not None
+        if (memory := self._memory) is not None:
+            memory.stage(pending)
+        elif detach:
+            pending.payload.snapshot()
+        else:  # Copied now if at all, rather than with the lock held.
+            parts = pending.payload.parts
+            parts[:] = [(offset, np.asarray(array, order="C")) for offset, array in parts]
+
+    def _unstage(self, pending: Pending) -> None:
+        pending.payload = None
+        if pending.staged is not None:
+            memory, offset = pending.staged
+            memory.free(offset)
+            pending.staged = None
+
+    def _transmit(self, pending: Pending) -> None:
+        lane: Lane | None = self._direct
+        if self._direct is None or not self._direct.in_use or self._relayed or pending.for_model:
+            lane = self._front
+            self._relayed += not pending.for_model
+        assert lane is not None
+        pending.lane = lane
+        lane.waiting += 1
+        lane.transmit(pending)
+
+    def _resynchronise(self, pending: Pending) -> None:
+        """Ctrl-C may have come anywhere in `_transmit`. On resuming, the server tells its side."""
+        if pending.id in self._pending and pending.lane is None:
+            self._forget(pending)
+        for lane in filter(None, (self._front, self._direct)):
+            lane.waiting = sum(each.lane is lane for each in self._pending.values())
+        own = (each for each in self._pending.values() if not each.for_model)
+        self._relayed = sum(each.lane is self._front for each in own)
+        if pending.lane is not None:
+            pending.lane.close_link()
+
+    def _transmit_cancel(self, pending: Pending) -> None:
+        lane, front = pending.lane, self._front
+        assert pending.stopped is not None and lane is not None
+        if not pending.sent or (lane.link is not None and lane.link.withdraw(pending)):
+            return self._forget(pending)
+        if front.link is not None:
+            reason, direct = failure_from(pending.stopped), lane is not front
+            front.link.write_cancel(Cancellation(id=pending.id, reason=reason, direct=direct))
+        if lane.link is not None and lane.link.closed:
+            lane.wake_ups.put(None)
+        elif lane.reader is pending and lane.link is not None and not lane.link.can_time_out:
+            lane.close_link()  # Nothing else ends its caller's wait.
+
+    def _transmit_credit(self, pending: Pending) -> None:
+        if pending.lane is not None and (link := pending.lane.link) is not None:
+            link.write(ClientFrame(credits=[Credit(id=pending.id, total=pending.credit)]))
+
+    def _forget(self, pending: Pending) -> None:
+        Connection._forget(self, pending)
+        self._leave_lane(pending)
+
+    def _leave_lane(self, pending: Pending) -> None:
+        if (lane := pending.lane) is not None:
+            lane.waiting -= 1
+            if lane is self._front:
+                self._relayed -= not pending.for_model

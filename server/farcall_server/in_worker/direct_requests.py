@@ -1,0 +1,214 @@
+"""The requests that come over a direct link. The worker holds them to the front's rules."""
+
+import math
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from farcall_protos.v1.session_pb2 import ClientFrame, Request, ServerFrame, ServerLimits
+from farcall_protos.v1.worker_pb2 import WorkerQuestion
+from farcall_server.in_worker.direct_replies import DirectReplies, Result
+from farcall_server.in_worker.host import WorkerHost
+from farcall_server.monitoring.journal import Recorder
+from farcall_server.workers.gauges import Gauge
+from farcall_server.workers.quota import Quota, check_timeout
+from farcall_session.arena import CLIENT_HALF, Allocator, Arena, warm_size
+from farcall_session.executor import Executor, Task
+from farcall_session.failures import refusal
+from farcall_session.frames import MAX_FRAME_ENTRIES, READ_SIZE, FrameSplitter, check_entries
+from farcall_session.workspace import Workspace
+from farcall_vm.errors import Cancelled, Error, InvalidArgument
+
+
+class _DirectTask(Task):
+    """A task, with what it holds of the queue's limits."""
+
+    __slots__ = ("is_release", "size", "staged_at")
+
+    is_release: bool
+    size: int
+    staged_at: int | None  # where the worker has put its payload
+
+
+@dataclass
+class _Transfer:
+    """A payload on its way in. A refused request has no task, and its bytes are dropped."""
+
+    task: _DirectTask | None
+    missing: int
+    previous_id: int
+
+
+class DirectRequests:
+    """The queue of a direct link, which outlives its sockets. One thread at a time may `read`."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        workspace: Workspace,
+        host: WorkerHost,
+        arena: Arena,
+        replies: DirectReplies,
+        limits: ServerLimits,
+        recorder: Recorder | None,
+    ) -> None:
+        self.last_id = 0
+        self._executor = executor
+        self._workspace = workspace
+        self._host = host
+        self._gauges = host.gauges
+        self._arena = arena
+        self._replies = replies
+        self._recorder = recorder
+        self._quota = Quota(limits)
+        self._shares_memory: bool | None = None
+        # A client on TCP makes no use of its half of the memory.
+        self._staging = Allocator(arena, CLIENT_HALF, warm_size(limits.max_session_memory))
+        self._splitter = FrameSplitter()
+        self._transfer: _Transfer | None = None
+        self._lock = threading.Lock()  # for the quota and the staging
+
+    def begin(self, *, shares_memory: bool) -> None:
+        """A new socket is about to be read."""
+        if self._shares_memory is None and not shares_memory:
+            self._staging.discard_free_pages()  # An earlier worker may have left some.
+        self._shares_memory, self._splitter = shares_memory, FrameSplitter()
+
+    def end(self) -> None:
+        """The socket has ended. A request that had not arrived whole will be sent again."""
+        transfer, self._transfer = self._transfer, None
+        if transfer is not None and transfer.task is not None:
+            self.last_id = transfer.previous_id
+            self._gauges[Gauge.CALLS] -= transfer.task.request.HasField("call")
+            self._unqueue(transfer.task)
+            self._unstage(transfer.task.staged_at)
+
+    def cancel_all(self) -> None:
+        self._executor.cancel_all(Cancelled("the client has left its direct link"), self.last_id)
+
+    def read(self, connection: socket.socket) -> None:
+        """Take in what has arrived. A frame that breaks the rules raises an `Error`."""
+        splitter = self._splitter
+        if self._transfer is None:
+            if not (data := connection.recv(READ_SIZE, socket.MSG_DONTWAIT)):
+                raise ConnectionResetError
+            splitter.feed(data)
+        while True:
+            if self._transfer is not None:
+                self._read_payload(connection, self._transfer)
+            if (message := splitter.next()) is None:
+                return
+            self._take_frame(ClientFrame.FromString(message), len(message))
+
+    def _take_frame(self, frame: ClientFrame, size: int) -> None:
+        requests = frame.requests
+        if size > MAX_FRAME_ENTRIES:
+            check_entries(len(requests) + len(frame.credits))
+        self._replies.acknowledge(frame.acknowledged)
+        for request in requests:
+            request_id, previous_id = request.id, self.last_id
+            if self._transfer is not None:
+                raise InvalidArgument(f"request {request_id} came in the middle of a payload")
+            if request_id <= previous_id:
+                raise InvalidArgument(f"request {request_id} came after {previous_id}")
+            self.last_id = request_id
+            payload_size = request.payload.size if request.HasField("payload") else 0
+            task = self._admit(request, size // len(requests), payload_size)
+            if payload_size and not self._shares_memory:
+                self._transfer = _Transfer(task, payload_size, previous_id)
+            elif task is not None:
+                self._executor.submit(task)
+        for credit in frame.credits:
+            self._executor.grant(credit.id, credit.total)
+
+    def _admit(self, request: Request, message_size: int, payload_size: int) -> _DirectTask | None:
+        task = _DirectTask(self._workspace, request, None, self._send)
+        operation, gauges = request.WhichOneof("operation"), self._gauges
+        task.is_release, task.size = operation == "release", message_size + payload_size
+        task.staged_at, is_queued = None, False
+        gauges[Gauge.CALLS] += operation == "call"
+        try:
+            if request.HasField("timeout"):
+                check_timeout(request.timeout)
+                task.deadline_ns = task.arrived_ns + math.ceil(min(request.timeout, 1e9) * 1e9)
+            with self._lock:
+                quota = self._quota
+                is_past_share = quota.take(task.size, task.is_release, bool(gauges[Gauge.DRAINING]))
+                gauges[Gauge.QUEUED_CALLS], gauges[Gauge.QUEUED_BYTES] = quota.requests, quota.bytes
+            is_queued = True
+            if is_past_share:
+                self._host.ask(WorkerQuestion(queued_bytes=task.size))
+            if request.call.HasField("model"):
+                raise InvalidArgument("a published model is called through the front")
+            if payload_size:
+                self._find_payload(task, payload_size)
+            return task
+        except Error as error:
+            if is_queued:
+                self._unqueue(task)
+            self._replies.check_room()
+            reply = refusal(request.id, error)
+            if self._recorder is not None:
+                self._recorder.record(request, reply, task.arrived_ns)
+            self._replies.send(ServerFrame(replies=[reply]).SerializeToString())
+            return None
+
+    def _find_payload(self, task: _DirectTask, size: int) -> None:
+        offset = task.request.payload.offset
+        if not self._shares_memory:
+            with self._lock:
+                offset = task.staged_at = self._staging.allocate(size)
+        elif offset + size not in CLIENT_HALF:
+            raise InvalidArgument(f"a payload ends at {offset + size}, outside the client's memory")
+        task.incoming = self._arena.view(offset, size)
+
+    def _read_payload(self, connection: socket.socket, transfer: _Transfer) -> None:
+        task = transfer.task
+        while transfer.missing:
+            if task is None or task.incoming is None:
+                room = memoryview(bytearray(min(transfer.missing, READ_SIZE)))
+            else:
+                room = task.incoming[-transfer.missing :]
+            size = self._splitter.move_into(room) or connection.recv_into(
+                room, 0, socket.MSG_DONTWAIT
+            )
+            if not size:
+                raise ConnectionResetError
+            transfer.missing -= size
+        self._transfer = None
+        if task is not None:
+            task.arrived_ns = time.monotonic_ns()
+            self._executor.submit(task)
+
+    def _send(self, task: Task) -> None:
+        assert isinstance(task, _DirectTask)
+        self._host.finished()
+        replies, payload, result = self._replies, task.outgoing, None
+        replies.await_room()
+        frame = replies.space.encode(task, place=bool(self._shares_memory))
+        reply = task.reply
+        staged_at = None if reply.more else task.staged_at
+        if payload is not None and payload.parts:
+            offset = reply.payload.offset if self._shares_memory else None
+            result = Result(payload, offset, partial(self._unstage, staged_at))
+        elif staged_at is not None:
+            self._unstage(staged_at)
+        self._gauges[Gauge.SENDING] = 1
+        if not reply.more:
+            self._unqueue(task)
+            if self._recorder is not None:
+                self._recorder.record(task.request, reply, task.arrived_ns)
+        replies.send(frame, result)
+
+    def _unqueue(self, task: _DirectTask) -> None:
+        quota, gauges = self._quota, self._gauges
+        with self._lock:
+            quota.give_back(task.size, task.is_release)
+            gauges[Gauge.QUEUED_CALLS], gauges[Gauge.QUEUED_BYTES] = quota.requests, quota.bytes
+
+    def _unstage(self, offset: int | None) -> None:
+        if offset is not None:
+            with self._lock:
+                self._staging.free(offset)

@@ -1,0 +1,45 @@
+"""Where a worker's main thread waits."""
+
+import math
+import os
+import select
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+
+class Poller:
+    """The sockets that the main thread reads between tasks. Other threads may add and wake."""
+
+    def __init__(self) -> None:
+        self.left_at = math.inf  # when the main thread last stopped waiting here
+        self._epoll = select.epoll()
+        self._readers: dict[int, Callable[[], None]] = {}
+        self._alarm, self._alarm_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.add(self._alarm, self._silence)
+
+    def add(self, descriptor: int, read: Callable[[], None]) -> None:
+        self._readers[descriptor] = read
+        self._epoll.register(descriptor, select.EPOLLIN)
+
+    def remove(self, descriptor: int) -> None:
+        """Its reader may be called once more."""
+        self._epoll.unregister(descriptor)
+
+    def wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._alarm_writer, b"\0")
+
+    def wait(self, seconds: float | None) -> None:
+        """Wait until something comes, or for that long, and have it read."""
+        self.left_at = math.inf
+        if seconds:  # epoll would round a batch's delay up to a millisecond.
+            select.select([self._epoll], [], [], seconds)
+            seconds = 0
+        events = self._epoll.poll(seconds, 4)
+        self.left_at = time.monotonic()
+        for descriptor, _ in events:
+            self._readers[descriptor]()
+
+    def _silence(self) -> None:
+        os.read(self._alarm, 4096)

@@ -1,0 +1,55 @@
+"""A worker's replies: the limits on their size, and the shared memory for their payloads."""
+
+import threading
+from collections.abc import Iterable
+
+from farcall_session.arena import WORKER_HALF, Allocator, Arena, warm_size
+from farcall_session.executor import Task
+from farcall_session.frames import MAX_FRAME_SIZE
+from farcall_vm.errors import ResourceExhausted
+from farcall_vm.wire.tensors import Payload
+
+# The worker waits for its client once this many bytes of replies lie unread.
+_UNREAD_LIMIT = 256 << 20
+
+
+class ReplySpace:
+    """The shared memory where results lie until their client has them. Threads may share it."""
+
+    def __init__(self, arena: Arena, max_memory: int, unread: Iterable[tuple[int, int]]) -> None:
+        self.arena = arena
+        self._max_memory = max_memory
+        self._limit = min(_UNREAD_LIMIT, max_memory // 4)
+        self._space = Allocator(arena, WORKER_HALF, warm_size(max_memory), unread)
+        self._freed = threading.Condition()
+
+    def encode(self, task: Task, *, place: bool) -> bytes:
+        """The frame of a task's reply. With `place`, its payload is copied in."""
+        frame, payload = task.frame, task.outgoing
+        if payload is not None and payload.parts:
+            _check_size(frame.ByteSize(), MAX_FRAME_SIZE, "less its large tensors")
+            _check_size(payload.size, self._max_memory, "in all (--max-session-memory)")
+            with self._freed:
+                self._freed.wait_for(lambda: self._space.used <= self._limit)
+            extent = task.reply.payload
+            extent.offset, extent.size = self.place(payload) if place else 0, payload.size
+        data = frame.SerializeToString()
+        if len(data) > MAX_FRAME_SIZE:
+            _check_size(len(data), MAX_FRAME_SIZE + 64, "less its large tensors")
+        return data
+
+    def place(self, payload: Payload) -> int:
+        with self._freed:
+            offset = self._space.allocate(payload.size)
+        payload.write_into(self.arena.view(offset, payload.size))
+        return offset
+
+    def free(self, offset: int) -> None:
+        with self._freed:
+            self._space.free(offset)
+            self._freed.notify()
+
+
+def _check_size(size: int, limit: int, which: str) -> None:
+    if size > limit:
+        raise ResourceExhausted(f"a result of {size:,} bytes passes the limit of {limit:,} {which}")

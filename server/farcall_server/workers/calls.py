@@ -1,0 +1,143 @@
+"""A request that a coroutine hands to a worker, and awaits. The frontends are codecs over this."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeAlias
+
+from farcall_protos.v1.session_pb2 import Credit, Reply, Request
+from farcall_protos.v1.values_pb2 import Handle, Values
+from farcall_server.workers.supervisor import Supervisor
+from farcall_session.failures import error_from
+from farcall_session.frames import CHUNK_SIZE, MAX_FRAME_SIZE
+from farcall_vm.errors import Cancelled, Error, ResourceExhausted
+
+# Given each reply that is no failure, under the caller's id. The payload is valid until it returns.
+Take: TypeAlias = Callable[[Reply, memoryview | None], Awaitable[None]]
+# A payload's bytes, whose number is the request's `payload.size`.
+Pieces: TypeAlias = Iterable[bytes | memoryview]
+
+
+class WorkerCall:
+    """One request to a worker, with its replies, cancel and credits. It takes the request over."""
+
+    def __init__(self, supervisor: Supervisor, request: Request) -> None:
+        self.callers_id = request.id or 1
+        self._supervisor = supervisor
+        self._request = request
+        self._stopped: Error | None = None
+        self._replies: deque[tuple[Reply, memoryview | None]] = deque()
+        self._arrival: asyncio.Future[None] | None = None
+        self._in_worker = False
+        self._abandoned = False
+
+    async def run(self, payload: Pieces, take: Take) -> Reply:
+        """Gives the last reply. A failure is raised, and any exception stops the call."""
+        replies = self._replies
+        try:
+            await self._start(payload)
+            while True:
+                while not replies:
+                    self._arrival = asyncio.get_running_loop().create_future()
+                    await self._arrival
+                reply, contents = replies.popleft()
+                if reply.HasField("failure"):
+                    raise error_from(reply.failure.kind, reply.failure.message)
+                reply.id, offset = self.callers_id, reply.payload.offset
+                try:
+                    await take(reply, contents)
+                finally:
+                    if contents is not None:
+                        self._supervisor.release(offset)
+                if not reply.more:
+                    return reply
+        finally:
+            self._abandoned = True
+            while replies:
+                self._release(replies.pop()[0])
+            if self._in_worker:
+                self.cancel(Cancelled("the call was cancelled"))
+
+    def cancel(self, reason: Error) -> None:
+        self._stopped = self._stopped or reason
+        if self._in_worker:
+            self._supervisor.cancel(self._request.id, reason)
+
+    def grant(self, total: int) -> None:
+        call = self._request.call
+        if call.HasField("stream") and total > call.stream.credit:
+            call.stream.credit = total  # for a worker that is yet to be given the request
+            if self._in_worker:
+                self._supervisor.grant([Credit(id=self._request.id, total=total)])
+
+    async def _start(self, payload: Pieces) -> None:
+        """The id is taken after the copy, since a worker must get its ids in order."""
+        supervisor, request, offset = self._supervisor, self._request, None
+        try:
+            if (size := request.payload.size) and self._stopped is None:
+                supervisor.live_worker()
+                offset = request.payload.offset = supervisor.staging.allocate(size)
+                await copy_bytes(supervisor.requests.view(offset, size), payload)
+            if self._stopped is not None:
+                raise self._stopped
+            request.id = next(supervisor.ids)
+            job = supervisor.admit(request, request.ByteSize(), self._receive)
+            job.staged_at, offset = offset, None
+        finally:
+            if offset is not None and not supervisor.closed:
+                supervisor.staging.free(offset)
+        self._in_worker = True
+        supervisor.dispatch(job)
+
+    def _receive(self, reply: Reply, frame: bytes) -> None:
+        self._in_worker = reply.more
+        if self._abandoned:
+            return self._release(reply)
+        contents = None
+        if reply.HasField("payload"):
+            contents = self._supervisor.replies.view(reply.payload.offset, reply.payload.size)
+        self._replies.append((reply, contents))
+        if self._arrival is not None and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def _release(self, reply: Reply) -> None:
+        if reply.HasField("payload"):
+            self._supervisor.release(reply.payload.offset)
+
+
+async def copy_bytes(destination: memoryview, source: Pieces) -> None:
+    """A chunk at a time, so that other clients are served meanwhile."""
+    position = 0
+    for piece in source:
+        for start in range(0, len(piece), CHUNK_SIZE):
+            if position:
+                await asyncio.sleep(0)
+            chunk = piece[start : start + CHUNK_SIZE]
+            destination[position : position + len(chunk)] = chunk
+            position += len(chunk)
+
+
+def check_message_size(size: int) -> None:
+    if size > MAX_FRAME_SIZE:
+        raise ResourceExhausted(
+            f"a result of {size:,} bytes passes the limit of {MAX_FRAME_SIZE:,} "
+            "for one message; use a session"
+        )
+
+
+async def inline_payload(reply: Reply, payload: memoryview | None) -> None:
+    """A `Take` that moves the reply's large tensors inside it."""
+    if payload is not None:
+        check_message_size(len(payload))
+        for value in reply.values.table:
+            if value.tensor.HasField("payload"):
+                extent = value.tensor.payload
+                value.tensor.data = bytes(payload[extent.offset : extent.offset + extent.size])
+
+
+async def ignore_payload(reply: Reply, payload: memoryview | None) -> None:
+    """A `Take` for a request whose last reply is all that matters."""
+
+
+def handles_in(values: Values) -> list[Handle]:
+    return [value.handle for value in values.table if value.HasField("handle")]

@@ -1,0 +1,36 @@
+"""The page of counters that the front supervises a worker from."""
+
+from farcall_server.monitoring.journal import Tally
+
+_CELLS_SIZE = 4096
+GAUGES_SIZE = _CELLS_SIZE + Tally.SIZE
+
+
+class Gauge:
+    """The cells of the page, which the front can read even when the worker is stuck or dead."""
+
+    READY = 0
+    LAST_STARTED = 1  # the last request id to have begun
+    RUNNING = 2  # a request id, or 0
+    RUNNING_SINCE = 3  # time.monotonic_ns
+    DEADLINE = 4  # of the running request, if it came over a direct link
+    LOADING = 5  # 1 while an executable is being loaded
+    HANDLES = 6
+    TENSOR_MEMORY = 7
+    # These four are of the direct link alone.
+    CALLS = 8
+    QUEUED_CALLS = 9
+    QUEUED_BYTES = 10
+    SENDING = 11  # 1 while the client is yet to get a reply
+    DRAINING = 12  # the only one that the front writes
+    # How many requests started last, and then their ids. A batch has several.
+    STARTED = 64
+
+
+def split_gauges(page: memoryview) -> tuple[memoryview, Tally]:
+    """The cells, and the counts of the calls that came over a direct link."""
+    return page[:_CELLS_SIZE].cast("Q"), Tally(page[_CELLS_SIZE:])
+
+
+def started_last(gauges: memoryview) -> list[int]:
+    return gauges[Gauge.STARTED + 1 :][: gauges[Gauge.STARTED]].tolist()

@@ -1,0 +1,34 @@
+"""The executables that a session has loaded."""
+
+from collections.abc import Iterable, Iterator
+
+from farcall_protos.v1.session_pb2 import Load
+from farcall_server.store import Store
+
+
+class Loads:
+    """A session's `Load` requests by machine. Their blobs stay in the store for a new worker."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._by_machine: dict[int, Load] = {}
+
+    def __iter__(self) -> Iterator[Load]:
+        return iter(self._by_machine.values())
+
+    def __len__(self) -> int:
+        return len(self._by_machine)
+
+    def add(self, load: Load) -> None:
+        self._store.hold({load.digest, *load.blobs})
+        self.drop([load.machine])
+        # A copy, or it would keep the whole frame that it came in.
+        self._by_machine[load.machine] = Load.FromString(load.SerializeToString())
+
+    def drop(self, machines: Iterable[int]) -> None:
+        for machine in machines:
+            if (load := self._by_machine.pop(machine, None)) is not None:
+                self._store.let_go({load.digest, *load.blobs})
+
+    def clear(self) -> None:
+        self.drop(list(self._by_machine))

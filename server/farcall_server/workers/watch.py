@@ -1,0 +1,54 @@
+"""The limits on memory and time, which the front enforces from a worker's gauges."""
+
+import time
+from typing import TYPE_CHECKING
+
+from farcall_server.settings import Settings
+from farcall_server.workers.gauges import Gauge, started_last
+from farcall_server.workers.memory import bytes_in_use
+from farcall_server.workers.process import WorkerProcess
+from farcall_vm.errors import ResourceExhausted, Timeout
+
+if TYPE_CHECKING:
+    from farcall_server.workers.supervisor import Supervisor
+
+_INTERPRETER_MEMORY = 16 << 20
+
+
+def enforce_memory(supervisor: "Supervisor", worker: WorkerProcess, settings: Settings) -> None:
+    # Without these allowances, storing what the allocator permits, or fetching it, would kill.
+    warm = sum(min(bytes_in_use(each), supervisor.warm_size) for each in supervisor.descriptors)
+    memory = supervisor.measure_memory()
+    if memory > settings.max_session_memory + warm + _INTERPRETER_MEMORY:
+        worker.kill(
+            ResourceExhausted(
+                f"the worker was killed for using {memory:,} bytes of memory; the limit "
+                f"is {settings.max_session_memory:,} (--max-session-memory)"
+            )
+        )
+
+
+def enforce_time(supervisor: "Supervisor", worker: WorkerProcess, settings: Settings) -> None:
+    """Stop what has run for too long, and kill a worker that ignores that."""
+    gauges = worker.gauges
+    # The ids are read before the times, which a worker writes first.
+    running = started_last(gauges) if gauges[Gauge.RUNNING] else []
+    since, deadline, now = gauges[Gauge.RUNNING_SINCE], gauges[Gauge.DEADLINE], time.monotonic_ns()
+    is_overdue = now - since > settings.max_call_time * 1e9
+    # A load cannot be stopped, and a new worker would only have to begin it again.
+    if not running or (gauges[Gauge.LOADING] and not is_overdue):
+        return
+    stops = [stop for each in running if (stop := supervisor.stopped(each))]
+    if len(stops) < len(running):  # A batch counts as stopped only when all of its calls are.
+        if is_overdue:
+            limit = f"{settings.max_call_time:g} s (--max-call-time)"
+            for request_id in running:
+                supervisor.stop(request_id, Timeout(f"the call ran past the limit of {limit}"))
+        elif 0 < deadline < now:
+            supervisor.stop(running[0], Timeout("the call did not finish in time"))
+        return
+    reason, stopped_at = max(stops, key=lambda stop: stop[1])
+    if now - max(since, stopped_at) > settings.kill_grace * 1e9:
+        cause = "a timeout" if isinstance(reason, Timeout) else "being cancelled"
+        ignored = f"a kernel did not stop within {settings.kill_grace:g} s of {cause}"
+        worker.kill(type(reason)(f"the worker was killed because {ignored}"))

@@ -1,0 +1,67 @@
+"""An executor on a thread of this process."""
+
+import queue
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from farcall_protos.v1.session_pb2 import Request
+from farcall_session.executor import Executor, InOrder, Send, Task
+from farcall_session.workspace import Workspace
+from farcall_vm.errors import Error
+
+
+class ExecutorThread:
+    """A thread that runs requests as a worker would. Any thread may call its methods."""
+
+    def __init__(
+        self, workspace: Workspace, scheduler: Callable[[Workspace], InOrder], send: Send
+    ) -> None:
+        self._workspace = workspace
+        self._executor = Executor(scheduler(workspace))
+        self._send = send
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._retired = False
+        self.thread = threading.Thread(target=self._run, name="farcall executor", daemon=True)
+        self.thread.start()
+
+    def do(self, action: Callable[[], None]) -> None:
+        """Have the thread do this between two tasks."""
+        self._inbox.put(action)
+
+    def submit(self, request: Request, payload: memoryview | None) -> None:
+        task = Task(self._workspace, request, payload, self._send)
+        self._inbox.put(partial(self._executor.submit, task))
+
+    def cancel(self, request_id: int, reason: Error) -> None:
+        self._executor.cancel(request_id, reason)
+        self.grant(request_id, 0)
+
+    def grant(self, request_id: int, credit: int) -> None:
+        self._inbox.put(partial(self._executor.grant, request_id, credit))
+
+    def retire(self) -> None:
+        """End once all that has been submitted has finished."""
+        self._inbox.put(partial(setattr, self, "_retired", True))
+
+    def stop(self, reason: Error) -> None:
+        self._executor.cancel_all(reason)
+        self._inbox.put(partial(self._executor.cancel_all, reason))
+        self.retire()
+
+    def _run(self) -> None:
+        self._executor.run(self._receive)
+        self._workspace.clear()
+
+    def _receive(self, seconds: float | None) -> bool:
+        inbox = self._inbox
+        if self._retired and not len(self._executor):
+            return False
+        try:
+            if seconds != 0:
+                inbox.get(timeout=seconds)()
+            while not inbox.empty():
+                inbox.get()()
+        except queue.Empty:
+            pass
+        return True
