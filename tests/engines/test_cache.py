@@ -1,12 +1,13 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import onnxruntime
 import pytest
 
 from farcall_vm.engines import cache
-from farcall_vm.errors import InvalidExecutable
+from farcall_vm.errors import InvalidExecutable, ResourceExhausted
 from tests.support.onnx_models import ORT, dense_layer, parse, prepare, random_floats, run
 
 WEIGHT, X = random_floats(512, 256), random_floats(2, 512, seed=1)
@@ -19,12 +20,23 @@ def load_and_check(folder, target=ORT, weight=WEIGHT):
 
 def test_a_second_load_restores_the_entry_and_marks_it_used(tmp_path, target, monkeypatch):
     load_and_check(tmp_path, target)
-    (entry,) = tmp_path.iterdir()
-    os.utime(entry, (1, 1))
+    entries = sorted(tmp_path.iterdir())
+    assert len(entries) == (1 if target == ORT else 2)  # OpenVINO's check has one too.
+    for entry in entries:
+        os.utime(entry, (1, 1))
     monkeypatch.setattr(cache, "_build_entry", lambda *_: pytest.fail("prepared again"))
     load_and_check(tmp_path, target)
-    assert list(tmp_path.iterdir()) == [entry]
-    assert entry.stat().st_mtime > 1
+    assert sorted(tmp_path.iterdir()) == entries
+    assert all(entry.stat().st_mtime > 1 for entry in entries)
+
+
+def test_an_entry_outlives_a_load_that_lacks_memory(tmp_path, monkeypatch):
+    load_and_check(tmp_path)
+    files = sorted(tmp_path.rglob("*"))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Mock(side_effect=Exception("bad_alloc")))
+    with pytest.raises(ResourceExhausted):
+        load_and_check(tmp_path)
+    assert sorted(tmp_path.rglob("*")) == files
 
 
 def test_weights_engine_version_and_cpu_each_get_an_entry(tmp_path, monkeypatch):
@@ -46,7 +58,7 @@ def flip_middle(path):
 @pytest.mark.parametrize("damage", [flip_middle, os.unlink, lambda path: os.truncate(path, 9)])
 def test_a_damaged_entry_is_rebuilt(tmp_path, target, damage):
     load_and_check(tmp_path, target)
-    for path in list(tmp_path.glob("*/*")):
+    for path in [path for path in tmp_path.glob("*/*") if path.stat().st_size]:
         damage(path)
         damaged = path.read_bytes() if path.exists() else None
         load_and_check(tmp_path, target)

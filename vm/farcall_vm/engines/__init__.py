@@ -24,7 +24,7 @@ class Engine(NamedTuple):
 
 # The first that fits is used.
 ENGINES = [
-    Engine("onnx", CPU, "farcall_vm.engines.openvino_cpu:OpenVinoKernel", library="openvino"),
+    Engine("onnx", CPU, "farcall_vm.engines.openvino_cpu:prepare", library="openvino"),
     Engine("onnx", CPU, "farcall_vm.engines.ort.cpu:CpuKernel"),
     Engine("onnx", CUDA, "farcall_vm.engines.ort.cuda:CudaKernel"),
     Engine("tvm", CPU, "farcall_vm.engines.tvm.preparing:prepare_library"),

@@ -1,5 +1,6 @@
 """Prepared kernels on disk: one folder each, whole or absent, checked at every use."""
 
+import errno
 import hashlib
 import json
 import os
@@ -15,7 +16,7 @@ import xxhash
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.engines.graphs.checked import CheckedGraph
-from farcall_vm.errors import Error
+from farcall_vm.errors import Error, ResourceExhausted
 from farcall_vm.target.detect import this_cpu
 
 T = TypeVar("T")
@@ -44,10 +45,16 @@ class CacheEntry:
 
     def read(self, restore: Callable[[Path], T]) -> T | None:
         if folder := self._folder:
-            with suppress(OSError, Error):
+            try:
                 if (folder / _CHECKSUM).read_bytes() == _checksum(folder):
                     os.utime(folder)  # The store evicts the entries least recently used.
                     return restore(folder)
+            except (OSError, Error) as error:
+                # Want of memory is no sign of damage, and other workers may be using the entry.
+                if isinstance(error, ResourceExhausted):
+                    raise
+                if getattr(error, "errno", None) == errno.ENOMEM:
+                    raise ResourceExhausted(f"cannot map a prepared kernel: {error}") from None
         return None
 
     def read_or_build(self, restore: Callable[[Path], T], build: Callable[[Path | None], T]) -> T:

@@ -18,6 +18,7 @@ from farcall_vm.devices.base import Device
 from farcall_vm.dtypes import Array
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.engines.cache import CacheEntry
+from farcall_vm.engines.cross_check import CrossCheckedKernel
 from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.engines.graphs.kernel import GraphKernel, engine_failure, is_plain
 from farcall_vm.engines.graphs.structure import external_range, set_external_range
@@ -39,7 +40,13 @@ _INT32 = np.iinfo(np.int32)
 _NOISE = re.compile(r"(?:Exception from|Check '.*' failed at) \S+:\d+:\s*")
 
 
+def prepare(graph: CheckedGraph, device: Device, options: EngineOptions) -> GraphKernel:
+    return CrossCheckedKernel(OpenVinoKernel(graph, device, options), device, options)
+
+
 class OpenVinoKernel(GraphKernel):
+    """A graph that OpenVINO has compiled, and whose results nothing has checked yet."""
+
     def __init__(self, graph: CheckedGraph, device: Device, options: EngineOptions) -> None:
         super().__init__(graph)
         for spec in (*graph.signature.inputs, *graph.signature.outputs):
@@ -50,7 +57,9 @@ class OpenVinoKernel(GraphKernel):
                 )
         self._core = openvino.Core()
         self._settings = _settings(self._core, device.threads, options.precision)
-        entry = CacheEntry(graph, options, ("openvino", openvino.__version__))
+        self.engine = "OpenVINO", openvino.__version__
+        self.restored = False
+        entry = CacheEntry(graph, options, self.engine)
         compiled = entry.read_or_build(self._restore, self._compile)
         self._request = compiled.create_infer_request()
         self._counting_request: Any = None
@@ -96,7 +105,9 @@ class OpenVinoKernel(GraphKernel):
         self._saved = np.memmap(saved_in / _COMPILED_MODEL, np.uint8, "c")
         with _reporting(InvalidExecutable, "OpenVINO"):
             saved = openvino.Tensor(self._saved, shared_memory=True)
-            return self._core.import_model(saved, "CPU", self._settings)
+            compiled = self._core.import_model(saved, "CPU", self._settings)
+        self.restored = True
+        return compiled
 
 
 def _settings(core: Any, threads: int, precision: str) -> dict[str, object]:
@@ -136,11 +147,32 @@ def _convert(graph: CheckedGraph) -> Any:
                 f"{graph.name}: OpenVINO would compute {operator.get_friendly_name()!r} in float32 "
                 "rather than float64; load the model without -libs=openvino"
             )
+    _separate_square_weights(converted)
     return converted
 
 
+def _separate_square_weights(model: Any) -> None:
+    """OpenVINO repacks a weight once for each address and shape, so it takes W.T for a square W."""
+    for constant in model.get_ops():
+        if constant.get_type_name() != "Constant":
+            continue
+        shape = list(constant.shape)
+        if len(shape) < 2 or shape[-1] != shape[-2]:
+            continue
+        uses: dict[object, list[Any]] = {}
+        for port in constant.output(0).get_target_inputs():
+            user = port.get_node()
+            use = user.get_type_name(), user.get_attributes().get("transpose_b")
+            uses.setdefault(use, []).append(port)
+        for ports in list(uses.values())[1:]:
+            copy = openvino.op.Constant(constant.get_tensor_view(), shared_memory=False)
+            for port in ports:
+                port.replace_source_output(copy.output(0))
+
+
 def _checked_input(spec: ValueSpec, arg: Any) -> Array:
-    array = np.asarray(arg, order="C")
+    # OpenVINO shares a read-only array, unless it has no axes.
+    array = np.asarray(arg, order="C", copy=None if arg.ndim else True)
     if array.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, np.int32):
         for extreme in (array.min(), array.max()):
             if not _INT32.min <= extreme <= _INT32.max:

@@ -123,13 +123,17 @@ def _inline_sizes(graph: onnx.GraphProto, weights: dict[str, Blob]) -> None:
     """Shape inference reads lists of sizes, such as Split's, but only from inside the graph."""
     room = _INLINED_BYTES
     for tensor in graph.initializer:
-        if tensor.data_location and tensor.data_type in _SIZE_TYPES and len(tensor.dims) == 1:
-            location, offset, _ = external_range(tensor)
-            if (length := packed_size(tensor)) <= min(room, _LONGEST_SIZES):
-                room -= length
-                tensor.raw_data = bytes(weights[location].data[offset : offset + length])
-                tensor.ClearField("data_location")
-                tensor.ClearField("external_data")
+        is_list = tensor.data_location and tensor.data_type in _SIZE_TYPES and len(tensor.dims) == 1
+        if is_list and (length := packed_size(tensor)) <= min(room, _LONGEST_SIZES):
+            room -= length
+            inline_weight(tensor, weights)
+
+
+def inline_weight(tensor: onnx.TensorProto, weights: dict[str, Blob]) -> None:
+    location, offset, _ = external_range(tensor)
+    tensor.raw_data = bytes(weights[location].data[offset : offset + packed_size(tensor)])
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
 
 
 def _check_operator(node: onnx.NodeProto) -> None:
