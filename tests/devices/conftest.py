@@ -1,24 +1,23 @@
 import pytest
 
 import farcall
-from tests.support.gpus import GPUS, TARGETS, available
+from tests.support.gpus import TARGETS, available
 
 
 @pytest.fixture(params=TARGETS)
 def kind(request):
     """Each kind of Target."""
-    with available(request.param) as name:
-        yield name
+    return available(request.param)
 
 
 @pytest.fixture(scope="module", params=TARGETS)
 def device_session(request):
     """A local session whose first Target is of each kind."""
-    with available(request.param) as name, farcall.local([name, "llvm"]) as session:
+    with farcall.local([available(request.param), "llvm"]) as session:
         yield session
 
 
-@pytest.fixture(scope="module", params=GPUS)
-def gpu_session(request):
-    with available(request.param), farcall.local(["cuda", "llvm"]) as session:
+@pytest.fixture(scope="module")
+def gpu_session():
+    with farcall.local([available("cuda"), "llvm"]) as session:
         yield session

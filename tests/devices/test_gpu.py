@@ -1,16 +1,20 @@
-"""What is particular to a GPU. The stand-in for CuPy checks farcall's side of each case."""
+"""What is particular to a GPU."""
 
 import numpy as np
+import psutil
 import pytest
 
 import farcall
-from farcall_vm.devices import open_device
+from farcall_vm.devices import idleness, open_device
 from farcall_vm.importers.onnx_model import import_model
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import find_packed
-from tests.support.gpus import HAS_CUPY, REAL_GPU, available
+from tests.support.gpus import EMULATED, available, emulated_only, real_only
 from tests.support.onnx_models import dense_layer, parse, random_floats
+from tests.support.servers import wait_until
 from tests.support.tvm_libraries import ADD_ONE, ADD_ONE_ON_GPU, library
+
+pytestmark = pytest.mark.gpu
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -96,9 +100,9 @@ def test_a_cpu_library_does_not_run_in_a_gpus_place(gpu_session):
         gpu_session.load(library(ADD_ONE), "cuda")
 
 
-@pytest.mark.parametrize("name", [REAL_GPU])
-def test_a_tvm_kernel_fills_a_gpu_tensor(name):
-    with available(name), farcall.local("cuda") as session:
+@real_only
+def test_a_tvm_kernel_fills_a_gpu_tensor():
+    with farcall.local(available("cuda")) as session:
         vm, x = session.load(library(ADD_ONE_ON_GPU, "cuda")), random_floats(64)
         vm(x, out := session.empty(64))
         np.testing.assert_array_equal(out.numpy(), x + 1)
@@ -106,16 +110,13 @@ def test_a_tvm_kernel_fills_a_gpu_tensor(name):
             vm(x, np.zeros_like(x))
 
 
-@pytest.mark.skipif(not HAS_CUPY, reason="CuPy is not installed")
-def test_cupy_has_every_kernel():
+def test_cupy_has_every_kernel(gpu_session):
     import cupy
 
     assert all(find_packed(name, cupy).trusted for name in LIBRARY)
 
 
-@pytest.mark.skipif(not HAS_CUPY, reason="CuPy is not installed")
-def test_cupys_views_keep_their_base_and_stay_read_only():
-    """Making views takes no GPU, so this needs only CuPy."""
+def test_cupys_views_keep_their_base_and_stay_read_only(gpu_session):
     from farcall_vm.devices.access import frozen, is_writable
     from farcall_vm.devices.cuda import cupy
 
@@ -129,13 +130,14 @@ def test_cupys_views_keep_their_base_and_stay_read_only():
 
 
 class TestOnnx:
-    """Beside the stand-in, ONNX Runtime's CPU provider runs the same I/O binding."""
+    """Beside the emulator, ONNX Runtime's CPU provider runs the same I/O binding."""
 
     @pytest.fixture
     def load(self, gpu_session, monkeypatch):
-        if not HAS_CUPY:
+        if EMULATED:
             monkeypatch.setattr("farcall_vm.engines.ort.cuda.PROVIDER", "CPUExecutionProvider")
             monkeypatch.setattr("farcall_vm.engines.ort.cuda.MEMORY", "cpu")
+            monkeypatch.setattr("farcall_vm.engines.ort.cuda.ARENA", "cpu")
         return lambda model, **options: gpu_session.load(import_model(model), **options)
 
     def test_float32_is_not_lowered(self, gpu_session, load):
@@ -164,6 +166,24 @@ class TestOnnx:
             y, shape = gpu_session.load(main)(x)
             np.testing.assert_array_equal(y, 2 * x.T, strict=True)
             assert shape.tolist() == list(x.T.shape)
+
+    @pytest.mark.parametrize(
+        "graph", ["(float[2, 3] x) { }", "(float[2, 3] y) { y = Identity(x) }"]
+    )
+    def test_an_output_that_is_an_input_owns_its_memory(self, gpu_session, load, graph):
+        vm = load(parse(f"g (float[2, 3] x) => {graph}")).options(keep=True)
+        first, second = vm(X), vm(X + 1)
+        assert (first.numpy().tolist(), second.numpy().tolist()) == (X.tolist(), (X + 1).tolist())
+
+    @emulated_only
+    def test_the_engines_arena_shrinks_when_idle(self, load, monkeypatch):
+        monkeypatch.setattr(idleness, "IDLE_SECONDS", 0.1)
+        graph = "g (int64[1] n, float[1] x) => (float[1] y) { t = Expand(x, n) y = ReduceMax(t) }"
+        vm, process = load(parse(graph)), psutil.Process()
+        assert vm(np.array([100 << 20]), np.float32([3])) == 3
+        peak = process.memory_info().rss
+        wait_until(lambda: process.memory_info().rss < peak - (300 << 20))
+        assert vm(np.array([2]), np.float32([4])) == 4
 
     def test_what_cannot_be_bound_is_refused(self, load):
         with pytest.raises(farcall.InvalidExecutable, match=r"not x: string"):

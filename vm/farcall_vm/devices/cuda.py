@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from farcall_vm.devices import access
 from farcall_vm.devices.base import Device
 from farcall_vm.devices.budget import MemoryBudget
+from farcall_vm.devices.idleness import IdleWatch
 from farcall_vm.dtypes import STRING, Array, DType
 from farcall_vm.errors import ExecutionError, NotFound
 from farcall_vm.objects.values import NDArray
@@ -43,6 +45,13 @@ access.is_read_only.register(cupy.ndarray, _is_read_only)
 access.on_host.register(cupy.ndarray, lambda array: array.get())
 
 
+def _free_spare_blocks(index: int) -> None:
+    """CuPy keeps freed blocks for ever. A lost GPU is reported by the call that finds it so."""
+    with suppress(cupy.cuda.runtime.CUDARuntimeError), cupy.cuda.Device(index):
+        cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
 class CudaDevice(Device):
     device_type = CUDA
     xp = cupy
@@ -52,15 +61,18 @@ class CudaDevice(Device):
             raise NotFound(f"there is no GPU cuda:{index}; this machine has {count}")
         super().__init__(target, index, budget)
         self._gpu = cupy.cuda.Device(index)
+        self.idle = IdleWatch(partial(_free_spare_blocks, index))
+        self.idle.add(self.pool.trim)
 
     def select(self) -> None:
+        self.idle.used = True
         self._gpu.use()
 
     def is_lost(self) -> bool:
         """After an illegal address or a failed assertion, every call to CUDA fails for good."""
         for _ in range(2):  # Other errors are reported once.
-            with suppress(cupy.cuda.runtime.CUDARuntimeError):
-                self.synchronize()
+            with suppress(cupy.cuda.runtime.CUDARuntimeError), cupy.cuda.Device(self.index):
+                cupy.cuda.runtime.deviceSynchronize()
                 return False
         return True
 

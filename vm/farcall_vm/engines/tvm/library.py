@@ -70,8 +70,10 @@ class Library:
         self._shapes: set[object] = set()
         self._empty_pool = tvm.get_global_func("vm.builtin.memory_manager.clear")
         on_gpu = device.device_type == CUDA
-        if on_gpu and not tvm.cuda(device.index).exist:
-            raise Unavailable(f"this build of TVM cannot use {device}: it has no CUDA runtime")
+        if on_gpu:
+            from farcall_vm.engines.tvm.cuda_support import enable_cuda
+
+            enable_cuda(tvm)
         try:
             self.module = _load(code)
             if self.contents.is_relax:

@@ -47,8 +47,9 @@ def arange(xp: Any, start: Any, stop: Any = None, step: Any = None, dtype: Any =
 @tensor_kernel("astype")
 def astype(xp: Any, x: Any, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Any:
     x = x if isinstance(x, np.generic) else xp.asarray(x)
-    options = {} if casting == "unsafe" else {"casting": casting}
-    return x.astype(dtype, copy=copy, **options)
+    # CuPy takes no `casting`, so it gets one only to refuse, and numpy then gives the reason.
+    is_allowed = casting == "unsafe" or np.can_cast(x.dtype, dtype, casting)  # type: ignore[arg-type]
+    return x.astype(dtype, copy=copy, **({} if is_allowed else {"casting": casting}))
 
 
 @tensor_kernel("dtype", outputs=0)

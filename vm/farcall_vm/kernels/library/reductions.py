@@ -4,6 +4,7 @@ from typing import Any
 
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.declaring import numpy_kernels, tensor_kernel
+from farcall_vm.kernels.library.creation import astype
 
 numpy_kernels(
     "sum prod nansum",
@@ -47,7 +48,7 @@ def _shifted(xp: Any, a: Any, axis: Any) -> tuple[Any, Any]:
     """`a` less its maximum, in at least single precision, and the dtype of the result."""
     a = xp.asarray(a)
     dtype = a.dtype if "float" in a.dtype.name else xp.float64
-    a = a.astype(xp.float32 if _is_narrow_float(a) else dtype, casting="same_kind", copy=False)
+    a = astype(xp, a, xp.float32 if _is_narrow_float(a) else dtype, casting="same_kind", copy=False)
     return (a - a.max(axis=axis, keepdims=True) if a.size else a), dtype
 
 
