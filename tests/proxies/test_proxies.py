@@ -38,7 +38,7 @@ def tunnels(proxy, tmp_path):
 
 def work_in(session):
     """An upload, large tensors, a handle, a stream and a cancel."""
-    assert not session.shares_memory
+    assert session.transport == "grpc"
     weights = np.random.default_rng().random(1 << 20)
     np.testing.assert_array_equal(session.load(holding(weights))(weights), 2 * weights)
     vm = session.load(WORKBENCH)
@@ -63,7 +63,7 @@ def test_the_variable_serves_sessions_and_replicas(server, proxy, tunnels, monke
         assert replicas.load(WORKBENCH)["echo"](3) == 3
     assert tunnels() == {FAR}
     with farcall.connect(address) as session:
-        assert not session.shares_memory
+        assert session.transport == "grpc"
     with farcall.connect(address, proxy="") as session:
         assert session.shares_memory
     with pytest.raises(farcall.InvalidArgument, match="one address"):
