@@ -139,6 +139,12 @@ def test_quantised_weights_leave_the_activations_alone(dtype):
     assert np.abs(exe(x) - expected).max() < 1e-5 * np.abs(expected).max()
 
 
+def test_an_integer_product_does_not_saturate():
+    graph = "g (uint8[4, 64] a) => (int32[4, 16] y) { y = MatMulInteger(a, w) }"
+    exe = farcall.load(parse(graph, w=np.full((64, 16), 127, "i1")))
+    assert set(exe(np.full((4, 64), 255, "u1")).flat) == {255 * 127 * 64}
+
+
 def test_a_missing_locale_names_its_cure():
     graph = """g (string[1] x) => (string[1] y) {
         y = StringNormalizer <case_change_action = "LOWER", locale = "xx_YY.UTF-8"> (x) }"""

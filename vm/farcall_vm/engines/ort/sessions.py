@@ -15,6 +15,8 @@ SETTINGS = {
     "session.load_model_format": "ONNX",
     # By default, a product with quantised weights has its other operand quantised to 8 bits.
     "session.qdq_matmulnbits_accuracy_level": "1",
+    # Without VNNI, its default product of uint8 and int8 saturates at 16 bits.
+    "session.x64quantprecision": "1",
 }
 _SPINNING = {
     "session.intra_op.allow_spinning": "1",
