@@ -53,13 +53,17 @@ class CpuKernel(OrtKernel):
     def execute(self, session: Any, args: Sequence[Any], run_options: Any) -> list[Any]:
         # The Python wrapper repeats checks that `bind` has made, at twice the cost of a small run.
         native = session._sess
-        named = zip(self.input_names, args, strict=True)
+        named = zip(self.input_names, args)  # noqa: B905
         if self._needs_ort_values:
             feed = {name: values.to_ort_value(arg) for name, arg in named if arg is not None}
             outputs = native.run_with_ort_values(feed, self.output_names, run_options)
             return [values.from_ort_value(output) for output in outputs]
-        convert = np.asarray if self._all_plain else values.to_engine
-        feed = {name: convert(arg) for name, arg in named if arg is not None}
+        feed = {}
+        for name, arg in named:
+            if type(arg) is np.ndarray and self._all_plain:
+                feed[name] = arg
+            elif arg is not None:
+                feed[name] = values.to_engine(arg)
         results: list[Any] = native.run(self.output_names, feed, run_options)
         return results
 

@@ -34,6 +34,7 @@ class OrtKernel(GraphKernel):
         self.threads = threads
         self.input_names = [spec.name for spec in graph.signature.inputs]
         self.output_names = [spec.name for spec in graph.signature.outputs]
+        self._spare_options: list[Any] = []
         self._profiled_session: Any = None
         self._profiled_runs: list[Run] | None = None
 
@@ -48,9 +49,12 @@ class OrtKernel(GraphKernel):
         if context.record is not None and self._profiled_runs is None:
             with self.profiling():
                 return self.run(args, context)
-        # Options of its own, so that a stop which comes late cannot end the next run.
-        run_options = RunOptions()
-        context.interrupt = partial(setattr, run_options, "terminate", True)
+        try:
+            run_options, context.interrupt = stoppable = self._spare_options.pop()
+        except IndexError:
+            run_options = RunOptions()
+            context.interrupt = partial(setattr, run_options, "terminate", True)
+            stoppable = run_options, context.interrupt
         try:
             context.check()
             session = self._profiled_session or self.session_for(context)
@@ -61,6 +65,9 @@ class OrtKernel(GraphKernel):
             raise context.stopped or _failure(error) from None
         finally:
             context.interrupt = None
+            # A stop is noted before it interrupts, so none that comes later can reach these.
+            if context.stopped is None:
+                self._spare_options.append(stoppable)
             if self._profiled_runs is not None:
                 self._profiled_runs.append(Run(time.perf_counter_ns(), context.record))
 
