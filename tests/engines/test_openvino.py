@@ -1,14 +1,18 @@
 import copy
+import json
+import re
 
 import numpy as np
 import onnx
 import pytest
 
+import farcall
 from farcall_vm.context import CallContext
 from farcall_vm.engines.ort.cpu import CpuKernel
 from farcall_vm.errors import ExecutionError, InvalidArgument, InvalidExecutable
 from tests.support.onnx_cases import check_case, find_case
 from tests.support.onnx_models import OPENVINO, dense_layer, parse, prepare, random_floats, run
+from tests.support.servers import wait_until
 
 openvino = pytest.importorskip("openvino")
 
@@ -166,3 +170,13 @@ def test_what_onnx_runtime_cannot_load_is_checked_by_onnxs_evaluator(monkeypatch
 def test_scalar_inputs(session, x):
     vm = session.load(parse("g (float x) => (float y) { y = Neg(x) }"), OPENVINO)
     np.testing.assert_array_equal(vm(x), np.full(np.shape(x), -2, "f"), strict=True)
+
+
+def test_a_server_logs_a_difference(capfd):
+    case = find_case("lstm", "lstm_with_peepholes")
+    with farcall.launch() as session:
+        vm = session.load(case.model, OPENVINO)
+        check_case(case, lambda feed: [vm(**feed)])
+    logged = wait_until(lambda: re.search(".*OpenVINO.*", capfd.readouterr().err))
+    line = json.loads(logged[0])
+    assert line["level"] == "warning" and "OpenVINO is wrong" in line["event"]

@@ -17,6 +17,7 @@ from farcall_server.in_worker.host import WorkerHost, frames_from
 from farcall_server.in_worker.poller import Poller
 from farcall_server.in_worker.replies import ReplySpace
 from farcall_server.monitoring.journal import Journal
+from farcall_server.monitoring.logs import forward_vm_logs
 from farcall_server.workers.device_locks import DeviceLocks
 from farcall_server.workers.gauges import GAUGES_SIZE, Gauge, split_gauges
 from farcall_session.arena import Arena
@@ -58,6 +59,7 @@ class Worker:
         questions = socket.socket(fileno=descriptors.questions)
         host = WorkerHost(DeviceLocks(descriptors.locks), setup.lock_slot, self._gauges, questions)
         self._host = host
+        forward_vm_logs(host.log, setup.log_level)
         self._workspace = workspace = _workspace(setup, host)
         is_model = setup.HasField("model")
         self._executor = Executor(

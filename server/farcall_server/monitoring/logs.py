@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 # The output is printable ASCII, so no text from a client can start a line or steer a terminal.
@@ -28,3 +28,19 @@ def configure_logging(level: str) -> None:
     handler.setFormatter(_JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.ERROR if level == "error" else None)
     logging.getLogger("farcall_server").setLevel(level.upper())
+
+
+class _Forwarder(logging.Handler):
+    """A handler that gives each record's level and text to a function."""
+
+    def __init__(self, write: Callable[[str, str, dict[str, object]], None], level: int) -> None:
+        super().__init__(level)
+        self._write = write
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._write(record.levelname.lower(), record.getMessage(), {})
+
+
+def forward_vm_logs(write: Callable[[str, str, dict[str, object]], None], level: int) -> None:
+    """In a worker, whose lines the front writes."""
+    logging.getLogger("farcall_vm").addHandler(_Forwarder(write, level))

@@ -75,7 +75,7 @@ class CrossCheckedKernel(GraphKernel):
                 if not (problem := self._check(form, shapes, args, results, context)):
                     return results
             self._differed[form] = f"{self._candidate.engine[0]} is wrong on this model: {problem}"
-            log.warning("%a: %a, so such calls avoid it", self.graph.name, self._differed[form])
+            log.warning("%r: %s; such calls now avoid it", self.graph.name, self._differed[form])
         if not isinstance(self._reference, CpuKernel):
             raise ExecutionError(f"{self._differed[form]}; and ONNX Runtime cannot load it")
         return self._reference.run(args, context)
