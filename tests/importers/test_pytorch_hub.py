@@ -60,13 +60,14 @@ def test_a_decoder_that_returns_its_cache():
 
 
 @pytest.fixture
-def timm(monkeypatch):
-    if importlib.util.find_spec("timm") and not importlib.util.find_spec("torchvision"):
+def timm():
+    with pytest.MonkeyPatch.context() as patch:
         # Its models use nothing of torchvision, whose wheels do not load beside a CPU-only torch.
-        parts = ["", ".datasets", ".ops.misc", ".transforms", ".transforms.functional"]
-        for part in [*parts, ".models.feature_extraction"]:
-            monkeypatch.setitem(sys.modules, f"torchvision{part}", MagicMock())
-    return pytest.importorskip("timm")
+        if not importlib.util.find_spec("torchvision"):
+            parts = ["", ".datasets", ".ops.misc", ".transforms", ".transforms.functional"]
+            for part in [*parts, ".models.feature_extraction"]:
+                patch.setitem(sys.modules, f"torchvision{part}", MagicMock())
+        return pytest.importorskip("timm")
 
 
 def test_a_timm_classifier(timm):
