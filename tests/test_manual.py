@@ -4,9 +4,11 @@ import inspect
 import re
 from pathlib import Path
 
+import onnx
 import pytest
 
 from farcall_cli.serve import serve
+from tests.support.onnx_models import dense_layer, random_floats
 from tests.support.scripts import run_cell
 
 ROOT = Path(__file__).parent.parent
@@ -21,7 +23,9 @@ def run_examples(page):
         run_cell(block, namespace)
 
 
-def test_the_readmes_example(capsys):
+def test_the_readmes_example(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(dense_layer(random_floats(4, 2)), "model.onnx")
     run_examples("README.md")
     assert capsys.readouterr().out == "[1. 0.]\n"
 

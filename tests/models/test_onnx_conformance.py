@@ -40,7 +40,7 @@ def test_a_sample_of_node_cases(session, tmp_path, module, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("remote", ["grpc"], indirect=True)
 def test_every_node_case_that_onnx_runtime_passes(remote, tmp_path):
-    """Run with -s for the counts in docs/models.md."""
+    """Run with -s for the count in docs/models.md."""
     cases = all_cases()
     passing = list(filter(engine_passes, cases))
     failures = {}
