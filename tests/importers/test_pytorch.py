@@ -293,3 +293,14 @@ def test_a_scalar_input_takes_no_vector():
     assert exe(3) == 3
     with pytest.raises(ExecutionError, match="scalar x"):
         exe(full(1))
+
+
+def test_an_empty_example_may_have_dynamic_axes():
+    module = module_of(lambda self, past, x: torch.cat([past, x], 1))
+    exe = from_torch(module, (full(0, 2, 0), full(0, 2, 1)), ({0: "n"}, {0: "n"}))
+    assert exe(full(0, 3, 0), full(4, 3, 1)).tolist() == [[4]] * 3
+
+
+def test_complex_numbers_are_not_passed_off_as_pairs():
+    with pytest.raises(InvalidExecutable, match=r"is float32\[4, 2\], not complex64\[4\]"):
+        from_torch(module_of(lambda self, x: torch.fft.fft(x)), full(0, 4))

@@ -122,8 +122,8 @@ class FlatForward:
         dtype = next((dtype for kind, dtype in _NUMBERS if isinstance(value, kind)), None)
         if value is None:
             yield from [Output(name, None)] if holds_place else []
-        elif isinstance(value, torch.Tensor):
-            yield Output(name, value)
+        elif isinstance(value, torch.Tensor | np.ndarray):
+            yield Output(name, torch.as_tensor(value))
         elif dtype is not None:
             yield Output(name, torch.scalar_tensor(value, dtype=dtype))
         else:

@@ -16,7 +16,7 @@ _MAX_ELEMENTS = 2**22
 
 def fresh(example: Any, random: Any) -> Any:
     """Other values within the example's range, so that indices and probabilities stay valid."""
-    if not isinstance(example, torch.Tensor) or not example.numel():
+    if not isinstance(example, torch.Tensor) or not example.numel() or example.is_complex():
         return example
     values = example.detach().cpu()
     if values.is_floating_point():
@@ -48,6 +48,8 @@ def resized(forward: FlatForward, program: Any, signature: Signature) -> Iterato
     for name, places in axes.items():
         # An axis such as 2*n cannot change alone, nor can n.
         if any(name in other for other in axes if not other.isidentifier()):
+            continue
+        if not all(examples[at].numel() for at, _ in places):
             continue
         at, axis = places[0]
         size = examples[at].shape[axis]
