@@ -145,6 +145,31 @@ def test_an_integer_product_does_not_saturate():
     assert set(exe(np.full((4, 64), 255, "u1")).flat) == {255 * 127 * 64}
 
 
+TWICE = "p = MatMulInteger(a, w) q = MatMulInteger(b, w) y = Add(p, q)"
+DEQUANTISED_ONCE = """
+    v = DequantizeLinear(w, one, zero) c = DequantizeLinear(a, one) d = DequantizeLinear(b, one)
+    p = MatMul(c, v) q = MatMul(d, v) sum = Add(p, q) y = Cast <to = 6> (sum)"""
+
+
+def shared_weight(body, **weights):
+    graph = f"g (uint8[4, 64] a, uint8[4, 64] b) => (int32[4, 32] y) {{ {body} }}"
+    return farcall.load(parse(graph, **weights))
+
+
+@pytest.mark.parametrize("body", [TWICE, DEQUANTISED_ONCE], ids=["integers", "dequantised"])
+def test_nor_does_one_whose_weight_is_shared(body, caplog):
+    exe = shared_weight(body, w=np.full((64, 32), 127, "i1"), one=np.float32(1), zero=np.int8(0))
+    a = np.full((4, 64), 255, "u1")
+    assert set(exe(a, a - 1).flat) == {(255 + 254) * 127 * 64}
+    assert not caplog.messages
+
+
+def test_a_shared_weight_that_folding_makes_still_loads():
+    exe = shared_weight(f"w = Cast <to = 3> (v) {TWICE}", v=np.full((64, 32), 127, "f"))
+    a = np.full((4, 64), 3, "u1")
+    assert set(exe(a, a - 1).flat) == {(3 + 2) * 127 * 64}
+
+
 def test_a_missing_locale_names_its_cure():
     graph = """g (string[1] x) => (string[1] y) {
         y = StringNormalizer <case_change_action = "LOWER", locale = "xx_YY.UTF-8"> (x) }"""

@@ -1,7 +1,9 @@
 """Opening ONNX Runtime sessions, and reading its errors."""
 
+import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import onnxruntime
 
 from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.engines.graphs.kernel import engine_failure
+from farcall_vm.engines.ort.unsharing import unshare_int8
 from farcall_vm.errors import InvalidExecutable
 
 SETTINGS = {
@@ -28,11 +31,14 @@ _SLEEPING = {"session.intra_op.allow_spinning": "0"}
 
 _FATAL_ONLY = 4
 _OPTIMISED_MODEL = "model.onnx"
+_SHARED_INT8 = "Attempt to replace the existing tensor"
 _MISSING_LOCALE = re.compile(r"Failed to construct locale with name:\s*([\w.@-]+)")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|\S+\.(?:cc|cpp|h):\d+ (?:[\w:<>,&* ]+\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )"
 )
+
+log = logging.getLogger(__name__)
 
 
 def session_options(threads: int, spin: bool = True) -> Any:
@@ -68,6 +74,15 @@ def open_session(
         options.add_session_config_entry(
             "session.save_external_prepacked_constant_initializers", "1"
         )
+    try:
+        return _open(graph.name, graph.model, options, providers)
+    except InvalidExecutable as error:
+        if _SHARED_INT8 not in str(error):
+            raise
+    with suppress(InvalidExecutable):
+        return _open(graph.name, unshare_int8(graph.model), options, providers)
+    log.warning("%r: its products with int8 weights may saturate on this CPU", graph.name)
+    options.add_session_config_entry("session.x64quantprecision", "0")
     return _open(graph.name, graph.model, options, providers)
 
 
