@@ -232,9 +232,10 @@ def test_an_error_gives_the_call_stack_with_source_lines():
     leaf.ret(leaf.call("op.floordiv", [leaf.constant(1), 0]))
     with pytest.raises(ExecutionError) as caught:
         load(builder).invoke("main", [3])
+    with pytest.raises(ZeroDivisionError) as pythons:  # Its words vary with the version.
+        _ = 1 // 0
     assert str(caught.value).split("\n") == [
-        "leaf, instruction 2 (Invoke op.floordiv): "
-        "ZeroDivisionError: integer division or modulo by zero",
+        f"leaf, instruction 2 (Invoke op.floordiv): ZeroDivisionError: {pythons.value}",
         "VM call stack, innermost first:",
         "  leaf, instruction 2 (Invoke op.floordiv)",
         '    File "model.py", line 12',
