@@ -44,7 +44,7 @@ v[k] = [1, 2, 3] | np.put_along_axis(m, k[None], v[None], 1) | return v, m
 v[k[:2]] = v[1:] | np.copyto(k[1:], k[:2]) | m[:, 1:] += m[:, :2] | return v, k, m
 b = m.astype("bfloat16") | return np.where(m > 0, b, b[0]), np.tril(b), b @ b.T, b.cumsum()
 alias = m | m @= np.eye(3, dtype="f4")[::-1] | return alias
-return v[k - 3], m[..., k], m[[1], k], m[m[:, 0] > 0, k]
+return v[(k - 3).astype(np.uint64)], v[k - 3], m[..., k], m[[1], k], m[m[:, 0] > 0, k]
 """
 ERRORS = """
 return v[k + 1]

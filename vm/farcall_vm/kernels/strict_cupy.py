@@ -203,7 +203,8 @@ class StrictCupy:
 
     def _check_bounds(self, indices: Any, size: int) -> None:
         """CuPy wraps an index around."""
-        _require(indices.dtype.kind in "iu" and not self._any_outside(indices, -size, size))
+        lowest = -size if indices.dtype.kind == "i" else 0
+        _require(indices.dtype.kind in "iu" and not self._any_outside(indices, lowest, size))
 
     def _index_tensors(self, a: Any, parts: tuple[Any, ...]) -> list[tuple[Any, int]]:
         """Each tensor in the key, with the size of the first axis that it indexes."""
