@@ -60,6 +60,9 @@ def test_ctrl_c_inside_submit_leaves_nothing_behind(remote, vm, monkeypatch, was
     wait_until(lambda: not connection._pending and not connection._queued_bytes)
 
 
+@pytest.mark.skipif(
+    sys.version_info[:2] == (3, 14), reason="there, a signal can part any `with` from its lock"
+)
 def test_ctrl_c_anywhere_in_a_look_at_a_future_leaves_it_unlocked(vm):
     def interrupt(frame, event, _):
         if event == "c_return":
