@@ -46,7 +46,8 @@ def _is_inexact(a: Any, dtype: Any = None, **options: Any) -> bool:
 
 
 def _has_quantiles(a: Any, q: Any) -> Any:
-    return a.size and a.dtype != bool and np.min(q) >= 0 and np.max(q) <= 1 and (a == a).all()
+    is_plain = a.size and a.dtype.kind in "iuf"
+    return is_plain and np.min(q) >= 0 and np.max(q) <= 1 and (a == a).all()
 
 
 # When CuPy's function gives numpy's result.
