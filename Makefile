@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+# Each process takes a run of neighbouring tests, so that few servers are started twice.
+PARALLEL := -n 2 --dist worksteal
 
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
@@ -24,11 +26,11 @@ demo: $(VENV)/with-examples
 	$(BIN)/python examples/embed.py
 
 test: $(VENV)/with-test
-	$(PYTEST) -n 2 -m 'not slow'
+	$(PYTEST) $(PARALLEL) -m 'not slow'
 
 # With every extra that runs on a CPU, and the slow tests.
 test-all: $(VENV)/with-test $(VENV)/with-dev
-	$(PYTEST) -n 2
+	$(PYTEST) $(PARALLEL)
 
 # BASE_IMAGE, if the environment sets it, replaces the Dockerfile's.
 test-docker: $(VENV)/with-test
@@ -61,7 +63,7 @@ $(EMULATED)/ready: pyproject.toml | $(BIN)/uv
 
 # The same tests with the real CuPy, whose kernels g++ compiles for this machine's processor.
 test-emulated-gpu: $(EMULATED)/ready
-	PYTHONPATH=$(CURDIR)/tests/support/gpu_emulator $(EMULATED)/bin/python $(ON_CUDA) -n 2
+	PYTHONPATH=$(CURDIR)/tests/support/gpu_emulator $(EMULATED)/bin/python $(ON_CUDA) $(PARALLEL)
 
 # A server for aarch64 under QEMU. It needs Debian.
 test-arm: $(VENV)/with-test $(VENV)/with-tvm

@@ -236,6 +236,7 @@ def test_a_full_disk_leaves_the_old_output(folder, monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_minilm_accepts_random_inputs():
     model = hub_file("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     results = saved(model, "--dim", "batch_size=2", "--dim", "sequence_length=16")

@@ -12,6 +12,7 @@ from tests.support.onnx_models import in_process
 pytestmark = pytest.mark.hub
 
 
+@pytest.mark.slow
 def test_the_demo_prints_the_closest_pair_and_the_time():
     require_hub(embed.MODEL, "onnx/model.onnx")
     done = subprocess.run([sys.executable, embed.__file__], capture_output=True, text=True)

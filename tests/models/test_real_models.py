@@ -28,6 +28,7 @@ def assert_equals_onnx_runtime(session, target, tolerance):
             np.testing.assert_allclose(vm(**tokens(*shape)), expected, 0, tolerance, strict=True)
 
 
+@pytest.mark.slow
 def test_minilm_equals_onnx_runtime(remote):
     assert_equals_onnx_runtime(remote, "llvm", 1e-5)
 

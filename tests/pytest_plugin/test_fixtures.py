@@ -91,6 +91,7 @@ def test_second(farcall_server, farcall_session):
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
+@pytest.mark.slow
 def test_a_running_server_by_flags_or_by_settings(run_suite, tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -114,6 +115,7 @@ def test_a_server_that_cannot_be_had_is_an_error_of_one_line(run_suite):
     assert "1 error" in output
 
 
+@pytest.mark.slow
 def test_the_manuals_example(run_suite):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.S)
     assert "2 passed" in run_suite("\n".join(blocks))
