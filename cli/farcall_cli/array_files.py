@@ -1,11 +1,12 @@
 """numpy's .npy and .npz files, without pickle."""
 
 import io
+import stat
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -63,15 +64,20 @@ def _damage_reported(path: Path) -> Iterator[None]:
         raise InvalidArgument(f"cannot read {path}: {reason}") from None
 
 
-def check_destination(path: Path) -> None:
-    """Refuses what can be known to fail, before the work is done."""
+def check_format(path: Path) -> None:
     if path.suffix.lower() in _OTHER_SUFFIXES:
         raise InvalidArgument(
             f"cannot write {path}: results are saved as .npz or .npy, not as {path.suffix}"
         )
+
+
+def check_destination(path: Path) -> None:
+    """Refuses what can be known to fail, before the work is done."""
     with file_errors("write", path):
-        if path.is_dir():
-            raise InvalidArgument(f"cannot write {path}: it is a folder")
+        # Not `is_dir`, which from Python 3.14 hides such errors as a name that is too long.
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISDIR(path.stat().st_mode):
+                raise InvalidArgument(f"cannot write {path}: it is a folder")
         if not path.parent.is_dir():
             raise NotFound(f"cannot write {path}: there is no folder {path.parent}")
 

@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 import farcall
-from farcall_cli.array_files import check_destination, write_arrays
+from farcall_cli.array_files import check_destination, check_format, write_arrays
 from farcall_cli.workload import Workload
 from farcall_vm.bytecode.signature import Signature, ValueSpec
 from farcall_vm.dtypes import Array
@@ -26,6 +26,7 @@ def run(
 ) -> None:
     """Call a function of a file once, and show or save its results."""
     if output is not None:
+        check_format(output)
         check_destination(output)
     saved: list[tuple[str, Any]] = []
 

@@ -42,7 +42,7 @@ def test_arguments_are_checked_and_may_be_remote(session):
     evaluate = session.load(FACTORIAL).time_evaluator(number=1)
     assert evaluate(session.put(np.int64(5))).min > 0
     with pytest.raises(farcall.InvalidArgument, match="must be int64"):
-        evaluate(np.float32(5))
+        evaluate(np.array(5, "float32"))
 
 
 def test_a_timeout_stops_a_long_measurement(vm):
