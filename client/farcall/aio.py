@@ -27,8 +27,9 @@ from farcall.models import (
     remove_model,
 )
 from farcall.transport.channels import TLS
-from farcall.transport.connection import Connection, Pending
+from farcall.transport.connection import Connection
 from farcall.transport.interruption import INTERRUPTION, Interruption
+from farcall.transport.pending import Pending
 from farcall.waiters import Decode, Future, StreamItem, StreamState
 from farcall_protos.v1.session_pb2 import Call
 from farcall_protos.v1.values_pb2 import Handle
@@ -115,7 +116,7 @@ class Function(Callee):
         self, args: Sequence[Any], kwargs: dict[str, Any], decode: Decode
     ) -> asyncio.Future[Any]:
         return asyncio.wrap_future(
-            Future(self._client.connection, self._request(args, kwargs), decode)
+            Future(self._client.connection, self._plain_request(args, kwargs), decode)
         )
 
 

@@ -2,7 +2,8 @@
 
 import copy
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -10,8 +11,9 @@ import numpy as np
 
 from farcall.client import Client, LoadedMachine, check_seconds
 from farcall.handles import Held
-from farcall.transport.connection import Pending
+from farcall.transport.pending import Pending, Repeat
 from farcall_protos.v1.session_pb2 import Call, Loaded
+from farcall_session.layouts import kinds_of
 from farcall_vm.bytecode.executable import FuncKind
 from farcall_vm.bytecode.signature import Signature
 from farcall_vm.errors import InvalidArgument, NotFound
@@ -36,6 +38,7 @@ class Callee:
         # Raises once the function has been freed, and keeps it alive until then.
         self._check = check
         self._timeout = timeout
+        self._key: Hashable = None  # all that its requests have in common, once it is called
 
     def options(
         self, *, keep: bool | Sequence[bool] | None = None, timeout: float | None = None
@@ -60,7 +63,7 @@ class Callee:
 
     def _with(self, changes: Call) -> Self:
         changed = copy.copy(self)
-        changed._template = Call()
+        changed._key, changed._template = None, Call()
         changed._template.CopyFrom(self._template)
         changed._template.MergeFrom(changes)
         return changed
@@ -68,6 +71,24 @@ class Callee:
     def _request(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Pending:
         self._check()
         return self._client.call(self._template, self._timeout, args, kwargs)
+
+    def _plain_request(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Pending:
+        """Like `_request`. A call that repeats another's dtypes and shapes reuses its encoding."""
+        values, client = (*args, *kwargs.values()) if kwargs else args, self._client
+        if (kinds := kinds_of(values)) is None or not client.connection.takes_repeats:
+            return self._request(args, kwargs)
+        if self._key is None:
+            self._key = self._template.SerializeToString(), self._timeout
+        key = self._key, kinds, *kwargs
+        if (layout := client.layouts.by_key.get(key)) is None:
+            pending = self._request(args, kwargs)
+            client.layouts.learn(key, kinds, pending.frame)
+            return pending
+        self._check()
+        pending = Repeat(layout, values)
+        if self._timeout is not None:
+            pending.deadline = time.monotonic() + self._timeout
+        return pending
 
 
 AnyCallee = TypeVar("AnyCallee", bound=Callee)

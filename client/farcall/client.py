@@ -15,8 +15,9 @@ import numpy as np
 import numpy.typing as npt
 
 from farcall.handles import Held
-from farcall.transport.connection import Connection, Pending
+from farcall.transport.connection import Connection
 from farcall.transport.interruption import interruptible
+from farcall.transport.pending import Pending
 from farcall.transport.uploads import progress_bar
 from farcall.waiters import Blocking, Decode, Future
 from farcall_protos.v1.session_pb2 import (
@@ -31,6 +32,7 @@ from farcall_protos.v1.session_pb2 import (
 from farcall_protos.v1.values_pb2 import Handle, Values
 from farcall_session.arena import warm_size
 from farcall_session.frames import MAX_FRAME_SIZE
+from farcall_session.layouts import WrittenLayouts
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.dtypes import STRING, Array, parse_dtype
 from farcall_vm.engines.base import EngineOptions
@@ -56,6 +58,7 @@ class Client:
     def __init__(self, connection: Connection, wrap: Callable[["Client", Handle], Held]) -> None:
         self.connection = connection
         self.wrap = wrap
+        self.layouts = WrittenLayouts()
         self._machine_numbers = itertools.count(1)
         # The pieces in flight fit the warm pages, which do not count against the server's limit.
         warm = warm_size(connection.description.limits.max_session_memory)

@@ -15,12 +15,12 @@ class Function(Callee):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         client = self._client
-        return client.ask(self._request(args, kwargs), client.value)
+        return client.ask(self._plain_request(args, kwargs), client.value)
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future:
         """Start a call without waiting for it. The arguments may be changed at once."""
         client = self._client
-        return Future(client.connection, self._request(args, kwargs), client.value)
+        return Future(client.connection, self._plain_request(args, kwargs), client.value)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         """Start a function that yields, and get each value as it is made."""

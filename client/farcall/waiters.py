@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Self, TypeAlias
 
-from farcall.transport.connection import Connection, Pending
+from farcall.transport.connection import Connection
+from farcall.transport.pending import Pending, Repeated
 from farcall_protos.v1.session_pb2 import Reply
 from farcall_session.failures import error_from
 from farcall_vm.errors import Cancelled, Error, ResourceExhausted, Timeout
@@ -27,7 +28,9 @@ class _Outcome:
     __slots__ = ()
     _decode: Decode
 
-    def take(self, reply: Reply, payload: memoryview | None) -> None:
+    def take(self, reply: Reply | Repeated, payload: memoryview | None) -> None:
+        if isinstance(reply, Repeated):
+            return self._succeed(reply.value, False)
         if reply.HasField("failure"):
             return self.fail(error_from(reply.failure.kind, reply.failure.message))
         try:
@@ -73,7 +76,8 @@ class Blocking(_Outcome):
     def run(self, connection: Connection, pending: Pending) -> Any:
         connection.check_may_wait()
         try:
-            connection.send_and_read(pending)
+            if (reply := connection.send_and_read(pending)) is not None:
+                return reply.value
             self._done.acquire()
         except BaseException:
             connection.cancel(pending, Cancelled("the call was interrupted"))

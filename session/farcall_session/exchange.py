@@ -9,6 +9,7 @@ import numpy as np
 from farcall_protos.v1.session_pb2 import Reply, Request, ServerFrame
 from farcall_protos.v1.values_pb2 import Handle, Values
 from farcall_session.failures import failure_from
+from farcall_session.layouts import Layout
 from farcall_session.workspace import Workspace
 from farcall_vm.context import CallContext
 from farcall_vm.dtypes import Array
@@ -28,28 +29,34 @@ class Kept:
 
 
 class Exchange:
-    """A request with its payload, and the reply being written for it."""
+    """A request with its payload, and the reply being written for it.
 
-    __slots__ = (
-        "_exported", "arrived_ns", "context", "frame", "incoming", "outgoing", "reply",
-        "request", "workspace",
-    )  # fmt: skip
+    A call that came in a known `layout` has its `args` read already, and shares its `request` with
+    the others of that layout. Its reply may be `encoded` without a `frame`.
+    """
 
+    layout: Layout | None = None
+    args: list[Any]
+    padded_id: int
+    encoded: bytes | None = None
     frame: ServerFrame
-    reply: Reply  # the frame's only one
-    outgoing: Payload | None
+    reply = Reply()  # the frame's only one
+    outgoing: Payload | None = None
     _exported: list[Handle]
 
-    def __init__(self, workspace: Workspace, request: Request, incoming: memoryview | None) -> None:
+    def __init__(
+        self, workspace: Workspace, request_id: int, request: Request, incoming: memoryview | None
+    ) -> None:
         self.workspace = workspace
+        self.id = request_id
         self.request = request
         self.incoming = incoming
         self.context = CallContext()
         self.arrived_ns = time.monotonic_ns()
 
     def begin_reply(self) -> Reply:
-        self.frame, self.outgoing, self._exported = ServerFrame(), None, []
-        self.reply = self.frame.replies.add(id=self.request.id)
+        self.frame, self.encoded, self.outgoing, self._exported = ServerFrame(), None, None, []
+        self.reply = self.frame.replies.add(id=self.id)
         return self.reply
 
     def read(self, message: Values) -> list[Any]:
@@ -69,7 +76,7 @@ class Exchange:
 
     def fail(self, error: BaseException) -> Reply:
         """Replace the reply, and take back the handles that the client will now never see."""
-        for handle in self._exported:
+        for handle in vars(self).get("_exported", ()):
             self.workspace.handles.release(handle)
         reply = self.begin_reply()
         reply.failure.CopyFrom(failure_from(error))

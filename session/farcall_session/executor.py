@@ -5,15 +5,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, Self, TypeAlias
 
 from farcall_protos.v1.session_pb2 import Reply, Request
 from farcall_session.exchange import Exchange
+from farcall_session.layouts import Layout, unpadded
 from farcall_session.operations import Steps, perform
+from farcall_session.repeats import repeat
 from farcall_session.workspace import Workspace
 from farcall_vm.errors import Error
 
-# Sends a task's `frame` and `outgoing` payload. The tensors may change once the next task starts.
+# Sends a task's reply. The tensors may change once the next task starts.
 Send: TypeAlias = Callable[["Task"], None]
 # Takes in requests, waiting up to that many seconds or without end, and says whether to go on.
 Receive: TypeAlias = Callable[[float | None], bool]
@@ -22,18 +24,30 @@ Receive: TypeAlias = Callable[[float | None], bool]
 class Task(Exchange):
     """A request from its arrival to its last reply, and the way back to whoever sent it."""
 
-    __slots__ = ("credit", "deadline_ns", "news", "send", "sent", "steps")
+    send: Send
+    steps: Steps | None = None
+    sent = 0  # values of a stream
+    credit = 0
+    deadline_ns = 0  # where nobody else keeps its clock
+    news: Reply | None = None  # what the scheduler adds to the next reply
 
-    def __init__(
-        self, workspace: Workspace, request: Request, incoming: memoryview | None, send: Send
-    ) -> None:
-        Exchange.__init__(self, workspace, request, incoming)
-        self.send = send
-        self.steps: Steps | None = None
-        self.sent = 0
-        self.credit = 0
-        self.deadline_ns = 0  # where nobody else keeps its clock
-        self.news: Reply | None = None  # what the scheduler adds to the next reply
+    @classmethod
+    def of(
+        cls, workspace: Workspace, request: Request, incoming: memoryview | None, send: Send
+    ) -> Self:
+        task = cls(workspace, request.id, request, incoming)
+        task.send = send
+        return task
+
+    @classmethod
+    def repeating(
+        cls, workspace: Workspace, layout: Layout, holes: tuple[Any, ...], send: Send
+    ) -> Self:
+        """The call in a frame of that layout."""
+        task = cls(workspace, unpadded(holes[0]), layout.request, None)
+        task.send, task.layout, task.args = send, layout, layout.tensors(holes, 1)
+        task.padded_id = holes[0]
+        return task
 
 
 class InOrder:
@@ -85,7 +99,7 @@ class Executor:
 
     def submit(self, task: Task) -> None:
         with self._lock:
-            self._last_id = request_id = task.request.id
+            self._last_id = request_id = task.id
             self._tasks[request_id] = task
             if early := self._cancelled_early:
                 task.context.stopped = early.pop(request_id, None)
@@ -121,35 +135,38 @@ class Executor:
         """Run each of the next tasks until it has a reply, and send that."""
         for task in self._scheduler.take():
             start = time.perf_counter_ns()
-            reply = task.begin_reply()
             try:
-                task.context.check()
-                if task.steps is None:
-                    task.steps = self._scheduler.perform(task, reply)
+                if task.context.stopped is not None:
+                    raise task.context.stopped
+                if task.layout is not None:
+                    repeat(task, start)
+                elif task.steps is None:
+                    task.steps = self._scheduler.perform(task, task.begin_reply())
                 else:
-                    task.steps.send(reply)
-                _send(task, reply, start)
+                    task.steps.send(task.begin_reply())
+                task.send(task) if task.encoded else _send(task, start)
             # Also SystemExit, which a plugin may raise.
             except BaseException as error:
-                _send(task, reply := task.fail(error), start)
+                task.fail(error)
+                _send(task, start)
                 # The stored reason would keep the call's frames, and their tensors, in a cycle.
                 error.__traceback__ = None
                 task.workspace.host.has_failed = True
-            task.outgoing = task.news = None
-            if reply.more:
+            if task.steps is not None and task.reply.more:
+                task.outgoing = task.news = None
                 task.sent += 1
-                self._suspended.add(reply.id)
-                self.grant(reply.id, task.request.call.stream.credit)
+                self._suspended.add(task.id)
+                self.grant(task.id, task.request.call.stream.credit)
                 continue
             if task.steps is not None:
                 task.steps.close()
                 task.steps = None
-            del self._tasks[reply.id]
+            del self._tasks[task.id]
 
 
-def _send(task: Task, reply: Reply, start: int) -> None:
+def _send(task: Task, start: int) -> None:
     if task.news is not None:
-        reply.MergeFrom(task.news)
+        task.reply.MergeFrom(task.news)
         start -= task.news.busy_ns
-    reply.busy_ns = time.perf_counter_ns() - start
+    task.reply.busy_ns = time.perf_counter_ns() - start
     task.send(task)

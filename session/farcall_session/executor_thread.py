@@ -4,9 +4,11 @@ import queue
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from farcall_protos.v1.session_pb2 import Request
 from farcall_session.executor import Executor, InOrder, Send, Task
+from farcall_session.layouts import Layout
 from farcall_session.workspace import Workspace
 from farcall_vm.errors import Error
 
@@ -30,7 +32,11 @@ class ExecutorThread:
         self._inbox.put(action)
 
     def submit(self, request: Request, payload: memoryview | None) -> None:
-        task = Task(self._workspace, request, payload, self._send)
+        task = Task.of(self._workspace, request, payload, self._send)
+        self._inbox.put(partial(self._executor.submit, task))
+
+    def repeat(self, layout: Layout, holes: tuple[Any, ...]) -> None:
+        task = Task.repeating(self._workspace, layout, holes, self._send)
         self._inbox.put(partial(self._executor.submit, task))
 
     def cancel(self, request_id: int, reason: Error) -> None:

@@ -98,12 +98,23 @@ class FrameSplitter:
         self._pieces: list[bytes] = []
         self._missing = 0
 
-    def feed(self, data: bytes) -> None:
-        if self._position == len(self._data) and not self._pieces:
-            self._data, self._position, self._missing = data, 0, 0
-        else:
+    def feed(self, data: bytes) -> bytes | None:
+        """Take in what has come, and give the first frame if it is all there."""
+        if self._position < len(self._data) or self._pieces:
             self._pieces.append(data)
             self._missing -= len(data)
+        elif data[:4] == _LENGTH.pack(len(data) - 4 & 0xFFFFFFFF):  # The usual case: just one.
+            return data[4:]
+        else:
+            self._data, self._position, self._missing = data, 0, 0
+        return self.next()
+
+    def frames(self, data: bytes) -> Iterator[bytes]:
+        """Take in what has come, and give every whole frame."""
+        frame = self.feed(data)
+        while frame is not None:
+            yield frame
+            frame = self.next()
 
     def next(self) -> bytes | None:
         """The next frame, if it is all there."""

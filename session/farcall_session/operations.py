@@ -75,11 +75,15 @@ def _fetched(array: Array) -> Array:
     return array if isinstance(array, np.ndarray) else frozen(on_host(array))
 
 
+def check_keywords(call: Call, count: int) -> None:
+    if count < len(call.keywords) or len(set(call.keywords)) < len(call.keywords):
+        raise InvalidArgument(f"{count} arguments cannot have the keywords {call.keywords}")
+
+
 def take_keywords(call: Call, args: list[Any]) -> dict[str, Any]:
     """Move the arguments that are passed by keyword out of `args`."""
+    check_keywords(call, len(args))
     positional = len(args) - len(call.keywords)
-    if positional < 0 or len(set(call.keywords)) < len(call.keywords):
-        raise InvalidArgument(f"{len(args)} arguments cannot have the keywords {call.keywords}")
     kwargs = dict(zip(call.keywords, args[positional:], strict=True))
     del args[positional:]
     return kwargs

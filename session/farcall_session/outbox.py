@@ -33,6 +33,11 @@ class Outbox(Generic[AnyPayload]):
         if payload is not None:
             self.large_payloads += payload.size >= ACKNOWLEDGE_SIZE
 
+    def add_sent(self, frame: bytes) -> None:
+        """Keep a reply without a payload that its caller sends, when no other is unsent."""
+        self._sent.append((frame, None))
+        self.size += len(frame) + REPLY_OVERHEAD
+
     def take(self) -> tuple[bytes, AnyPayload | None]:
         """Join replies up to the first with a payload. Frames end to end are one valid frame."""
         unsent = self.unsent

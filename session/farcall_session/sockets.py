@@ -1,9 +1,15 @@
-"""The options that both ends of a direct TCP link set."""
+"""What both ends of a direct link do with their socket."""
 
+import os
 import socket
+import time
+from collections.abc import Callable
 
 # As gRPC's pings do by default, these find a vanished peer in half a minute.
 _OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 2}
+# A thread that sleeps takes tens of microseconds to wake, and finds its caches cold.
+_SPIN_TIME = 200e-6
+_LONGEST_PAUSE = 127
 
 
 def tune_tcp(connection: socket.socket) -> None:
@@ -11,3 +17,32 @@ def tune_tcp(connection: socket.socket) -> None:
     for name, value in _OPTIONS.items():
         if hasattr(socket, name):  # A client's system may lack some.
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class Spinner:
+    """The start of a wait, spent polling for as long as that keeps paying.
+
+    It gives way to whatever else wants the core. Each time that it polls in vain, it sits out
+    twice as many waits, so slow calls and busy machines cost next to nothing.
+    """
+
+    def __init__(self, poll: Callable[[int], list[tuple[int, int]]]) -> None:
+        self._poll = poll
+        self._pause = 0
+        self._to_skip = 0
+
+    def spin(self) -> list[tuple[int, int]] | None:
+        """The events, if they come soon."""
+        if self._to_skip:
+            self._to_skip -= 1
+            return None
+        end = time.monotonic() + _SPIN_TIME
+        while True:
+            events = self._poll(0)
+            if time.monotonic() > end:
+                self._to_skip = self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE)
+                return events
+            if events:
+                self._pause -= self._pause > 0
+                return events
+            os.sched_yield()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from farcall_protos.v1.session_pb2 import Load, Loaded, Release, TargetRequest
 from farcall_session.handles import HandleTable
@@ -41,6 +42,7 @@ class Workspace:
         self.budget = MemoryBudget(limits.max_memory)
         self.handles = HandleTable(generation, lost)
         self.devices: dict[tuple[int, Target], Device] = {}
+        self.plans: dict[Any, Any] = {}  # of repeated calls, by layout
         self.has_gpu = False  # whether one has been opened
         self._targets = targets
         self._fetch = fetch
@@ -106,11 +108,13 @@ class Workspace:
             self._machines.pop(number, None)
             self._to_restore.pop(number, None)
         if release.machines:
+            self.plans.clear()
             self.host.unloaded(release.machines)
 
     def clear(self) -> None:
         """Drop all that the session holds."""
         self._machines.clear()
+        self.plans.clear()
         self.devices.clear()
         self.handles = HandleTable(0, {})
 

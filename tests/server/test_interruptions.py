@@ -24,7 +24,7 @@ def test_closing_from_a_callback_ends_the_session_on_the_server(server, remote, 
 
 def test_a_signal_handler_may_close_in_the_middle_of_a_send(remote, vm, monkeypatch):
     monkeypatch.setattr("farcall.transport.connection._LOCK_WAIT", 0.05)
-    monkeypatch.setattr(own_lane(remote).link, "write_request", lambda _: remote.close())
+    monkeypatch.setattr(own_lane(remote).link, "write_request", lambda *_: remote.close())
     with pytest.raises(farcall.Unavailable, match="closed"):
         vm(1)
 
@@ -47,10 +47,10 @@ def test_ctrl_c_inside_submit_leaves_nothing_behind(remote, vm, monkeypatch, was
     link = own_lane(remote).link
     write_request = link.write_request
 
-    def interrupted(pending):
+    def interrupted(*request):
         monkeypatch.undo()
         if was_sent:
-            write_request(pending)
+            write_request(*request)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(link, "write_request", interrupted)

@@ -11,9 +11,16 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
-from farcall_protos.v1.session_pb2 import ClientFrame, Failure, Load, Reply, ServerDescription
+from farcall.transport.pending import Pending, Repeated
+from farcall_protos.v1.session_pb2 import (
+    ClientFrame,
+    Failure,
+    Load,
+    Reply,
+    ServerDescription,
+)
 from farcall_protos.v1.values_pb2 import Handle
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import (
@@ -24,11 +31,6 @@ from farcall_vm.errors import (
     Timeout,
     Unavailable,
 )
-from farcall_vm.wire.tensors import Payload
-
-if TYPE_CHECKING:
-    from farcall.transport.lane import Lane
-    from farcall.transport.shared_memory import SharedMemory
 
 # Told how many bytes have been sent, and of how many.
 Progress: TypeAlias = Callable[[int, int], None]
@@ -41,39 +43,6 @@ _LOCK_WAIT = 1.0
 _open_connections: set["Connection"] = set()
 
 
-class Waiter(Protocol):
-    """Whoever awaits a request. Any thread may call its methods, and the first outcome counts."""
-
-    def take(self, reply: Reply, payload: memoryview | None) -> None:
-        """A payload that is not writable is valid only until this returns."""
-
-    def fail(self, error: Error) -> None: ...
-
-
-class Pending:
-    """A request without its final reply. Its frame holds just that request."""
-
-    __slots__ = (
-        "caller", "credit", "deadline", "for_model", "frame", "id", "lane", "payload", "sent",
-        "size", "staged", "stopped", "waiter",
-    )  # fmt: skip
-
-    def __init__(self, frame: ClientFrame, payload: Payload | None, waiter: Waiter | None) -> None:
-        self.frame = frame
-        self.payload = payload if payload is not None and payload.parts else None
-        self.size = 0 if self.payload is None else self.payload.size
-        self.waiter = waiter
-        self.id = 0
-        self.deadline = math.inf
-        self.credit = 0
-        self.sent = False
-        self.stopped: Error | None = None
-        self.for_model = False
-        self.caller = 0  # the thread that is there to read the reply
-        self.lane: Lane | None = None
-        self.staged: tuple[SharedMemory, int] | None = None  # where its payload lies
-
-
 class _ReleaseRetry:
     """The waiter of a release, which a full queue may refuse. Nobody else would ask again."""
 
@@ -81,8 +50,8 @@ class _ReleaseRetry:
         self._connection = connection
         self._released = released
 
-    def take(self, reply: Reply, payload: memoryview | None) -> None:
-        if reply.failure.kind == Failure.RESOURCE_EXHAUSTED:
+    def take(self, reply: Reply | Repeated, payload: memoryview | None) -> None:
+        if isinstance(reply, Reply) and reply.failure.kind == Failure.RESOURCE_EXHAUSTED:
             for garbage in self._released:
                 self._connection.release_soon(garbage)
 
@@ -101,6 +70,7 @@ class Connection(ABC):
     """
 
     description: ServerDescription
+    takes_repeats = True
 
     @property
     @abstractmethod
@@ -117,9 +87,10 @@ class Connection(ABC):
         self._last_id = 0
         self._closed: str | None = None  # why
         self._closing = threading.RLock()
-        # Finalisers run anywhere, even inside the lock, so they use only these two.
+        # Finalisers run anywhere, even inside the lock, so they use only these.
         self._garbage: deque[Handle | int] = deque()
         self._wake_ups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._will_release = False  # The timers' thread knows of the garbage.
         self._next_deadline = math.inf
 
     def send(self, pending: Pending, *, detach: bool = False) -> None:
@@ -150,9 +121,13 @@ class Connection(ABC):
                 self._unstage(pending)
             raise
 
-    def send_and_read(self, pending: Pending) -> None:
-        """Like `send`, for a caller that will wait. It may take the reply on its own thread."""
+    def send_and_read(self, pending: Pending) -> Repeated | None:
+        """Like `send`, for a caller that will wait, and may read the reply on its own thread.
+
+        A reply that is returned has not been given to the waiter.
+        """
         self.send(pending)
+        return None
 
     def cancel(self, pending: Pending, reason: Error) -> None:
         """Fail the waiter now, and stop the request wherever it has got to."""
@@ -178,7 +153,8 @@ class Connection(ABC):
     def release_soon(self, garbage: Handle | int) -> None:
         """Let go of a handle or a machine. A finaliser may call this."""
         self._garbage.append(garbage)
-        if len(self._garbage) == 1:
+        if not self._will_release:
+            self._will_release = True
             self._wake_ups.put(True)
 
     def cancel_soon(self, pending: Pending) -> None:
@@ -198,8 +174,10 @@ class Connection(ABC):
                     release.handles.append(garbage)
                 released.append(garbage)
         if released and not self._closed and self._has_session():
+            pending = Pending(frame, None, _ReleaseRetry(self, released))
+            pending.is_release = True
             with suppress(Unavailable):
-                self.send(Pending(frame, None, _ReleaseRetry(self, released)))
+                self.send(pending)
 
     def check_open(self) -> None:
         if self._closed:
@@ -283,7 +261,7 @@ class Connection(ABC):
 
     def _number(self, pending: Pending) -> None:
         """The lock is held."""
-        self._last_id = pending.id = pending.frame.requests[0].id = self._last_id + 1
+        self._last_id = pending.id = self._last_id + 1
         self._pending[pending.id] = pending
 
     def _forget(self, pending: Pending) -> None:
@@ -296,7 +274,7 @@ class Connection(ABC):
         _open_connections.add(self)
         threading.Thread(target=self._keep_house, name="farcall timers", daemon=True).start()
 
-    def deliver(self, reply: Reply, payload: memoryview | None) -> None:
+    def deliver(self, reply: Reply | Repeated, payload: memoryview | None) -> None:
         with self.lock:
             pending = self._pending.get(reply.id)
             if pending is None:
@@ -327,9 +305,9 @@ class Connection(ABC):
             if self._next_deadline <= now:
                 self._expire(now)
             if release_at <= now:
+                self._will_release, release_at = False, math.inf
                 self.flush_releases()
-                release_at = math.inf
-            if self._garbage:
+            if self._will_release:
                 release_at = min(release_at, now + _RELEASE_DELAY)
             sleep = max(min(self._next_deadline, release_at) - now, _SHORTEST_SLEEP)
             with suppress(queue.Empty):

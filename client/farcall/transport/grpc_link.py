@@ -15,8 +15,8 @@ from farcall.transport.channels import (
     method_of,
     translated_errors,
 )
-from farcall.transport.connection import Pending
 from farcall.transport.link import Link
+from farcall.transport.pending import Pending
 from farcall_protos.v1.service_pb2 import CancelRequest
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Opened, ServerFrame
 from farcall_session.frames import CHUNK_SIZE, COALESCE_SIZE, bare_chunk, chunk_frames
@@ -64,13 +64,13 @@ class GrpcLink(Link):
     def write(self, frame: ClientFrame) -> None:
         self._outbox.put((frame.SerializeToString(), None))
 
-    def write_request(self, pending: Pending) -> None:
+    def write_request(self, pending: Pending, acknowledged: int) -> None:
         self._carried_request = True
         if pending.payload is None:
-            self._outbox.put((pending.frame.SerializeToString(), None))
+            self._outbox.put((pending.encode(acknowledged), None))
         else:
             pending.frame.requests[0].payload.size = pending.size
-            self._outbox.put((pending.frame.SerializeToString(), pending))
+            self._outbox.put((pending.encode(acknowledged), pending))
 
     def write_cancel(self, cancellation: Cancellation) -> None:
         """On the stream, which is sure to arrive, and beside it, which may arrive sooner."""
@@ -85,7 +85,9 @@ class GrpcLink(Link):
             data = next(self._stream, None)
             if data is None:
                 self.ended = True
-            elif not (replies := (frame := ServerFrame.FromString(data)).replies):
+            elif (frame := self._parse(data)) is None:
+                pass
+            elif not (replies := frame.replies):
                 self._take_verdict(frame)
             else:
                 for reply in replies:

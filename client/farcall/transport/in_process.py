@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from farcall.transport.connection import Connection, Pending, Progress
+from farcall.transport.connection import Connection, Progress
 from farcall.transport.local_models import LocalModels
-from farcall_protos.v1.session_pb2 import Reply, ServerDescription, ServerLimits
+from farcall.transport.pending import Pending, Repeat, Repeated
+from farcall_protos.v1.session_pb2 import Reply, ServerDescription, ServerFrame, ServerLimits
 from farcall_session.executor import InOrder, Task
 from farcall_session.executor_thread import ExecutorThread
 from farcall_session.failures import refusal
 from farcall_session.frames import PROTOCOL_VERSION
 from farcall_session.host import Host
+from farcall_session.layouts import ReadLayouts
 from farcall_session.workspace import Workspace
 from farcall_vm import __version__
 from farcall_vm.bytecode.blobs import Blob
@@ -57,6 +59,7 @@ class InProcessConnection(Connection):
             generation=secrets.randbits(64),
             lost={},
         )
+        self._layouts = ReadLayouts()
         self._own = ExecutorThread(new_workspace(), InOrder, self._send)
         self._models = LocalModels(partial(new_workspace, shared=True), self._send)
         self._start()
@@ -81,8 +84,10 @@ class InProcessConnection(Connection):
         pending.payload = Payload.of(pending.payload.to_buffer())
 
     def _transmit(self, pending: Pending) -> None:
+        if isinstance(pending, Repeat):
+            return self._own.repeat(pending.layout, pending.layout.holes.unpack(pending.encode(0)))
         payload = pending.payload.parts[0][1].data if pending.payload else None
-        request = pending.frame.requests[0]
+        request = pending.request
         if not pending.for_model:
             return self._own.submit(request, payload)
         try:
@@ -114,5 +119,10 @@ class InProcessConnection(Connection):
 
     def _send(self, task: Task) -> None:
         self.mark_thread()
+        if (data := task.encoded) is not None:
+            if (layout := self._layouts.find(data)) is not None:
+                return self.deliver(Repeated(layout, data), None)
+            self._layouts.learn(frame := ServerFrame.FromString(data), data)
+            return self.deliver(frame.replies[0], None)
         payload = task.outgoing
         self.deliver(task.reply, payload.to_buffer() if payload and payload.parts else None)

@@ -2,11 +2,14 @@
 
 from contextvars import ContextVar
 
-from farcall.transport.connection import Connection, Pending
+from farcall.transport.connection import Connection
+from farcall.transport.pending import Pending
 from farcall_vm.errors import Cancelled
 
 
 class Interruption:
+    """The requests that a thread makes for a task, which end when the task is cancelled."""
+
     def __init__(self, connection: Connection) -> None:
         self.happened = False
         self._connection = connection

@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from farcall.transport.connection import Pending
 from farcall.transport.link import Link
+from farcall.transport.pending import Pending, Repeated
 from farcall.transport.socket_link import FOREVER
 from farcall_protos.v1.session_pb2 import ClientFrame, Reply
 from farcall_session.frames import ACKNOWLEDGE_SIZE, REPLY_OVERHEAD
 from farcall_vm.errors import Error, Unavailable
 
 # After this long a caller leaves its reply to the lane's thread, and waits where it can be stopped.
-_OWN_READ_WAIT = 0.05
+OWN_READ_WAIT = 0.05
 _QUIET_TIME = 0.1
 
 
@@ -30,7 +30,7 @@ class Lane:
     def __init__(
         self,
         lock: threading.Lock,
-        deliver: Callable[[Reply, memoryview | None], None],
+        deliver: Callable[[Reply | Repeated, memoryview | None], None],
         *,
         watchful: bool,
     ) -> None:
@@ -43,16 +43,25 @@ class Lane:
         self._deliver = deliver
         self._watchful = watchful
         self._unacknowledged = 0  # bytes
+        self._last_release = 0  # its id
 
     def transmit(self, pending: Pending) -> None:
         if (link := self.link) is not None:
             pending.sent = True
-            pending.frame.acknowledged, self._unacknowledged = self.received, 0
+            self._unacknowledged = 0
+            if pending.is_release:
+                self._last_release = pending.id
             if self.reader is None and self.waiting == 1 and _may_read_own(pending, link):
                 self.reader = pending
-            link.write_request(pending)
+            link.write_request(pending, self.received)
         if self.reader is None or link is None:
             self.wake_ups.put(None)
+
+    def reserve(self, pending: Pending) -> None:
+        """Make a caller the reader already, so that a release sent ahead of it wakes no thread."""
+        is_free = self.reader is None and not self.waiting
+        if is_free and self.link is not None and _may_read_own(pending, self.link):
+            self.reader = pending
 
     def close_link(self) -> None:
         """The lock need not be held."""
@@ -61,18 +70,24 @@ class Lane:
             self.wake_ups.put(None)
 
     def read_own(self, pending: Pending) -> None:
-        """Deliver the caller's reply, if that is the next to come and comes soon."""
+        """Deliver the caller's reply, if it comes soon, and after no other than a release's."""
         link = self.link
         assert link is not None
         arrived = link.arrived
         try:
-            while not (arrived or link.ended or pending.stopped) and link.read(_OWN_READ_WAIT):
-                pass
-            if arrived and arrived[0][0].id == pending.id and self.reader is pending:
+            while self.reader is pending:
+                if not arrived:
+                    if link.ended or pending.stopped or not link.read_eagerly(OWN_READ_WAIT):
+                        return
+                    continue
+                if arrived[0][0].id not in (pending.id, self._last_release):
+                    return
                 reply, payload, size = arrived.popleft()
                 # Counted last: if Ctrl-C comes between the two, the server sends it again.
                 self._deliver(reply, payload)
                 self._count(size)
+                if reply.id == pending.id:
+                    return
         except BaseException:
             link.abort()
             raise
@@ -120,7 +135,7 @@ class Lane:
                         self.reader = None
                         return
 
-    def _take(self, reply: Reply, payload: memoryview | None, size: int) -> None:
+    def _take(self, reply: Reply | Repeated, payload: memoryview | None, size: int) -> None:
         if payload is not None and payload.readonly:  # The server's memory, until it is counted.
             self._deliver(reply, payload)
             self._count(size)
@@ -144,4 +159,4 @@ def _may_read_own(pending: Pending, link: Link) -> bool:
         return False
     if pending.deadline == math.inf:
         return True
-    return link.can_time_out and pending.deadline - time.monotonic() > 2 * _OWN_READ_WAIT
+    return link.can_time_out and pending.deadline - time.monotonic() > 2 * OWN_READ_WAIT

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections import deque
 
-from farcall.transport.connection import Pending
+from farcall.transport.pending import Pending, Repeated
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Reply, ServerFrame
 from farcall_session.failures import error_from
+from farcall_session.layouts import ReadLayouts
 from farcall_vm.errors import Error
 
 
@@ -19,7 +20,8 @@ class Link(ABC):
 
     def __init__(self) -> None:
         # Whole replies, each with its payload and its size.
-        self.arrived: deque[tuple[Reply, memoryview | None, int]] = deque()
+        self.arrived: deque[tuple[Reply | Repeated, memoryview | None, int]] = deque()
+        self._layouts = ReadLayouts()
         self.closed = False
         self.ended = False  # Nothing more will arrive.
         self.verdict: Error | None = None  # why the server ended it, for good
@@ -28,7 +30,7 @@ class Link(ABC):
     def write(self, frame: ClientFrame) -> None: ...
 
     @abstractmethod
-    def write_request(self, pending: Pending) -> None: ...
+    def write_request(self, pending: Pending, acknowledged: int) -> None: ...
 
     def write_cancel(self, cancellation: Cancellation) -> None:
         self.write(ClientFrame(cancellations=[cancellation]))
@@ -40,6 +42,10 @@ class Link(ABC):
     @abstractmethod
     def read(self, seconds: float) -> bool:
         """Take in what comes next, and say whether anything did."""
+
+    def read_eagerly(self, seconds: float) -> bool:
+        """Like `read`, for a caller that has nothing else to do."""
+        return self.read(seconds)
 
     @abstractmethod
     def close(self) -> None:
@@ -55,6 +61,14 @@ class Link(ABC):
         self.ended = True
         self.arrived.clear()
         self.close()
+
+    def _parse(self, data: bytes) -> ServerFrame | None:
+        """None for a frame of a known layout, whose reply has then arrived."""
+        if (layout := self._layouts.find(data)) is not None:
+            self.arrived.append((Repeated(layout, data), None, len(data)))
+            return None
+        self._layouts.learn(frame := ServerFrame.FromString(data), data)
+        return frame
 
     def _take_verdict(self, frame: ServerFrame) -> None:
         if frame.HasField("failure"):

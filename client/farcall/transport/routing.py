@@ -1,15 +1,18 @@
 """Which of a session's two lanes each request takes."""
 
+import math
 import threading
 
 import numpy as np
 
-from farcall.transport.connection import Connection, Pending
+from farcall.transport.connection import Connection
 from farcall.transport.direct_lane import DirectLane
-from farcall.transport.lane import Lane
+from farcall.transport.lane import OWN_READ_WAIT, Lane
+from farcall.transport.pending import Pending, Repeat, Repeated
 from farcall.transport.shared_memory import SharedMemory
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit
 from farcall_session.failures import failure_from
+from farcall_session.layouts import padded
 from farcall_vm.errors import Error
 
 
@@ -27,22 +30,78 @@ class RoutedConnection(Connection):
         self._memory: SharedMemory | None = None
         self._relayed = 0  # requests for the session's own worker on the front's lane
 
-    def send_and_read(self, pending: Pending) -> None:
+    def send_and_read(self, pending: Pending) -> Repeated | None:
         pending.caller = caller = threading.get_ident()
+        is_alone = not (self._pending or self._garbage)
+        if type(pending) is Repeat and is_alone and pending.deadline == math.inf:
+            return self._repeat_alone(pending)
         for each in (self._direct, self._front):
             # A signal handler has interrupted this thread's own reading.
             if each and type(reader := each.reader) is Pending and reader.caller == caller:
                 assert each.link is not None
                 each.link.abort()
                 each.stop_reading(reader)
+        usual = self._usual_lane()
         try:
+            if self._garbage and not pending.for_model:
+                with self.lock:
+                    usual.reserve(pending)
             self.send(pending)
             if (lane := pending.lane) is not None and lane.reader is pending:
                 lane.read_own(pending)
         finally:
             pending.caller = 0
+            usual.stop_reading(pending)
             if pending.lane is not None:
                 pending.lane.stop_reading(pending)
+        return None
+
+    def _usual_lane(self) -> Lane:
+        direct = self._direct
+        return direct if direct is not None and direct.in_use else self._front
+
+    def _repeat_alone(self, pending: Repeat) -> Repeated | None:
+        """The same for a repeated call with no other under way, where each step of Python shows."""
+        lane, link = self._usual_lane(), None
+        try:
+            with self.lock:
+                link = lane.link
+                if self._pending or self._garbage or self._closed or lane.reader or link is None:
+                    link = None
+                else:
+                    self._last_id = pending.id = self._last_id + 1
+                    self._pending[pending.id], pending.lane, pending.sent = pending, lane, True
+                    link.write_request(pending, lane.received)
+                    lane.reader, lane.waiting = pending, 1
+                    self._relayed = relayed = int(lane is self._front)
+            if link is None:
+                pending.caller = 0
+                self.send(pending)
+                return None
+            padded(pending.id + 1)  # while there is nothing else to do
+            link.read_eagerly(OWN_READ_WAIT)
+            arrived = link.arrived
+            if len(arrived) == 1 and type(reply := arrived[0][0]) is Repeated:
+                with self.lock:
+                    if reply.id == pending.id and lane.reader is pending and lane.waiting == 1:
+                        del self._pending[reply.id], arrived[0]
+                        lane.received += 1
+                        lane.reader, lane.waiting = None, 0
+                        self._relayed -= relayed
+                        if link.closed:
+                            lane.wake_ups.put(None)
+                        return reply
+            if lane.reader is pending:
+                lane.read_own(pending)
+        except BaseException:
+            if link is not None:
+                link.abort()
+                with self.lock:
+                    self._resynchronise(pending)
+            lane.stop_reading(pending)
+            raise
+        lane.stop_reading(pending)
+        return None
 
     def catch_up(self, lane: Lane, last_request: int) -> None:
         """Send what a new link's other end has missed. The lock is held."""

@@ -2,7 +2,7 @@
 
 import threading
 
-from farcall.transport.connection import Pending
+from farcall.transport.pending import Pending
 from farcall_session.arena import CLIENT_HALF, Allocator, Arena
 from farcall_vm.wire.tensors import Payload
 

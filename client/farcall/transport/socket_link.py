@@ -1,6 +1,7 @@
 """A session's frames over a socket: Unix with payloads in shared memory, or TCP."""
 
 import os
+import select
 import socket
 import threading
 import weakref
@@ -10,11 +11,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from farcall.transport.connection import Pending
 from farcall.transport.link import Link
+from farcall.transport.pending import Pending
 from farcall.transport.shared_memory import SharedMemory
 from farcall_protos.v1.session_pb2 import ClientFrame, LocalOffer, Opened, Reply, ServerFrame
 from farcall_session.frames import READ_SIZE, FrameSplitter, payload_bytes, with_length
+from farcall_session.sockets import Spinner
 
 FOREVER = 1e6
 _HANDSHAKE_WAIT = 2.0
@@ -51,6 +53,10 @@ class SocketLink(Link):
         # Two objects for one socket, since each has one timeout for reading and writing.
         self._reader, self._read_wait = owned(connection, FOREVER), FOREVER
         self._writer = owned(connection.dup(), 0)
+        self._spinner = None
+        if hasattr(select, "poll"):  # Windows has none.
+            (readable := select.poll()).register(connection, select.POLLIN)
+            self._spinner = Spinner(readable.poll)
         self._splitter = FrameSplitter()
         self._transfer: tuple[Reply, memoryview] | None = None  # a payload on its way in
         self._filled = 0
@@ -61,18 +67,18 @@ class SocketLink(Link):
     def write(self, frame: ClientFrame) -> None:
         self._send(with_length(frame.SerializeToString()))
 
-    def write_request(self, pending: Pending) -> None:
+    def write_request(self, pending: Pending, acknowledged: int) -> None:
         if (payload := pending.payload) is None:
-            return self._send(with_length(pending.frame.SerializeToString()))
+            return self._send(with_length(pending.encode(acknowledged)))
         extent = pending.frame.requests[0].payload
         extent.size = pending.size
         if self.memory is None:
-            frame = with_length(pending.frame.SerializeToString())
+            frame = with_length(pending.encode(acknowledged))
             return self._send_pieces([frame, *payload_bytes(payload)], pending.id)
         self.memory.stage(pending)
         assert pending.staged is not None
         extent.offset = pending.staged[1]
-        self.write(pending.frame)
+        self._send(with_length(pending.encode(acknowledged)))
 
     def withdraw(self, pending: Pending) -> bool:
         return self._withdraw(pending.id)
@@ -84,7 +90,6 @@ class SocketLink(Link):
         try:
             if self._transfer is None:
                 data = self._reader.recv(READ_SIZE)
-                self._splitter.feed(data)
                 size = len(data)
             else:
                 size = self._reader.recv_into(self._transfer[1][self._filled :])
@@ -95,11 +100,18 @@ class SocketLink(Link):
             if isinstance(error, TimeoutError) and error.errno is None:
                 return False
             size = 0
-        if size:
-            self._take_frames()
-        else:
+        if not size:
             self.ended = True
+        elif self._transfer is not None:
+            self._take_frames(None)
+        elif (frame := self._splitter.feed(data)) is not None:
+            self._take_frames(frame)
         return True
+
+    def read_eagerly(self, seconds: float) -> bool:
+        if self._spinner is not None:
+            self._spinner.spin()
+        return self.read(seconds)
 
     def close(self) -> None:
         self.closed = True
@@ -110,32 +122,35 @@ class SocketLink(Link):
         self._reader.close()
         self._writer.close()
 
-    def _take_frames(self) -> None:
-        splitter, arrived = self._splitter, self.arrived
+    def _take_frames(self, data: bytes | None) -> None:
+        splitter = self._splitter
         while True:
+            if data is not None and (frame := self._parse(data)) is not None:
+                self._take_replies(frame, len(data))
             if self._transfer is not None:
                 reply, payload = self._transfer
                 self._filled += splitter.move_into(payload[self._filled :])
                 if self._filled < len(payload):
                     return
-                arrived.append((reply, payload, len(payload)))
+                self.arrived.append((reply, payload, len(payload)))
                 self._transfer, self._filled = None, 0
             if (data := splitter.next()) is None:
                 return
-            frame = ServerFrame.FromString(data)
-            if not (replies := frame.replies):
-                self._take_verdict(frame)
-                self.opened = frame.opened
-            for reply in replies:
-                if not reply.HasField("payload"):
-                    arrived.append((reply, None, len(data) // len(replies)))
-                    if self._unsent and reply.HasField("failure"):
-                        self._withdraw(reply.id)  # It was refused before it had all been sent.
-                elif self.memory is None:
-                    self._transfer = reply, np.empty(reply.payload.size, np.uint8).data
-                else:
-                    payload = self.memory.replies.view(reply.payload.offset, reply.payload.size)
-                    arrived.append((reply, payload.toreadonly(), len(payload)))
+
+    def _take_replies(self, frame: ServerFrame, size: int) -> None:
+        if not (replies := frame.replies):
+            self._take_verdict(frame)
+            self.opened = frame.opened
+        for reply in replies:
+            if not reply.HasField("payload"):
+                self.arrived.append((reply, None, size // len(replies)))
+                if self._unsent and reply.HasField("failure"):
+                    self._withdraw(reply.id)  # It was refused before it had all been sent.
+            elif self.memory is None:
+                self._transfer = reply, np.empty(reply.payload.size, np.uint8).data
+            else:
+                payload = self.memory.replies.view(reply.payload.offset, reply.payload.size)
+                self.arrived.append((reply, payload.toreadonly(), len(payload)))
 
     def _send(self, data: bytes) -> None:
         sent = 0 if self._unsent else self._send_now(data)

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from farcall.transport.balancer import Balancer
 from farcall.transport.channels import method_of, translated_errors
-from farcall.transport.connection import Connection, Pending, Progress
+from farcall.transport.connection import Connection, Progress
 from farcall.transport.grpc_link import read_payload
+from farcall.transport.pending import Pending
 from farcall_protos.v1.session_pb2 import Failure, Load, Reply
 from farcall_protos.v1.stateless_pb2 import StatelessRequest, StatelessResponse
 from farcall_session.failures import failure_from
@@ -44,6 +45,7 @@ class StatelessConnection(Connection):
     """A connection to replicas, which have no session."""
 
     transport = "grpc"
+    takes_repeats = False
 
     def __init__(self, balancer: Balancer, patience: float) -> None:
         super().__init__()
@@ -81,7 +83,7 @@ class StatelessConnection(Connection):
             pending.payload.snapshot()
 
     def _transmit(self, pending: Pending) -> None:
-        request, program = pending.frame.requests[0], None
+        request, program = pending.request, None
         if request.HasField("release"):
             self._released.extend(request.release.machines)
             return self._forget(pending)

@@ -12,6 +12,8 @@ from farcall_session.outbox import Outbox
 from farcall_vm.errors import ResourceExhausted
 from farcall_vm.wire.tensors import Payload
 
+_LIGHT_SIZE = 4096
+
 
 class Result:
     """A reply's payload: a copy in shared memory at `offset`, or the call's own tensors.
@@ -39,6 +41,8 @@ class DirectReplies:
         self._socket: socket.socket | None = None
         self._borrowed: Result | None = None
         self._abandoned = False
+        self._results = 0
+        self.is_light = True  # It holds so little that an acknowledgement may be left for later.
         # In this order. The first is held while the client is waited for, and the second never.
         self._writing = threading.Lock()
         self._lock = threading.Lock()
@@ -47,8 +51,19 @@ class DirectReplies:
     def send(self, frame: bytes, result: Result | None = None) -> None:
         outbox = self._outbox
         with self._writing:
+            if result is None and (connection := self._socket) is not None:
+                with self._lock:
+                    outbox.add_sent(frame)
+                try:
+                    connection.sendall(with_length(frame))
+                except OSError:  # Whoever reads sees the end too.
+                    self._socket = None
+                with self._lock:
+                    return self._show_sending()
             with self._lock:
                 outbox.add(frame, result)
+                self._results += result is not None
+                self.is_light = False
                 if result is not None and result.offset is None:
                     self._borrowed = result
                 if self._abandoned:
@@ -134,6 +149,7 @@ class DirectReplies:
             connection.sendall(piece)
 
     def _release(self, result: Result) -> None:
+        self._results -= 1
         if result.offset is not None:
             self.space.free(result.offset)
         else:
@@ -143,3 +159,4 @@ class DirectReplies:
 
     def _show_sending(self) -> None:
         self._gauges[Gauge.SENDING] = bool(self._outbox.unsent or self._outbox.large_payloads)
+        self.is_light = self._outbox.size < _LIGHT_SIZE and not self._results

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from farcall_protos.v1.session_pb2 import ClientFrame, Request, ServerFrame, ServerLimits
+from farcall_protos.v1.session_pb2 import ClientFrame, ServerFrame, ServerLimits
 from farcall_protos.v1.worker_pb2 import WorkerQuestion
 from farcall_server.in_worker.direct_replies import DirectReplies, Result
 from farcall_server.in_worker.host import WorkerHost
@@ -18,6 +18,7 @@ from farcall_session.arena import CLIENT_HALF, Allocator, Arena, warm_size
 from farcall_session.executor import Executor, Task
 from farcall_session.failures import refusal
 from farcall_session.frames import MAX_FRAME_ENTRIES, READ_SIZE, FrameSplitter, check_entries
+from farcall_session.layouts import ReadLayouts, unpadded
 from farcall_session.workspace import Workspace
 from farcall_vm.errors import Cancelled, Error, InvalidArgument
 
@@ -25,11 +26,9 @@ from farcall_vm.errors import Cancelled, Error, InvalidArgument
 class _DirectTask(Task):
     """A task, with what it holds of the queue's limits."""
 
-    __slots__ = ("is_release", "size", "staged_at")
-
-    is_release: bool
     size: int
-    staged_at: int | None  # where the worker has put its payload
+    is_release = False
+    staged_at: int | None = None  # where the worker has put its payload
 
 
 @dataclass
@@ -67,6 +66,7 @@ class DirectRequests:
         # A client on TCP makes no use of its half of the memory.
         self._staging = Allocator(arena, CLIENT_HALF, warm_size(limits.max_session_memory))
         self._splitter = FrameSplitter()
+        self._layouts = ReadLayouts()
         self._transfer: _Transfer | None = None
         self._lock = threading.Lock()  # for the quota and the staging
 
@@ -90,17 +90,31 @@ class DirectRequests:
 
     def read(self, connection: socket.socket) -> None:
         """Take in what has arrived. A frame that breaks the rules raises an `Error`."""
-        splitter = self._splitter
+        splitter, message = self._splitter, None
         if self._transfer is None:
             if not (data := connection.recv(READ_SIZE, socket.MSG_DONTWAIT)):
                 raise ConnectionResetError
-            splitter.feed(data)
+            if (message := splitter.feed(data)) is None:
+                return
         while True:
+            if message is None:
+                pass
+            elif (layout := self._layouts.find(message)) is None:
+                self._layouts.learn(frame := ClientFrame.FromString(message), message)
+                self._take_frame(frame, len(message))
+            else:
+                holes = layout.holes.unpack(message)
+                if not self._replies.is_light:
+                    self._replies.acknowledge(unpadded(holes[-1]))
+                task = _DirectTask.repeating(self._workspace, layout, holes, self._send)
+                task.size = len(message)
+                self._gauges[Gauge.CALLS] += 1
+                if self._admit(task, layout.has_timeout):
+                    self._executor.submit(task)
             if self._transfer is not None:
                 self._read_payload(connection, self._transfer)
             if (message := splitter.next()) is None:
                 return
-            self._take_frame(ClientFrame.FromString(message), len(message))
 
     def _take_frame(self, frame: ClientFrame, size: int) -> None:
         requests = frame.requests
@@ -108,52 +122,56 @@ class DirectRequests:
             check_entries(len(requests) + len(frame.credits))
         self._replies.acknowledge(frame.acknowledged)
         for request in requests:
-            request_id, previous_id = request.id, self.last_id
             if self._transfer is not None:
-                raise InvalidArgument(f"request {request_id} came in the middle of a payload")
-            if request_id <= previous_id:
-                raise InvalidArgument(f"request {request_id} came after {previous_id}")
-            self.last_id = request_id
+                raise InvalidArgument(f"request {request.id} came in the middle of a payload")
+            task, previous_id = (
+                _DirectTask.of(self._workspace, request, None, self._send),
+                self.last_id,
+            )
+            operation = request.WhichOneof("operation")
             payload_size = request.payload.size if request.HasField("payload") else 0
-            task = self._admit(request, size // len(requests), payload_size)
+            task.is_release, task.size = (
+                operation == "release",
+                size // len(requests) + payload_size,
+            )
+            self._gauges[Gauge.CALLS] += operation == "call"
+            is_admitted = self._admit(task, request.HasField("timeout"), payload_size)
             if payload_size and not self._shares_memory:
-                self._transfer = _Transfer(task, payload_size, previous_id)
-            elif task is not None:
+                self._transfer = _Transfer(task if is_admitted else None, payload_size, previous_id)
+            elif is_admitted:
                 self._executor.submit(task)
         for credit in frame.credits:
             self._executor.grant(credit.id, credit.total)
 
-    def _admit(self, request: Request, message_size: int, payload_size: int) -> _DirectTask | None:
-        task = _DirectTask(self._workspace, request, None, self._send)
-        operation, gauges = request.WhichOneof("operation"), self._gauges
-        task.is_release, task.size = operation == "release", message_size + payload_size
-        task.staged_at, is_queued = None, False
-        gauges[Gauge.CALLS] += operation == "call"
+    def _admit(self, task: _DirectTask, has_timeout: bool, payload_size: int = 0) -> bool:
+        """Count the task, or else send its refusal."""
+        if task.id <= self.last_id:
+            raise InvalidArgument(f"request {task.id} came after {self.last_id}")
+        self.last_id, gauges, quota, is_queued = task.id, self._gauges, self._quota, False
         try:
-            if request.HasField("timeout"):
-                check_timeout(request.timeout)
-                task.deadline_ns = task.arrived_ns + math.ceil(min(request.timeout, 1e9) * 1e9)
+            if has_timeout:
+                check_timeout(seconds := task.request.timeout)
+                task.deadline_ns = task.arrived_ns + math.ceil(min(seconds, 1e9) * 1e9)
             with self._lock:
-                quota = self._quota
-                is_past_share = quota.take(task.size, task.is_release, bool(gauges[Gauge.DRAINING]))
+                is_past_share = quota.take(task.size, task.is_release, gauges[Gauge.DRAINING] != 0)
                 gauges[Gauge.QUEUED_CALLS], gauges[Gauge.QUEUED_BYTES] = quota.requests, quota.bytes
             is_queued = True
             if is_past_share:
                 self._host.ask(WorkerQuestion(queued_bytes=task.size))
-            if request.call.HasField("model"):
+            if task.layout is None and task.request.call.HasField("model"):
                 raise InvalidArgument("a published model is called through the front")
             if payload_size:
                 self._find_payload(task, payload_size)
-            return task
+            return True
         except Error as error:
             if is_queued:
                 self._unqueue(task)
             self._replies.check_room()
-            reply = refusal(request.id, error)
+            reply = refusal(task.id, error)
             if self._recorder is not None:
-                self._recorder.record(request, reply, task.arrived_ns)
+                self._recorder.record(task.request, reply, task.arrived_ns)
             self._replies.send(ServerFrame(replies=[reply]).SerializeToString())
-            return None
+            return False
 
     def _find_payload(self, task: _DirectTask, size: int) -> None:
         offset = task.request.payload.offset
@@ -185,22 +203,28 @@ class DirectRequests:
     def _send(self, task: Task) -> None:
         assert isinstance(task, _DirectTask)
         self._host.finished()
-        replies, payload, result = self._replies, task.outgoing, None
-        replies.await_room()
-        frame = replies.space.encode(task, place=bool(self._shares_memory))
-        reply = task.reply
-        staged_at = None if reply.more else task.staged_at
-        if payload is not None and payload.parts:
-            offset = reply.payload.offset if self._shares_memory else None
-            result = Result(payload, offset, partial(self._unstage, staged_at))
-        elif staged_at is not None:
-            self._unstage(staged_at)
+        replies, recorder, result = self._replies, self._recorder, None
+        if not replies.is_light:
+            replies.await_room()
+        if (frame := task.encoded) is None:
+            frame, result = self._encode(task)
         self._gauges[Gauge.SENDING] = 1
-        if not reply.more:
+        if task.encoded or not task.reply.more:
             self._unqueue(task)
-            if self._recorder is not None:
-                self._recorder.record(task.request, reply, task.arrived_ns)
+            if recorder is not None and (recorder.wants_all or not task.encoded):
+                reply = ServerFrame.FromString(frame).replies[0] if task.encoded else task.reply
+                recorder.record(task.request, reply, task.arrived_ns)
         replies.send(frame, result)
+
+    def _encode(self, task: _DirectTask) -> tuple[bytes, Result | None]:
+        frame = self._replies.space.encode(task, place=bool(self._shares_memory))
+        staged_at, payload = None if task.reply.more else task.staged_at, task.outgoing
+        if payload is None or not payload.parts:
+            self._unstage(staged_at)
+            return frame, None
+        offset = task.reply.payload.offset if self._shares_memory else None
+        self._host.borrower = self._replies.stop_borrowing
+        return frame, Result(payload, offset, partial(self._unstage, staged_at))
 
     def _unqueue(self, task: _DirectTask) -> None:
         quota, gauges = self._quota, self._gauges

@@ -29,13 +29,16 @@ class WorkerHost(TakingTurns):
     ) -> None:
         super().__init__(locks, slot)
         self.gauges = gauges
-        self.before_start: Callable[[], None] = lambda: None
+        # Called before a task starts, by whoever still needs the last one's tensors as they are.
+        self.borrower: Callable[[], None] | None = None
         self._questions = questions
         self._answers = frames_from(questions, deque())
         self._asking = threading.Lock()
 
     def starting(self, tasks: Sequence[Task]) -> None:
-        self.before_start()
+        if self.borrower is not None:
+            self.borrower()
+            self.borrower = None
         gauges, slot = self.gauges, Gauge.STARTED
         gauges[Gauge.RUNNING_SINCE] = now = time.monotonic_ns()
         for task in tasks:
@@ -43,7 +46,7 @@ class WorkerHost(TakingTurns):
             if 0 < task.deadline_ns <= now:
                 task.context.stop(timed_out(task.request.timeout))
             slot += 1
-            gauges[slot] = request_id = task.request.id
+            gauges[slot] = request_id = task.id
             if task.steps is None:
                 gauges[Gauge.LAST_STARTED] = request_id
         gauges[Gauge.STARTED] = len(tasks)
@@ -92,6 +95,5 @@ def frames_from(front: socket.socket, descriptors: deque[int]) -> Iterator[bytes
     with suppress(ConnectionError):
         while (message := socket.recv_fds(front, READ_SIZE, 1))[0]:
             descriptors.extend(message[1])
-            splitter.feed(message[0])
-            yield from iter(splitter.next, None)
+            yield from splitter.frames(message[0])
     os._exit(0)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from farcall_session.sockets import Spinner
+
 
 class Poller:
     """The sockets that the main thread reads between tasks. Other threads may add and wake."""
@@ -14,6 +16,7 @@ class Poller:
     def __init__(self) -> None:
         self.left_at = math.inf  # when the main thread last stopped waiting here
         self._epoll = select.epoll()
+        self._spinner = Spinner(self._epoll.poll)
         self._readers: dict[int, Callable[[], None]] = {}
         self._alarm, self._alarm_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.add(self._alarm, self._silence)
@@ -36,7 +39,7 @@ class Poller:
         if seconds:  # epoll would round a batch's delay up to a millisecond.
             select.select([self._epoll], [], [], seconds)
             seconds = 0
-        events = self._epoll.poll(seconds, 4)
+        events = (seconds is None and self._spinner.spin()) or self._epoll.poll(seconds)
         self.left_at = time.monotonic()
         for descriptor, _ in events:
             self._readers[descriptor]()

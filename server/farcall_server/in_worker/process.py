@@ -24,6 +24,7 @@ from farcall_session.arena import Arena
 from farcall_session.executor import Executor, InOrder, Task
 from farcall_session.failures import error_from
 from farcall_session.frames import READ_SIZE, FrameSplitter, with_length
+from farcall_session.layouts import ReadLayouts
 from farcall_session.models.scheduler import Batching
 from farcall_session.workspace import Workspace
 from farcall_vm.bytecode.blobs import Blob
@@ -71,6 +72,7 @@ class Worker:
         self._requests = Arena(descriptors.requests)
         self._calls = socket.socket(fileno=descriptors.calls)
         self._splitter = FrameSplitter()
+        self._layouts = ReadLayouts()
         self._poller = Poller()
         self._poller.add(descriptors.calls, self._read_calls)
         journal = Journal(tally, host.log, counting=setup.counting, log_level=setup.log_level)
@@ -85,7 +87,6 @@ class Worker:
             journal.recorder(setup.caller),
         )
         self._direct = DirectLink(requests, self._direct_replies, self._poller)
-        host.before_start = self._direct_replies.stop_borrowing
 
     def run(self) -> None:
         threading.Thread(target=self._obey_control, name="control", daemon=True).start()
@@ -104,7 +105,6 @@ class Worker:
 
     def _read_calls(self) -> None:
         """Everything that has come is read, so that it can form batches."""
-        executor, splitter = self._executor, self._splitter
         while True:
             try:
                 data = self._calls.recv(READ_SIZE, socket.MSG_DONTWAIT)
@@ -112,20 +112,26 @@ class Worker:
                 return
             if not data:
                 os._exit(0)
-            splitter.feed(data)
-            while (message := splitter.next()) is not None:
-                frame = ClientFrame.FromString(message)
-                for request in frame.requests:
-                    payload = None
-                    if request.HasField("payload"):
-                        payload = self._requests.view(request.payload.offset, request.payload.size)
-                    executor.submit(Task(self._workspace, request, payload, self._send_to_front))
-                for credit in frame.credits:
-                    executor.grant(credit.id, credit.total)
-                for cancellation in frame.cancellations:
-                    self._cancel(cancellation)
+            for message in self._splitter.frames(data):
+                self._take_frame(message)
             if len(data) < READ_SIZE:
                 return
+
+    def _take_frame(self, message: bytes) -> None:
+        executor, workspace, send = self._executor, self._workspace, self._send_to_front
+        if (layout := self._layouts.find(message)) is not None:
+            holes = layout.holes.unpack(message)
+            return executor.submit(Task.repeating(workspace, layout, holes, send))
+        self._layouts.learn(frame := ClientFrame.FromString(message), message)
+        for request in frame.requests:
+            payload = None
+            if request.HasField("payload"):
+                payload = self._requests.view(request.payload.offset, request.payload.size)
+            executor.submit(Task.of(workspace, request, payload, send))
+        for credit in frame.credits:
+            executor.grant(credit.id, credit.total)
+        for cancellation in frame.cancellations:
+            self._cancel(cancellation)
 
     def _send_to_front(self, task: Task) -> None:
         self._host.finished()

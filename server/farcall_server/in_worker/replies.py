@@ -25,6 +25,8 @@ class ReplySpace:
 
     def encode(self, task: Task, *, place: bool) -> bytes:
         """The frame of a task's reply. With `place`, its payload is copied in."""
+        if task.encoded is not None:
+            return task.encoded
         frame, payload = task.frame, task.outgoing
         if payload is not None and payload.parts:
             _check_size(frame.ByteSize(), MAX_FRAME_SIZE, "less its large tensors")

@@ -104,7 +104,7 @@ class Recorder:
         self._journal = journal
         self._caller = caller
         self._fields = fields
-        self._wants_all = journal.counting or journal.logs_all
+        self.wants_all = journal.counting or journal.logs_all
 
     def record(
         self,
@@ -116,7 +116,7 @@ class Recorder:
     ) -> None:
         """`reply` is the last one. A request that is no call is only logged, if it fails."""
         failed = reply.HasField("failure")
-        if not (failed or (self._wants_all and request.HasField("call"))):
+        if not (failed or (self.wants_all and request.HasField("call"))):
             return
         journal, seconds = self._journal, (time.monotonic_ns() - arrived_ns) / 1e9
         if journal.counting and (not failed or request.HasField("call")):

@@ -41,10 +41,12 @@ class TakingTurns(Host):
 
     def take_turn(self, device: Device, context: CallContext) -> None:
         mark, marks = _mark_of(device), self._marks
+        is_marked = marks.find(mark, 0) >= 0
         marks[self._busy] = mark[0]
         if marks.find(mark, self._slots) >= 0:
             self._await_release(mark, time.monotonic() + LONGEST_HOLD, context)
-        context.contended = self._others_busy(mark)
+            is_marked = True
+        context.contended = is_marked and self._others_busy(mark)
 
     def end_turn(self) -> None:
         self._marks[self._busy] = 0

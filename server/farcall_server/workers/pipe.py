@@ -60,8 +60,7 @@ class Pipe:
             return False
         try:
             data = self._socket.recv(READ_SIZE)
-            self._splitter.feed(data)
-            frames = list(iter(self._splitter.next, None))
+            frames = list(self._splitter.frames(data))
         except BlockingIOError:
             return False
         except (ConnectionError, InvalidArgument):

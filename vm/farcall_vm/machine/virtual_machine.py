@@ -133,6 +133,40 @@ class VirtualMachine:
         program = self._program if context.record is None else self._timed_program
         return self._run(program, *self._prepare(program, function, args, kwargs), context)
 
+    def plan(
+        self, name: str, args: Sequence[Any], keywords: Sequence[str]
+    ) -> Callable[[CallContext, Sequence[Any]], Any]:
+        """Like `invoke`, for any read-only arrays of these dtypes and shapes, checked here once.
+
+        The last of them are passed by those keywords.
+        """
+        first = len(args) - len(keywords)
+
+        def invoke(context: CallContext, args: Sequence[Any]) -> Any:
+            kwargs = dict(zip(keywords, args[first:], strict=True))
+            return self.invoke(name, args[:first], kwargs, context)
+
+        program, kwargs = self._program, dict(zip(keywords, args[first:], strict=True))
+        entry, values, _ = self._prepare(program, name, args[:first], kwargs)
+        index = self.executable.function_indexes[name or self.executable.entry]
+        if (prepared := self._prepared.get(index)) is not None:
+            values = bind(
+                self.executable.functions[index], self.executable.signatures.get(entry.name), values
+            )
+            entry = entry._replace(run=lambda context, *args: prepared.call(args, context))
+        positions = {id(value): position for position, value in enumerate(args)}
+        order = [positions.get(id(value), -1) for value in values]
+        # Defaults, conversions, copies and moves are left to each call.
+        if -1 in order or entry.suspends or self._copies_results or self._moves_arguments:
+            return invoke
+        is_in_order = order == list(range(len(args)))
+
+        def run(context: CallContext, args: Sequence[Any]) -> Any:
+            values = args if is_in_order else [args[position] for position in order]
+            return _QUIET.copy().run(_run_plain, program, entry, values, None, context)
+
+        return run
+
     def repeater(self, name: str, args: Sequence[Any]) -> Callable[[], object]:
         """The cheapest way to run a compiled kernel again, for timing it."""
         prepared = self._prepared[self.executable.function_indexes[name]]

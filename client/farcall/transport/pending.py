@@ -1,0 +1,85 @@
+"""A request on its way, and whoever awaits it."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
+from farcall_session.layouts import Layout, padded, unpadded
+from farcall_vm.dtypes import Array
+from farcall_vm.errors import Error
+from farcall_vm.wire.tensors import Payload
+
+if TYPE_CHECKING:
+    from farcall.transport.lane import Lane
+    from farcall.transport.shared_memory import SharedMemory
+
+
+class Waiter(Protocol):
+    """Whoever awaits a request. Any thread may call its methods, and the first outcome counts."""
+
+    def take(self, reply: "Reply | Repeated", payload: memoryview | None) -> None:
+        """A payload that is not writable is valid only until this returns."""
+
+    def fail(self, error: Error) -> None: ...
+
+
+class Pending:
+    """A request without its final reply. Its frame holds just that request."""
+
+    id = 0
+    payload: Payload | None = None
+    size = 0  # of the payload
+    waiter: Waiter | None = None
+    deadline = math.inf
+    credit = 0
+    sent = False
+    stopped: Error | None = None
+    for_model = False
+    is_release = False
+    caller = 0  # the thread that is there to read the reply
+    lane: "Lane | None" = None
+    staged: "tuple[SharedMemory, int] | None" = None  # where its payload lies
+
+    def __init__(self, frame: ClientFrame, payload: Payload | None, waiter: Waiter | None) -> None:
+        self.frame = frame
+        self.waiter = waiter
+        if payload is not None and payload.parts:
+            self.payload, self.size = payload, payload.size
+
+    @property
+    def request(self) -> Request:
+        request = self.frame.requests[0]
+        request.id = self.id
+        return request
+
+    def encode(self, acknowledged: int) -> bytes:
+        self.frame.requests[0].id, self.frame.acknowledged = self.id, acknowledged
+        return self.frame.SerializeToString()
+
+
+class Repeat(Pending):
+    """A call in a known layout, whose `frame` it shares and must not change."""
+
+    def __init__(self, layout: Layout, args: Sequence[Array]) -> None:
+        self.frame = layout.frame  # type: ignore[assignment]
+        self.layout = layout
+        self.tensors = tuple(map(np.ndarray.tobytes, args))
+
+    def encode(self, acknowledged: int) -> bytes:
+        return self.layout.template % (padded(self.id), *self.tensors, padded(acknowledged))
+
+
+class Repeated:
+    """The reply in a frame of a known layout: a call's result, ready for its caller."""
+
+    __slots__ = ("id", "value")
+    more = False
+
+    def __init__(self, layout: Layout, data: bytes) -> None:
+        holes = layout.holes.unpack(data)
+        self.id = unpadded(holes[0])
+        arrays = layout.tensors(holes, 2)
+        self.value = tuple(map(np.ndarray.copy, arrays)) if layout.is_tuple else arrays[0].copy()
