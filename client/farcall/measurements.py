@@ -15,7 +15,7 @@ from farcall_protos.v1 import session_pb2
 from farcall_protos.v1.values_pb2 import Values
 from farcall_vm.formats.files import replace_file
 
-_KINDS = ("function", "kernel", "operator")
+_KINDS = ("function", "native", "uncompiled", "kernel", "operator")
 _STATISTICS = ("mean", "median", "min", "max", "std")
 _ROWS_SHOWN = 25  # of each kind
 
@@ -65,7 +65,7 @@ class Timings:
 
 
 class ProfileRow(NamedTuple):
-    kind: str  # "function", "kernel" or "operator"
+    kind: str  # "function", "native", "uncompiled", "kernel" or "operator"
     name: str
     calls: int
     total: float

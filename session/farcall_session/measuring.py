@@ -43,6 +43,7 @@ class Invocation:
         """Put the inputs on their devices, run once, and return the cheapest way to run again."""
         machine, function = self.machine, self._function
         args, kwargs = self._placed_arguments()
+        self.context.repeated = True
         yields = sum(1 for _ in machine.start(function, args, kwargs, self.context))
         kernel_name = function if isinstance(function, str) else ""
         kernel = machine.executable.kernels.get(kernel_name)

@@ -46,6 +46,11 @@ class _Recorder:
     def record(self, span: Span) -> None:
         if span.kind == "operator":
             return self._record_operator(span)
+        if span.kind == "uncompiled":  # a turn of a loop, whose time its kernels have too
+            row = self._row(span.kind, span.name)
+            row.calls += 1
+            row.own_ns = row.total_ns = row.total_ns + span.end_ns - span.start_ns
+            return None
         row, kept, own_before = self._open.pop()
         elapsed = span.end_ns - span.start_ns
         row.calls += 1

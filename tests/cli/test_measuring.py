@@ -43,4 +43,5 @@ def test_profile_prints_a_table_or_json_and_saves_a_trace(tmp_path):
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert [event["name"] for event in events].count("multiply") == 3
     rows = json.loads(succeeds("profile", FACTORIAL, "-i", "3", "--json"))["rows"]
-    assert {row["name"]: row["calls"] for row in rows} == {"main": 1, "multiply": 3, "subtract": 3}
+    calls = {row["name"]: row["calls"] for row in rows if row["kind"] != "uncompiled"}
+    assert calls == {"main": 1, "multiply": 3, "subtract": 3}

@@ -96,7 +96,7 @@ def test_a_nodes_name_cannot_break_the_engines_trace(name):
 def test_a_long_call_keeps_its_counts_and_the_start_of_its_trace(monkeypatch, tmp_path):
     monkeypatch.setattr(profiling, "MAX_SPANS", 10)
     with farcall.local() as session:
-        profile = session.load(FACTORIAL).profile("main", 100)
+        profile = session.load(FACTORIAL, jit=False).profile("main", 100)
     assert by_name(profile)["kernel", "multiply"].calls == 100
     names = [event["name"] for event in slices(profile, tmp_path)]
     assert names == ["main", *["multiply", "subtract"] * 4, "multiply"]

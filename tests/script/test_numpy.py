@@ -118,7 +118,7 @@ def positional(signature):
 
 def numpy_signatures():
     functions = {
-        name: getattr(np, name) for name in LIBRARY if name in vars(np) and name != "ufunc"
+        name: getattr(np, name) for name in LIBRARY.keys() & vars(np).keys() - {"ufunc", "mgrid"}
     }
     functions |= {name: operator.attrgetter(name)(np) for name in LIBRARY if "linalg." in name}
     functions |= {k: getattr(np.random.Generator, m) for m, k in METHODS.items() if "random." in k}

@@ -11,7 +11,7 @@ from farcall_vm.errors import Error
 class Span(NamedTuple):
     """A timed stretch of a profiled call, on the clock of `time.perf_counter_ns`."""
 
-    kind: str  # "function", "kernel" or "operator"
+    kind: str  # "function", "kernel", "operator", "native" or "uncompiled"
     name: str
     start_ns: int
     end_ns: int
@@ -20,7 +20,7 @@ class Span(NamedTuple):
 class CallContext:
     """One call's stop flag and instruments. Only `stop` may be used from another thread."""
 
-    __slots__ = ("announce", "contended", "interrupt", "record", "stopped")
+    __slots__ = ("announce", "compiling", "contended", "interrupt", "record", "repeated", "stopped")
 
     def __init__(self, record: Callable[[Span], None] | None = None) -> None:
         self.stopped: Error | None = None
@@ -31,6 +31,9 @@ class CallContext:
         self.announce: Callable[[str, str], None] | None = None
         # Whether other workers are using the cores, so that engine threads should not spin.
         self.contended = False
+        # Whether the call is about to be made again and again, so that none of its code is cold.
+        self.repeated = False
+        self.compiling = 0.0  # seconds spent on making native code
 
     def stop(self, reason: Error) -> None:
         """Make the call raise `reason` as soon as it can. The first reason wins."""

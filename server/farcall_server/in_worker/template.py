@@ -25,7 +25,7 @@ from farcall_protos.v1.worker_pb2 import TemplateReady
 from farcall_server.in_worker.process import Descriptors, Worker
 from farcall_server.workers.memory import private_memory
 from farcall_server.workers.template_messages import MESSAGE, Command, Report
-from farcall_vm import engines
+from farcall_vm import engines, native
 from farcall_vm.kernels.registry import packed_names
 
 _PR_SET_PDEATHSIG = 1
@@ -34,6 +34,7 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     front = socket.socket(fileno=int(sys.argv[1]))
     engines.preload()
+    native.preload()
     ready = TemplateReady(error=_import_plugins(sys.argv[4:]))
     if int(sys.argv[3]):
         engines.preload_native()

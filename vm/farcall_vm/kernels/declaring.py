@@ -7,6 +7,7 @@ declared order, and trailing ones that have defaults may be left out.
 import functools
 import inspect
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -31,10 +32,32 @@ _IN_FLOAT32 = {
 # Before one of those names, this gives numpy's own result, which a script has to match.
 EXACT = "numpy."
 _ML_FLOATS = {t for name, t in vars(ml_dtypes).items() if name.startswith(("float", "bfloat"))}
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "any": np.logical_or,
+    "all": np.logical_and,
+}
 _ALSO_METHODS = {
     *("all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "max", "mean", "min"),
     *("prod", "ravel", "repeat", "reshape", "squeeze", "std", "sum", "swapaxes", "take", "var"),
 }
+
+
+class Syntax:
+    """Python statements that do what a call of a kernel does, for less than a call costs.
+
+    In the text, {0} and {1} are arguments, {dst} gets the result, and {call} is the call itself.
+    """
+
+    def __init__(
+        self, text: str, *, arity: int = 0, is_instant: bool = False, **names: object
+    ) -> None:
+        self.text, self.names = text, names
+        self.arity = arity or 1 + max(map(int, re.findall(r"\{(\d)\}", text)))
+        self.is_instant = is_instant  # whatever the arguments, so that no stop need be looked for
 
 
 @dataclass(frozen=True)
@@ -47,8 +70,16 @@ class LibraryKernel:
     build: Callable[[Any], tuple[Function, Function]]
     shares: Sharing = "new"
     writes: int | None = None  # the position of the argument that it changes
-    # Python source that does the same as a call, with "{0}", "{1}" for the arguments.
-    syntax: str | None = None
+    may_not_write: bool = False  # whether it changes that only to save memory, when it can
+    syntax: Syntax | None = None
+    # The ufunc that gives its values and its dtypes, element by element or as a reduction.
+    elementwise: np.ufunc | None = None
+    reduces: np.ufunc | None = None
+
+    @property
+    def is_operator(self) -> bool:
+        """Whether it is Python's own, which gives a Python number for Python numbers."""
+        return self.name.startswith("op.")
 
 
 LIBRARY: dict[str, LibraryKernel] = {}
@@ -90,14 +121,10 @@ def numpy_kernels(names: str, stub: Function, *, outputs: int = 1, shares: Shari
         return call, _filling(name, call, outputs, xp)
 
     for name in names.split():
-        widens = name in _IN_FLOAT32
-        declare(LibraryKernel(name, signature, functools.partial(build, name, widens), shares))
-        if widens:
-            declare(
-                LibraryKernel(
-                    EXACT + name, signature, functools.partial(build, name, False), shares
-                )
-            )
+        widens, ufunc = name in _IN_FLOAT32, _REDUCTIONS.get(name)
+        for spelling, widening in {EXACT * widens + name: False, name: widens}.items():
+            builder = functools.partial(build, name, widening)
+            declare(LibraryKernel(spelling, signature, builder, shares, reduces=ufunc))
 
 
 def value_kernel(
@@ -106,14 +133,14 @@ def value_kernel(
     *,
     shares: Sharing = "new",
     writes: int | None = None,
-    syntax: str | None = None,
+    **traits: Any,
 ) -> Callable[[F], F]:
     """Declare a function of Python values, which is called bare on every device."""
 
     def decorate(function: F) -> F:
         forms = function, _filling(name, function, 0, None)
         signature = inspect.signature(stub or function)
-        declare(LibraryKernel(name, signature, lambda _: forms, shares, writes, syntax))
+        declare(LibraryKernel(name, signature, lambda _: forms, shares, writes, **traits))
         return function
 
     return decorate

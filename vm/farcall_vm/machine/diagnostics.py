@@ -42,8 +42,7 @@ class Diagnostics:
             error = error.__cause__  # as it was before it left a suspending function
         hidden = max(0, len(stack) - _INNERMOST - _OUTERMOST)
         outer, inner = (stack[:_OUTERMOST], stack[-_INNERMOST:]) if hidden else ((), stack)
-        running = [self._locate(*entry) for entry in traceback.walk_tb(error.__traceback__)]
-        inner_calls = [*self._suspended(inner), *filter(None, running)][::-1]
+        inner_calls = [*self._suspended(inner), *self._running(error)][::-1]
         # The traceback would keep every register of those frames alive.
         traceback.clear_frames(error.__traceback__)
         if error is context.stopped:
@@ -58,6 +57,15 @@ class Diagnostics:
             lines.append(f"  ... {hidden:,} more frames ...")
             lines += self._listing(self._suspended(outer)[::-1])
         return kind("\n".join(lines))
+
+    def _running(self, error: BaseException) -> list[_Location]:
+        locations, origins = [], vars(error).pop("_vm_origins", {})
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if location := self._locate(frame, line):
+                locations.append(location)
+            elif id(frame) in origins:  # It ran a region, of which the line gives only the start.
+                locations[-1:] = [_Location(*place) for place in origins[id(frame)]]
+        return locations
 
     def _locate(self, frame: FrameType, line: int) -> _Location | None:
         if frame.f_globals is not self._namespace:

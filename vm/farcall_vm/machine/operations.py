@@ -142,3 +142,9 @@ def device_copy(tensor: Any, source: Device, destination: Device) -> Array:
 
 def fatal() -> NoReturn:
     raise ExecutionError("reached a Fatal instruction, as when no case of a match applies")
+
+
+def blame(error: BaseException, origin: Sequence[tuple[int, int]]) -> None:
+    """Note the calls and the instruction at which the frame that has just caught the error was."""
+    assert error.__traceback__ is not None
+    vars(error).setdefault("_vm_origins", {})[id(error.__traceback__.tb_frame)] = origin

@@ -25,9 +25,13 @@ from farcall_vm.limits import DEFAULT_LIMITS, Limits
 from farcall_vm.machine.boundary import Lease
 from farcall_vm.machine.callees import YIELD, Callee, compiled_kernel, packed_kernel, timed_kernel
 from farcall_vm.machine.frames import Entry, Frame, advance, release
+from farcall_vm.machine.hot.regions import Regions
 from farcall_vm.machine.placement import bind_devices, main_device, place
+from farcall_vm.machine.translation.call_graph import analyse_calls
 from farcall_vm.machine.translation.program import Program
 from farcall_vm.machine.translation.scope import Constants
+from farcall_vm.native import llvm
+from farcall_vm.native.flat import Host
 from farcall_vm.objects import Closure
 from farcall_vm.objects.nested import FLAT, rebuild
 
@@ -60,7 +64,6 @@ class VirtualMachine:
         self.executable = executable
         self.limits = limits
         self._private = private
-        self._jit = jit
         self._verified = verify(executable, limits, lambda name: name == YIELD or is_packed(name))
         self.devices = bind_devices(executable, devices)
         self.device = main_device(self.devices)
@@ -86,6 +89,15 @@ class VirtualMachine:
         self._copies_results = any(kernel.is_plugin for kernel in self._kernels.values())
         self._moves_arguments = self.device.device_type != CPU or len(set(self.devices)) > 1
         self._constants = Constants(executable, self.devices)
+        yield_index = executable.function_indexes.get(YIELD)
+        if yield_index in self._verified.flows or yield_index in self._kernels:
+            yield_index = None
+        self._calls = analyse_calls(self._verified, yield_index, limits.max_call_depth)
+        self._regions = None
+        if jit and not self._moves_arguments and llvm.is_available():
+            built_in = {n: each.declared for n, each in self._kernels.items() if each.declared}
+            host = Host(self._verified, built_in, self._calls.suspending, self._constants)
+            self._regions = Regions(host, self.device)
         self._program = self._translate(self._kernels, timed=False)
 
     @property
@@ -193,6 +205,8 @@ class VirtualMachine:
             self.limits,
             timed=timed,
             private=self._private,
+            regions=self._regions,
+            calls=self._calls,
         )
 
     def _prepare(

@@ -134,6 +134,11 @@ def _known_call(body: Body, node: ast.Call, callee: Any, name: str) -> Operand:
         body.refuse("sum takes no *tuple after a generator expression")
     if kernel:
         return _spelled(body, callee, kernel, name, _arguments(body, node, kernel))
+    ufunc = getattr(callee, "__self__", None)
+    if isinstance(ufunc, np.ufunc) and callee.__name__ == "outer" and (kernel := kernel_of(ufunc)):
+        arguments = _arguments(body, node)
+        arguments.positional.insert(0, Known(kernel))
+        return _kernel(body, "ufunc.outer", name, arguments)
     if isinstance(callee, type) and issubclass(callee, np.generic):
         arguments = _arguments(body, node)
         arguments.keywords["dtype"] = Known(callee)

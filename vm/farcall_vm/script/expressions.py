@@ -215,6 +215,8 @@ def _fixed(operands: list[Operand]) -> tuple[object, ...] | None:
 
 
 def item(body: Body, container: Operand, key: Operand, key_node: ast.expr) -> Operand:
+    if isinstance(container, Known) and container.value is np.mgrid:
+        return body.kernel("mgrid", key)
     if isinstance(container, Known) and isinstance(key, Known) and is_literal(key.value):
         name = f"{container.name}[{key.value!r}]"
         if isinstance(container.value, tuple | list | dict):

@@ -76,6 +76,7 @@ _SYNONYMS = {
     "amin": "min",
     "around": "round",
     "empty": "zeros",
+    "ndarray": "zeros",
     "empty_like": "zeros_like",
     "random.default_rng": "random.default_rng",
 }
@@ -88,7 +89,7 @@ def _kernels_by_id() -> dict[int, str]:
     numpy_names = {
         name: name for name in LIBRARY if name.startswith(("linalg.", "fft.")) or name in vars(np)
     }
-    del numpy_names["ufunc"]
+    del numpy_names["ufunc"], numpy_names["mgrid"]
     functions = [
         *((operator.attrgetter(name)(np), k) for name, k in (numpy_names | _SYNONYMS).items()),
         *((getattr(math, name[5:]), name) for name in LIBRARY if name.startswith("math.")),

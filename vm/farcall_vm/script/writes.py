@@ -31,7 +31,7 @@ _JOINS: dict[str, Callable[[Iterator[bool]], bool]] = {
 }
 _NEW_CONTAINERS = {
     *("array_split", "finfo", "iinfo", "nonzero", "op.divmod", "shape", "split", "top_k"),
-    *("linalg.eigh", "linalg.qr", "linalg.svd", "meshgrid", "unique", "unravel_index"),
+    *("linalg.eigh", "linalg.qr", "linalg.svd", "histogram", "meshgrid", "unique", "unravel_index"),
 }
 _STORES = ("op.add_term", "op.setitem", "op.append", "op.extend", "op.insert")
 _SURE_VIEWS = ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "reshape", "ravel")

@@ -8,7 +8,7 @@ import numpy as np
 
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.kernels.arguments import checked_elements, is_array
-from farcall_vm.kernels.declaring import value_kernel
+from farcall_vm.kernels.declaring import Syntax, value_kernel
 from farcall_vm.kernels.library.layout import numeric_target
 
 value_kernel("op.len", lambda obj: ...)(len)
@@ -36,12 +36,12 @@ def _in_turn(keys: Any) -> Any:
     return lambda _: next(remaining)
 
 
-@value_kernel("op.min", shares="any")
+@value_kernel("op.min", shares="any", syntax=Syntax("{dst} = {min}({0})", min=min))
 def least(iterable: Any, key: Any = None) -> Any:
     return min(iterable, key=_in_turn(key))
 
 
-@value_kernel("op.max", shares="any")
+@value_kernel("op.max", shares="any", syntax=Syntax("{dst} = {max}({0})", max=max))
 def greatest(iterable: Any, key: Any = None) -> Any:
     return max(iterable, key=_in_turn(key))
 
@@ -51,7 +51,17 @@ def sorted_list(iterable: Any, reverse: bool = False, key: Any = None) -> list[A
     return sorted(iterable, key=_in_turn(key), reverse=reverse)
 
 
-@value_kernel("op.slice")
+_PLAIN_SLICE = Syntax(
+    "if type({0}) in {plain} and type({1}) in {plain} and type({2}) in {plain}:\n"
+    " {dst} = {slice}({0}, {1}, {2})\n"
+    "else: {dst} = {call}",
+    is_instant=True,
+    plain=frozenset({int, type(None)}),
+    slice=slice,
+)
+
+
+@value_kernel("op.slice", syntax=_PLAIN_SLICE)
 def make_slice(start: Any, stop: Any, step: Any = None) -> slice:
     # Freeing deeply nested slices overflows the C stack.
     if slice in (kinds := (type(start), type(stop), type(step))):
@@ -72,13 +82,22 @@ def _check_key(container: Any, key: Any) -> None:
         raise InvalidArgument("map keys are numbers or strings")
 
 
-@value_kernel("op.getitem", shares="any")
+_GET = Syntax("{dst} = {0}[{1}] if type({0}) is not {dict} else {call}", dict=dict)
+_SET = Syntax(
+    "if type({0}) is ndarray and not {0}.dtype.hasobject or type({0}) is {list}: {0}[{1}] = {2}\n"
+    "else: {call}\n"
+    "{dst} = None",
+    list=list,
+)
+
+
+@value_kernel("op.getitem", shares="any", syntax=_GET)
 def get_item(container: Any, key: Any) -> Any:
     _check_key(container, key)
     return container[key]
 
 
-@value_kernel("op.setitem", writes=0)
+@value_kernel("op.setitem", writes=0, syntax=_SET)
 def set_item(container: Any, key: Any, value: Any) -> None:
     (container if type(container) is list else numeric_target(container))[key] = value
 

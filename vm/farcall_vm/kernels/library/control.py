@@ -8,7 +8,7 @@ import numpy as np
 
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.kernels.arguments import checked_elements, is_array
-from farcall_vm.kernels.declaring import value_kernel
+from farcall_vm.kernels.declaring import Syntax, value_kernel
 from farcall_vm.objects.nested import rebuild
 from farcall_vm.objects.values import ADT
 
@@ -16,12 +16,17 @@ from farcall_vm.objects.values import ADT
 ABSENT = ADT(-(2**31))
 
 
-@value_kernel("op.is_absent")
+def _unless_adt(otherwise: str, arity: int = 1) -> Syntax:
+    text = f"{{dst}} = {{call}} if type({{0}}) is {{ADT}} else {otherwise}"
+    return Syntax(text, arity=arity, is_instant=True, ADT=ADT)
+
+
+@value_kernel("op.is_absent", syntax=_unless_adt("False"))
 def is_absent(value: object) -> bool:
     return type(value) is ADT and value.tag == ABSENT.tag
 
 
-@value_kernel("op.check_bound")
+@value_kernel("op.check_bound", syntax=_unless_adt("None", arity=2))
 def check_bound(value: object, name: str) -> None:
     if is_absent(value):
         raise ExecutionError(f"UnboundLocalError: the variable '{to_text(name)}' has no value yet")
@@ -31,7 +36,7 @@ value_kernel("op.iter", shares="holder")(lambda iterable: iter(checked_elements(
 value_kernel("op.reversed", shares="holder")(lambda sequence: reversed(checked_elements(sequence)))
 
 
-@value_kernel("op.next", shares="any")
+@value_kernel("op.next", shares="any", syntax=Syntax("{dst} = next({0}, {end})", end=ABSENT))
 def next_item(iterator: Iterator[Any]) -> Any:
     return next(iterator, ABSENT)
 
@@ -50,8 +55,9 @@ def make_cell(value: object) -> list[object]:
 
 @value_kernel("op.cell_get", shares="any")
 def cell_get(cell: list[object], name: str) -> object:
-    check_bound(cell[0], name)
-    return cell[0]
+    if type(value := cell[0]) is ADT:
+        check_bound(value, name)
+    return value
 
 
 @value_kernel("op.cell_set", writes=0)

@@ -38,7 +38,9 @@ def _ufuncs(names: str, stub: Function) -> None:
         return getattr(xp, name), getattr(xp, name)
 
     for name in names.split():
-        declare(LibraryKernel(name, signature, functools.partial(build, name), writes=out))
+        builder, ufunc = functools.partial(build, name), getattr(np, name)
+        elementwise = None if ufunc.signature else ufunc
+        declare(LibraryKernel(name, signature, builder, writes=out, elementwise=elementwise))
 
 
 def _extreme(name: str, xp: Any) -> tuple[Function, Function]:
@@ -53,7 +55,8 @@ def _extreme(name: str, xp: Any) -> tuple[Function, Function]:
 
 for _name in ("maximum", "minimum"):
     _signature = inspect.signature(lambda x1, x2, out=None: ...)
-    declare(LibraryKernel(_name, _signature, functools.partial(_extreme, _name), writes=2))
+    _build = functools.partial(_extreme, _name)
+    declare(LibraryKernel(_name, _signature, _build, writes=2, elementwise=getattr(np, _name)))
 
 _ufuncs(UNARY, lambda x, out=None: ...)
 _ufuncs(BINARY, lambda x1, x2, out=None: ...)
@@ -72,6 +75,15 @@ def ufunc(
         raise InvalidArgument(f"{name}: `where` needs `out`, or part of the result is unwritten")
     options = {} if where is True else {"where": where}
     return getattr(xp, name)(*inputs, out=out, dtype=dtype, **options)
+
+
+@tensor_kernel("ufunc.outer")
+def ufunc_outer(xp: Any, name: str, a: Any, b: Any) -> Any:
+    """An elementwise kernel for every pair of elements, as in `np.add.outer`."""
+    if not isinstance(name, str) or name not in _UFUNCS or name == "matmul":
+        raise InvalidArgument("ufunc.outer takes the name of an elementwise kernel")
+    a, b = xp.asarray(a), xp.asarray(b)
+    return getattr(xp, name)(a[(..., *[None] * b.ndim)], b)
 
 
 numpy_kernels("real imag", lambda val: ..., shares="view")

@@ -67,6 +67,11 @@ def meshgrid(xp: Any, vectors: Any, *, indexing: str = "xy") -> Any:
     return xp.meshgrid(*vectors, indexing=indexing)
 
 
+@tensor_kernel("mgrid")
+def mgrid(xp: Any, slices: Any) -> Any:
+    return xp.asarray(np.mgrid[slices])
+
+
 @tensor_kernel("take_along_axis")
 def take_along_axis(xp: Any, arr: Any, indices: Any, axis: Any = -1) -> Any:
     return xp.take_along_axis(arr, indices, axis)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
-from farcall_vm.kernels.declaring import Function, Sharing, value_kernel
+from farcall_vm.kernels.declaring import Function, Syntax, value_kernel
 
 # Making a larger Python integer in one step could not be interrupted for a long time.
 MAX_INTEGER_BITS = 1 << 20
@@ -44,52 +44,68 @@ _CHECKS = {
     "mod": _check_not_formatting,
     "or": _check_not_map,
 }
-_SYMBOLS = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "truediv": "/",
-    "floordiv": "//",
-    "matmul": "@",
-    "and": "&",
-    "xor": "^",
-    "rshift": ">>",
-    "iadd": "+=",
-    "isub": "-=",
-    "imul": "*=",
-    "eq": "==",
-    "ne": "!=",
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
+# For these first operands, no check can fail.
+_UNCHECKED = frozenset(
+    {float, np.ndarray, *np.ScalarType} - {int, bool, str, bytes, np.str_, np.bytes_}
+)
+# By name: the symbol, and the ufunc that it means for tensors.
+_ARITHMETIC: dict[str, tuple[str, np.ufunc | None]] = {
+    "add": ("+", np.add), "sub": ("-", np.subtract), "mul": ("*", np.multiply),
+    "truediv": ("/", np.divide), "floordiv": ("//", np.floor_divide),
+    "mod": ("%", np.remainder), "pow": ("**", np.power), "matmul": ("@", None),
+    "lshift": ("<<", np.left_shift), "rshift": (">>", np.right_shift),
+    "and": ("&", np.bitwise_and), "or": ("|", np.bitwise_or), "xor": ("^", np.bitwise_xor),
+}  # fmt: skip
+_COMPARISONS: dict[str, tuple[str, np.ufunc]] = {
+    "eq": ("==", np.equal),
+    "ne": ("!=", np.not_equal),
+    "lt": ("<", np.less),
+    "le": ("<=", np.less_equal),
+    "gt": (">", np.greater),
+    "ge": (">=", np.greater_equal),
 }
 
 
-def _binary(name: str, check: Function | None, shares: Sharing, writes: int | None = None) -> None:
-    function = getattr(operator, f"__{name}__")
+def _syntax(name: str, symbol: str, in_place: bool) -> Syntax:
+    lines = (
+        ["{dst} = {0}", f"{{dst}} {symbol}= {{1}}"]
+        if in_place
+        else [f"{{dst}} = {{0}} {symbol} {{1}}"]
+    )
+    if name not in _CHECKS:
+        return Syntax("\n".join(lines))
+    unchecked = _UNCHECKED | {int} if name in ("mod", "or") else _UNCHECKED
+    lines = [
+        "if type({0}) in {unchecked}:",
+        *(f" {line}" for line in lines),
+        "else: {dst} = {call}",
+    ]
+    return Syntax("\n".join(lines), unchecked=unchecked)
+
+
+def _binary(name: str, symbol: str, ufunc: np.ufunc | None, in_place: bool = False) -> None:
+    function, check = getattr(operator, f"__{'i' * in_place}{name}__"), _CHECKS.get(name)
 
     def checked(a: Any, b: Any) -> Any:
         assert check is not None
         check(a, b)
         return function(a, b)
 
-    syntax = None if check or name not in _SYMBOLS else f"{{0}} {_SYMBOLS[name]} {{1}}"
     declare = value_kernel(
-        f"op.{name}", lambda a, b: ..., shares=shares, writes=writes, syntax=syntax
+        f"op.{'i' * in_place}{name}",
+        lambda a, b: ...,
+        shares="holder" if name in ("add", "mul") else "new",  # They join and repeat sequences.
+        writes=0 if in_place else None,
+        syntax=_syntax(name, symbol, in_place),
+        elementwise=ufunc,
     )
     declare(checked if check else function)
 
 
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
-for _name in _ARITHMETIC.split():
-    # + and * also join and repeat sequences.
-    _shares: Sharing = "holder" if _name in ("add", "mul") else "new"
-    _binary(_name, _CHECKS.get(_name), _shares)
-    _binary(f"i{_name}", _CHECKS.get(_name), _shares, writes=0)
-
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _binary(_name, None, "new")
+for _name, (_symbol, _ufunc) in (_ARITHMETIC | _COMPARISONS).items():
+    _binary(_name, _symbol, _ufunc)
+    if _name in _ARITHMETIC:
+        _binary(_name, _symbol, _ufunc, in_place=True)
 
 # Below this, new memory costs less than the checks for reusing old.
 _REUSE_BYTES = 1 << 16
@@ -104,7 +120,10 @@ def _overwriting(name: str) -> None:
             return in_place(a, b)
         return plain(a, b)
 
-    value_kernel(f"op.{name}_over", shares="holder", writes=0)(over)
+    symbol, ufunc = _ARITHMETIC[name]
+    text = f"{{dst}} = {{call}} if type({{0}}) is ndarray else {{0}} {symbol} {{1}}"
+    traits: dict[str, Any] = {"may_not_write": True, "syntax": Syntax(text), "elementwise": ufunc}
+    value_kernel(f"op.{name}_over", shares="holder", writes=0, **traits)(over)
 
 
 def _absorbs(a: Any, b: Any) -> bool:
@@ -119,21 +138,22 @@ def _absorbs(a: Any, b: Any) -> bool:
 for _name in ("add", "sub", "mul", "truediv"):
     _overwriting(_name)
 
-_UNARY: dict[str, Function] = {
-    "neg": operator.neg,
-    "pos": operator.pos,
-    "invert": operator.invert,
-    "not": operator.not_,
-    "abs": abs,
-    "bool": operator.truth,
-    "int": int,
-    "float": float,
+_UNARY: dict[str, tuple[Function, str | None, np.ufunc | None]] = {
+    "neg": (operator.neg, "-{0}", np.negative),
+    "pos": (operator.pos, "+{0}", np.positive),
+    "invert": (operator.invert, "~{0}", np.invert),
+    "abs": (abs, None, np.absolute),
+    "not": (operator.not_, "not {0}", None),
+    "bool": (operator.truth, "True if {0} else False", None),
+    "int": (int, None, None),
+    "float": (float, None, None),
 }
-_SYNTAX = {"neg": "-{0}", "invert": "~{0}", "not": "not {0}", "bool": "True if {0} else False"}
-for _name, _function in _UNARY.items():
-    value_kernel(f"op.{_name}", lambda x: ..., syntax=_SYNTAX.get(_name))(_function)
+for _name, (_function, _text, _ufunc) in _UNARY.items():
+    _form = Syntax(f"{{dst}} = {_text}", is_instant=not _ufunc) if _text else None
+    value_kernel(f"op.{_name}", lambda x: ..., syntax=_form, elementwise=_ufunc)(_function)
 
-value_kernel("op.is", lambda a, b: ..., syntax="{0} is {1}")(operator.is_)
+_IS = Syntax("{dst} = {0} is {1}", is_instant=True)
+value_kernel("op.is", lambda a, b: ..., syntax=_IS)(operator.is_)
 value_kernel("op.divmod", lambda a, b: ...)(divmod)
 value_kernel("op.complex", lambda real, imag=0: ...)(complex)
 

@@ -26,6 +26,9 @@ numpy_kernels("linalg.norm", lambda x, ord=None, axis=None, keepdims=False: ...)
 numpy_kernels("trace", lambda a, offset=0, axis1=0, axis2=1, dtype=None: ...)
 numpy_kernels("cumsum cumprod", lambda a, axis=None, dtype=None: ...)
 numpy_kernels("diff", lambda a, n=1, axis=-1: ..., shares="view")
+numpy_kernels(
+    "histogram", lambda a, bins=10, range=None, density=None, weights=None: ..., outputs=0
+)
 numpy_kernels("bincount", lambda x, weights=None, minlength=0: ...)
 
 numpy_kernels("sort argsort", lambda a, axis=-1, kind=None, *, stable=None: ...)

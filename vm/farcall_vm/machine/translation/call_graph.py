@@ -15,6 +15,7 @@ MAX_PLAIN_DEPTH = 16
 class CallGraph:
     suspending: Set[int]  # functions whose frames live on the heap
     reentrant: Set[int]  # functions that may have many frames at once
+    yield_index: int | None
 
 
 def analyse_calls(verified: VerifiedExecutable, yield_index: int | None, depth: int) -> CallGraph:
@@ -40,7 +41,7 @@ def analyse_calls(verified: VerifiedExecutable, yield_index: int | None, depth: 
     heights = _longest_paths(callees)
     plain = {index for index, height in heights.items() if height <= min(depth, MAX_PLAIN_DEPTH)}
     suspending = callees.keys() - plain
-    return CallGraph(suspending, suspending - _longest_paths(callers).keys())
+    return CallGraph(suspending, suspending - _longest_paths(callers).keys(), yield_index)
 
 
 def _longest_paths(edges: Mapping[int, Set[int]]) -> dict[int, int]:

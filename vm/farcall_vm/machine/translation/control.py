@@ -15,6 +15,7 @@ from farcall_vm.bytecode.executable import VMFuncInfo
 from farcall_vm.context import checkpoint
 from farcall_vm.machine import operations
 from farcall_vm.machine.translation.dataflow import Block
+from farcall_vm.machine.translation.hooks import Hook
 from farcall_vm.machine.translation.planning import Plan
 from farcall_vm.machine.translation.scope import Scope
 from farcall_vm.machine.translation.statements import POLL, Statements
@@ -56,6 +57,15 @@ class FunctionWriter:
             for target in self._successors(block):
                 ways_in[target] += 1 if self._blocks[target].piece == block.piece else 2
         self._labels = {start for start, count in ways_in.items() if count > 1}
+        regions = scope.regions.of(index, blocks) if scope.regions else []
+        hooks = [
+            Hook(scope, self._statements, region, number)
+            for number, region in enumerate(regions)
+            if scope.timed or not region.extent.obstacle
+        ]
+        self._runs = {hook.extent.pcs[0]: hook for hook in hooks if not hook.extent.is_loop}
+        self._loops = {hook.extent.pcs[0]: hook for hook in hooks if hook.extent.is_loop}
+        self._labels.update(*(hook.extent.leaving for hook in self._loops.values()))
         self._loops_to_entry = ways_in[self._info.start_instr] > 2
         self._pending: list[int] = []
 
@@ -65,6 +75,9 @@ class FunctionWriter:
             bodies: dict[int, list[Line]] = {}
             for label in self._pending:  # grows where nesting gets too deep
                 bodies[label] = []
+                if hook := self._loops.get(label):
+                    texts = [hook.visit()] + ([] if hook.extent.obstacle else [hook.taking()])
+                    bodies[label] += [Line(0, text, label) for text in texts]
                 self._write(self._blocks[label], label, 0, bodies[label])
             yield self._assemble(number, bodies)
 
@@ -84,6 +97,8 @@ class FunctionWriter:
         lines = [Line(0, f"def {name}({', '.join(parameters)}):", start)]
         if self._suspends:
             lines.append(Line(1, "if False: yield", start))  # a generator, even if it never calls
+        # A loop may be entered in its middle, where native code has left it.
+        lines += [Line(1, f"{hook.variable} = False", start) for hook in self._loops.values()]
         if self.in_pieces:
             lines.append(Line(1, POLL, labels[0]))
         elif labels == [start] and not self._loops_to_entry:
@@ -101,8 +116,7 @@ class FunctionWriter:
             checkpoint()
             pc = block.end - 1
             last = self._code[pc]
-            for at in range(block.start, block.end if last.falls_through else pc):
-                lines += [Line(depth, text, at) for text in self._statements.translate(at)]
+            self._write_straight(block.start, block.end if last.falls_through else pc, depth, lines)
             lines += [Line(depth, text, pc) for text in self._statements.end_run()]
             match last:
                 case op.Ret():
@@ -120,6 +134,18 @@ class FunctionWriter:
                     return
             block = self._jump(block, self._successors(block)[0], label, depth, lines)
 
+    def _write_straight(self, pc: int, end: int, depth: int, lines: list[Line]) -> None:
+        while pc < end:
+            hook = self._runs.get(pc)
+            if hook:
+                lines += [Line(depth, text, pc) for text in (hook.visit(), hook.taking(), "else:")]
+            for at in hook.extent.pcs if hook else [pc]:
+                texts = self._statements.translate(at)
+                lines += [Line(depth + bool(hook), text, at) for text in texts]
+            if hook:
+                lines.append(Line(depth + 1, hook.lap(), at))
+            pc = at + 1
+
     def _jump(
         self, origin: Block, target: int, label: int, depth: int, lines: list[Line]
     ) -> Block | None:
@@ -127,6 +153,8 @@ class FunctionWriter:
         pc = origin.end - 1
         if target <= pc:
             lines.append(Line(depth, POLL, pc))
+            if target in self._loops:
+                lines.append(Line(depth, self._loops[target].lap(), pc))
         if target not in self._labels:
             if depth <= _MAX_NESTING:
                 return self._blocks[target]

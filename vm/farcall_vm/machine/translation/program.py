@@ -18,8 +18,9 @@ from farcall_vm.machine.boundary import Lease
 from farcall_vm.machine.callees import YIELD, Callee, invoke_packed, span
 from farcall_vm.machine.diagnostics import Diagnostics, LineTable
 from farcall_vm.machine.frames import DepthLimit, Entry, Frame, yield_value
+from farcall_vm.machine.hot.regions import Regions
 from farcall_vm.machine.operations import expect
-from farcall_vm.machine.translation.call_graph import analyse_calls
+from farcall_vm.machine.translation.call_graph import CallGraph
 from farcall_vm.machine.translation.control import RETURNED, FunctionWriter, Piece
 from farcall_vm.machine.translation.dataflow import split_blocks
 from farcall_vm.machine.translation.scope import Constants, Scope
@@ -44,16 +45,15 @@ class Program:
         *,
         timed: bool,
         private: bool,
+        regions: Regions | None,
+        calls: CallGraph,
     ) -> None:
         executable = verified.executable
         self.entries: dict[int, Entry] = {
             index: Entry(kernel.name, executable.functions[index].num_args, False, kernel.call)
             for index, kernel in kernels.items()
         }
-        yield_index = executable.function_indexes.get(YIELD)
-        if yield_index is None or yield_index in verified.flows or yield_index in kernels:
-            yield_index = None
-        else:
+        if (yield_index := calls.yield_index) is not None:
             self.entries[yield_index] = Entry(YIELD, 1, True, yield_value)
 
         self._leased: dict[int, tuple[Array, Array]] = {}
@@ -63,7 +63,8 @@ class Program:
         layout = Layout(memory_limit, private)
         self._namespace: dict[str, Any] = {
             # numpy's C code imports through its caller's built-ins, to raise some errors.
-            "__builtins__": {"len": len, "tuple": tuple, "type": type, "__import__": __import__},
+            "__builtins__": {f.__name__: f for f in (len, next, tuple, type, __import__)},
+            "entries": self.entries,
             "entry_of": self.entry_of,
             "invoke_packed": partial(invoke_packed, self._leased),
             "machine": self._machine,
@@ -74,7 +75,6 @@ class Program:
         weakref.finalize(machine, self._namespace.clear).atexit = False
         self.diagnostics = Diagnostics(executable, self._namespace)
 
-        calls = analyse_calls(verified, yield_index, limits.max_call_depth)
         scope = Scope(
             executable,
             devices,
@@ -84,6 +84,8 @@ class Program:
             yield_index,
             layout,
             self._namespace,
+            regions,
+            timed,
         )
         widest = 0
         for index, flow in verified.flows.items():

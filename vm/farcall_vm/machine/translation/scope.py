@@ -7,6 +7,7 @@ from typing import Any
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.devices import Device
 from farcall_vm.machine.callees import Callee
+from farcall_vm.machine.hot.regions import Regions
 from farcall_vm.machine.placement import place
 from farcall_vm.machine.translation.scratch import Layout
 from farcall_vm.objects.nested import holds_mutable_container
@@ -39,6 +40,8 @@ class Scope:
     yield_index: int | None
     layout: Layout
     namespace: dict[str, Any]
+    regions: Regions | None
+    timed: bool
     _names: dict[int, str] = field(default_factory=dict)
 
     def name(self, value: object) -> str:

@@ -53,6 +53,17 @@ class Statements:
         source = self._plan.flow.sources.get((pc, register), -1)
         return self._aliases.get(source) or self.register(register)
 
+    def entering(self, pcs: Sequence[int], registers: Sequence[int]) -> list[str]:
+        """The registers' values just before the first of these instructions."""
+        names = {r: self.register(r) if r in self.slots else "None" for r in registers}
+        sources, inside = self._plan.flow.sources, set(pcs)
+        for pc in pcs:
+            for register in names.keys() & self._code[pc].reads():
+                source = sources.get((pc, register), -1)
+                if source in self._aliases and source not in inside:
+                    names[register] = self._aliases[source]
+        return list(names.values())
+
     def condition(self, pc: int, branch: op.If) -> str:
         test, target = branch.test, branch.target
         if self._plan.number(pc, test) is not None:
@@ -85,7 +96,7 @@ class Statements:
                 lines = self._invoke_packed(pc, instruction)
                 return lines if self._plan.is_brief(pc, instruction) else [POLL, *lines]
             case op.Invoke():
-                return [POLL, *self._invoke(pc, instruction)]
+                return self._inline(pc, instruction) or [POLL, *self._invoke(pc, instruction)]
             case op.InvokeClosure():
                 return [POLL, *self._invoke_closure(pc, instruction)]
         dst = self._plan.flow.writes[pc]
@@ -202,13 +213,22 @@ class Statements:
             return [f"{dst} = {_call(f'f{index:d}', 'x', *args)}"]
         if kernel.bare_call is None:
             return [f"{dst} = {self._apply(kernel.call, 'x', *args)}"]
-        declared = kernel.declared
-        if declared and declared.syntax and len(args) == len(declared.signature.parameters):
-            if declared.writes is None:
-                return [f"{dst} = {declared.syntax.format(*args)}"]
-            if args[0] == dst:
-                return [declared.syntax.format(*args)]
         return [f"{dst} = {self._apply(kernel.bare_call, *args)}"]
+
+    def _inline(self, pc: int, call: op.Invoke) -> list[str] | None:
+        kernel = self._scope.kernels.get(call.func_index)
+        syntax = kernel and kernel.bare_call and kernel.declared and kernel.declared.syntax
+        if not (kernel and syntax) or syntax.arity != call.num_args:
+            return None
+        dst, args = self.register(call.dst), self._reads(pc, call.invoke_args_registers)
+        if dst in args[1:] and "{dst} = {0}\n" in syntax.text:
+            return None
+        names = {name: self._scope.name(value) for name, value in syntax.names.items()}
+        text = syntax.text.format(
+            *args, dst=dst, call=self._apply(kernel.bare_call, *args), **names
+        )
+        lines = [line for line in text.split("\n") if line.strip() != f"{dst} = {dst}"]
+        return lines if syntax.is_instant else [POLL, *lines]
 
     def _invoke_closure(self, pc: int, call: op.InvokeClosure) -> list[str]:
         closure, dst = self.read(pc, call.closure), self.register(call.dst)

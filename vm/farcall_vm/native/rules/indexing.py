@@ -1,0 +1,274 @@
+"""Elements, slices and other views of tensors, and new tensors."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from farcall_vm.native import elements, fusion
+from farcall_vm.native.ir import Word
+from farcall_vm.native.path import Path, dense_strides
+from farcall_vm.native.rules import arithmetic, numbers
+from farcall_vm.native.rules.arithmetic import named_kind, tensor
+from farcall_vm.native.rules.table import fixed, is_none, refusal, rule
+from farcall_vm.native.values import (
+    LLVM_TYPES,
+    MAX_RANK,
+    PYTHON_KINDS,
+    SIZES,
+    Array,
+    Group,
+    Known,
+    Lazy,
+    Scalar,
+    Unsupported,
+    Value,
+    settled,
+    shape_of,
+)
+
+_MAX_STEP = 2**31
+_MAX_FILLED = 256 << 20  # bytes. numpy leaves more zeros than this to the system, untouched.
+
+
+def _array(path: Path, value: Value) -> Array:
+    if not isinstance(value, Array | Lazy):
+        raise refusal(value)
+    return fusion.force(path, value)
+
+
+def _position(path: Path, key: Value, extent: Word) -> Word:
+    code, given = path.code, numbers.index(path, key)
+    position = code.select(code.compare("slt", given, 0), code.add(given, extent), given)
+    path.require(code.compare("ult", position, extent), otherwise="an index is out of range")
+    return position
+
+
+def _slice(path: Path, bounds: Sequence[Value], extent: Word) -> tuple[Word, Word, Word]:
+    """The first position, the number of them, and the step."""
+    code = path.code
+    start, stop, step = (None if is_none(b) else numbers.index(path, b) for b in bounds)
+    step = 1 if step is None else step
+    within = code.compare("ult", code.add(step, _MAX_STEP), 2 * _MAX_STEP)
+    path.require(code.compare("ne", step, 0), within)
+    backwards = code.compare("slt", step, 0)
+    lower = code.select(backwards, -1, 0)
+    upper = code.add(extent, lower)
+
+    def clamped(bound: Word | None, forwards: Word, otherwise: Word) -> Word:
+        if bound is None:
+            return code.select(backwards, otherwise, forwards)
+        if bound == 0 and lower == 0:
+            return 0
+        negative = code.compare("slt", bound, 0)
+        from_end = code.greatest(code.add(bound, extent), lower) if negative != 0 else 0
+        return code.select(negative, from_end, code.least(bound, upper) if negative != 1 else 0)
+
+    first, end = clamped(start, lower, upper), clamped(stop, upper, lower)
+    if (start, stop) == (None, None) and step in (1, -1):
+        return first, extent, step
+    span = code.select(backwards, code.sub(first, end), code.sub(end, first))
+    stride = code.magnitude(step)
+    count = code.quotient(code.greatest(code.add(span, code.sub(stride, 1)), 0), stride)
+    if isinstance(count, str):
+        code.bounds[count] = min(code.bound(count), code.bound(extent))
+        if step == 1 and (length := _usual_length(path, start, stop)):
+            if length == 1:  # which may be there to be stretched
+                path.require(code.compare("eq", count, 1))
+                return first, 1, 1
+            code.bounds[count] = min(code.bound(count), length)
+    return first, count, step
+
+
+def _usual_length(path: Path, start: Word | None, stop: Word | None) -> int | None:
+    """For a slice such as `i : i + 3`: its length, unless an end cuts it short."""
+    if isinstance(stop, str):
+        origin, distance = path.code.sums.get(stop, (None, 0))
+        return distance if origin == start and distance > 0 else None
+    if isinstance(start, str):
+        return None
+    start, stop = start or 0, stop if stop is not None else 0 if (start or 0) < 0 else -1
+    return stop - start if stop > start and (start >= 0 or stop <= 0) else None
+
+
+def view(path: Path, array: Array, key: Value) -> tuple[Array, bool]:
+    """What a basic index selects, and whether that is one element rather than a 0-d array."""
+    code = path.code
+    keys = list(key.items) if isinstance(key, Group) and key.kind is tuple else [key]
+    ellipses = [n for n, k in enumerate(keys) if isinstance(k, Known) and k.value is ...]
+    spare = len(array.shape) - sum(not is_none(k) for k in keys) + len(ellipses)
+    if spare < 0 or len(ellipses) > 1:
+        raise Unsupported("its index does not suit the tensor's rank")
+    at = ellipses[0] if ellipses else len(keys)
+    keys[at : at + 1] = [Group(slice, (path.unit.known(None),) * 3)] * spare
+    address, axes, kept = array.address, zip(array.shape, array.strides, strict=True), []
+    for part in keys:
+        extent, stride = (1, 0) if is_none(part) else next(axes)
+        first: Word = 0
+        if isinstance(part, Group) and part.kind is slice:
+            first, count, step = _slice(path, part.items, extent)
+            kept.append((count, code.mul(stride, step)))
+        elif is_none(part):
+            kept.append((extent, stride))
+        elif isinstance(part, Array | Lazy):
+            raise Unsupported("its index is a tensor")
+        else:
+            first = _position(path, part, extent)
+        address = code.add(address, code.mul(first, stride))
+    path.credit(100)
+    return _with_axes(replace(array, address=address), kept), not kept and not ellipses
+
+
+def _with_axes(array: Array, axes: Sequence[tuple[Word, Word]]) -> Array:
+    if len(axes) > MAX_RANK:
+        raise Unsupported(f"it gives more than {MAX_RANK} axes")
+    return replace(array, shape=tuple(n for n, _ in axes), strides=tuple(s for _, s in axes))
+
+
+@rule("op.getitem")
+def get_item(path: Path, container: Value, key: Value) -> Value:
+    if isinstance(container, Group) and container.kind in (tuple, list):
+        return _member(path, container, key)
+    selected, is_element = view(path, _array(path, container), key)
+    return numbers.number(path, selected) if is_element else selected
+
+
+def _member(path: Path, group: Group, key: Value) -> Value:
+    code, items = path.code, group.items
+    if isinstance(key, Group) and key.kind is slice and group.kind is tuple:
+        bounds: list[Any] = [None if is_none(b) else numbers.index(path, b) for b in key.items]
+        if any(isinstance(bound, str) for bound in bounds) or bounds[2] == 0:
+            raise Unsupported("the slice of a tuple varies")
+        return Group(tuple, items[slice(*bounds)])
+    position = _position(path, key, len(items))
+    if isinstance(position, int):
+        return items[position]
+    scalars = [item for item in items if isinstance(item, Scalar)]
+    if len(scalars) < len(items) or len({each.kind for each in scalars}) != 1:
+        raise Unsupported("it picks among values of different types")
+    kind, word = scalars[0].kind, scalars[0].word
+    for at, each in enumerate(scalars):
+        word = code.select(code.compare("eq", position, at), each.word, word, LLVM_TYPES[kind])
+    return Scalar(kind, word)
+
+
+@rule("op.setitem", passes=True)
+def set_item(path: Path, container: Value, key: Value, value: Value) -> None:
+    code, array, key = path.code, _array(path, container), settled(key)
+    source = arithmetic.operand(path, value)
+    if isinstance(source, Scalar):
+        source = numbers.convert(path, source, array.kind)
+        if isinstance(key, Array | Lazy) and key.kind is np.bool_ and key.shape:
+            return _set_masked(path, array, key, source)
+    target, _ = view(path, array, key)
+    writable = code.compare("ne", array.writable, 0)
+    path.require(writable, otherwise="it writes to a read-only tensor")
+    if isinstance(source, Array) and vars(source) == vars(target):
+        return None  # the end of `a[i] += b`
+    if not target.shape:
+        word = numbers.number(path, source).word
+        fusion.force_all(path, path.lasting)
+        elements.write(code, code.pointer(target.address), array.kind, word)
+        path.wrote = True
+        return None
+    source = arithmetic.cast(path, arithmetic.fitted(path, source, target.shape), array.kind)
+    path.credit(300)
+    return fusion.assign(path, target, source)
+
+
+def _set_masked(path: Path, array: Array, mask: Array | Lazy, value: Scalar) -> None:
+    if len(mask.shape) != len(array.shape):
+        raise Unsupported("its index is a tensor")
+    for extent, wanted in zip(mask.shape, array.shape, strict=True):
+        arithmetic.require_equal(path, wanted, extent)
+    fusion.assign(path, array, Lazy("where", (mask, value, array), array.kind, array.shape))
+
+
+def _extents(value: Value) -> tuple[Word, ...]:
+    if not isinstance(value, Scalar | Array | Lazy):
+        raise refusal(value)
+    return shape_of(value)
+
+
+rule("shape")(lambda path, a: Group(tuple, tuple(Scalar(int, n) for n in _extents(a))))
+rule("ndim")(lambda path, a: Scalar(int, len(_extents(a))))
+rule("size")(lambda path, a: Scalar(int, path.size(_extents(a))))
+rule("dtype")(lambda path, dtype: path.unit.known(np.dtype(named_kind(dtype))))
+
+
+@rule("dtype_of")
+def _dtype_of(path: Path, a: Value) -> Known:
+    if not isinstance(a, Scalar | Array | Lazy) or a.kind in PYTHON_KINDS:
+        raise refusal(a)
+    return path.unit.known(np.dtype(a.kind))
+
+
+def axes_of(value: Value, rank: int) -> list[int]:
+    """One axis or a tuple of them, counted from the front."""
+    given = value.items if isinstance(value, Group) and value.kind is tuple else [value]
+    axes = [fixed(item) for item in given]
+    valid = all(type(axis) is int and -rank <= axis < rank for axis in axes)
+    if not valid or len({axis % rank for axis in axes}) < len(axes):
+        raise Unsupported("its axes do not suit the tensor")
+    return [axis % rank for axis in axes]
+
+
+@rule("transpose")
+def _transpose(path: Path, a: Value, axes: Value | None = None) -> Array:
+    array = _array(path, a)
+    rank = len(array.shape)
+    order = range(rank)[::-1] if axes is None or is_none(axes) else axes_of(axes, rank)
+    if len(order) != rank:
+        raise Unsupported("its axes do not suit the tensor")
+    return _with_axes(array, [(array.shape[axis], array.strides[axis]) for axis in order])
+
+
+def _shape(path: Path, shape: Value) -> list[Word]:
+    is_sequence = isinstance(shape, Group) and shape.kind in (tuple, list)
+    extents = [numbers.index(path, n) for n in (shape.items if is_sequence else [shape])]  # type: ignore[union-attr]
+    if not 0 < len(extents) <= MAX_RANK:
+        raise Unsupported(f"it gives {len(extents)} axes")
+    return extents
+
+
+def _reshaped(path: Path, array: Array, shape: list[Word]) -> Array:
+    code, size = path.code, path.size(array.shape)
+    dense = dense_strides(code, array.kind, array.shape)
+    axes = zip(array.shape, array.strides, dense, strict=True)
+    tests = [code.compare("eq", stride, wanted) for n, stride, wanted in axes if n != 1]
+    path.require(*tests, otherwise="it may have to copy")
+    known = [extent for extent in shape if extent != -1]
+    path.require(int(len(shape) - len(known) < 2), *(code.compare("sgt", n, 0) for n in known))
+    if -1 in shape:
+        shape[shape.index(-1)] = code.quotient(size, path.size(known))
+    path.require(code.compare("eq", path.size(shape), size))
+    return _with_axes(array, list(zip(shape, dense_strides(code, array.kind, shape), strict=True)))
+
+
+rule("reshape")(lambda path, a, shape: _reshaped(path, _array(path, a), _shape(path, shape)))
+rule("ravel")(lambda path, a: _reshaped(path, _array(path, a), [-1]))
+
+
+def _filled(path: Path, kind: type, shape: Sequence[Word], number: int) -> Lazy:
+    code = path.code
+    path.require(*(code.compare("sge", extent, 0) for extent in shape))
+    small = code.compare("sle", path.size(shape), _MAX_FILLED // SIZES[kind])
+    path.require(small, otherwise="its tensor is very large")
+    return Lazy("copy", (elements.constant(code, kind, number),), kind, tuple(shape))
+
+
+def _new(number: int, path: Path, shape: Value, dtype: Value | None = None) -> Lazy:
+    return _filled(path, named_kind(dtype, np.float64), _shape(path, shape), number)
+
+
+def _new_like(number: int, path: Path, a: Value, dtype: Value | None = None) -> Lazy:
+    model = tensor(a)
+    path.require(fusion.is_row_major(path.code, model), otherwise=fusion.NOT_ROW_MAJOR)
+    return _filled(path, named_kind(dtype, model.kind), model.shape, number)
+
+
+for _number, _name in enumerate(["zeros", "ones"]):
+    rule(_name)(functools.partial(_new, _number))
+    rule(f"{_name}_like")(functools.partial(_new_like, _number))
