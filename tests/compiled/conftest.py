@@ -12,14 +12,16 @@ def native_server():
         yield running
 
 
-@pytest.fixture(params=["local", pytest.param("grpc", marks=pytest.mark.slow), "shared memory"])
+@pytest.fixture(
+    params=["local", "unix", *(pytest.param(t, marks=pytest.mark.slow) for t in ("grpc", "tcp"))]
+)
 def session(request):
     """Each kind of session, where native code may run."""
     if request.param == "local":
         opened = farcall.local()
     else:
         server = request.getfixturevalue("native_server")
-        opened = server.connect(shared_memory=request.param == "shared memory")
+        opened = server.connect(transport=request.param)
     with opened:
         yield opened
 

@@ -17,8 +17,7 @@ def test_the_demo_prints_the_closest_pair_and_the_time():
     require_hub(embed.MODEL, "onnx/model.onnx")
     done = subprocess.run([sys.executable, embed.__file__], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"5 sentences over gRPC in [\d.]+ ms", done.stdout)
-    assert "sentences over tcp in" in done.stdout
+    assert re.search(r"5 sentences over tcp in [\d.]+ ms", done.stdout)
     assert [line.strip() for line in done.stdout.splitlines()[-2:]] == embed.SENTENCES[1::2]
 
 

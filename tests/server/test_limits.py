@@ -7,7 +7,7 @@ import pytest
 
 import farcall
 from tests.support.relay import Relay
-from tests.support.servers import is_healthy, wait_until
+from tests.support.servers import TRANSPORTS, is_healthy, wait_until
 from tests.support.workbench import WORKBENCH, holding
 
 MIB = 1 << 20
@@ -49,8 +49,9 @@ def test_sizes_are_refused_before_the_transfer(strict):
         assert relay.total_bytes < 50 * MIB
 
 
-def test_a_session_that_fills_the_servers_queue_starves_nobody(strict):
-    with strict.connect() as greedy, strict.connect() as other:
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_session_that_fills_the_servers_queue_starves_nobody(strict, transport):
+    with strict.connect(transport=transport) as greedy, strict.connect() as other:
         vm = greedy.load(WORKBENCH)
         vm["spin"].submit()
         vm.submit(np.zeros(100 * MIB - 2000, np.uint8))
@@ -79,12 +80,12 @@ def test_sessions(strict):
 
 
 @pytest.mark.slow
-def test_call_time_with_many_silent_keepalive_periods(strict):
-    with strict.connect(shared_memory=False) as session:
-        vm = session.load(WORKBENCH)
-        assert vm["test.sleep"](2) == 2
-        with pytest.raises(farcall.Timeout, match="--max-call-time"):
-            vm["spin"]()
+def test_call_time_with_many_silent_keepalive_periods(limited):
+    vm = limited.load(WORKBENCH)
+    assert vm["test.sleep"](2) == 2
+    with pytest.raises(farcall.Timeout, match="--max-call-time"):
+        vm["spin"]()
+    assert vm(1) == 2
 
 
 def test_program_size_depth_and_nesting(limited):

@@ -42,11 +42,19 @@ def guarded(pem):
 @pytest.mark.parametrize("shared_memory", [False, True])
 def test_tls_with_a_token(guarded, pem, shared_memory):
     with guarded.connect(tls=farcall.TLS(pem["ca"]), shared_memory=shared_memory) as session:
+        assert session.transport == ("unix" if shared_memory else "grpc")
         vm = session.load(WORKBENCH)
         with pytest.raises(farcall.Timeout):
             vm["spin"].options(timeout=0.05)()
         assert TOKEN not in repr(session) + str(psutil.Process(vm["test.pid"]()).environ())
     assert TOKEN not in str(psutil.Process(guarded.process.pid).cmdline())
+
+
+def test_a_server_with_tls_has_no_port_without_it(guarded, pem):
+    sockets = psutil.Process(guarded.process.pid).net_connections("tcp")
+    assert {s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN} == {guarded.port}
+    with pytest.raises(farcall.Unavailable, match="not encrypted"):
+        guarded.connect(tls=farcall.TLS(pem["ca"]), transport="tcp")
 
 
 @pytest.mark.parametrize("token", [None, "wrong", TOKEN[:-1], TOKEN.lower()])

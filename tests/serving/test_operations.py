@@ -13,7 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import farcall
 from tests.support.commands import fails, succeeds
 from tests.support.served import add, adding, model_worker, remove_models, with_batch_size
-from tests.support.servers import PLUGIN, Server, wait_until
+from tests.support.servers import PLUGIN, TRANSPORTS, Server, wait_until
+from tests.support.workbench import WORKBENCH
 
 X = np.zeros((1, 2), np.float32)
 fail = farcall.packed("test.fail")
@@ -85,6 +86,48 @@ def test_sessions_calls_are_counted_and_add_no_series(watched, owner):
     assert after.keys() == before.keys()
     keys = [("calls_total", ""), ("errors_total", "not_found", ""), ("call_seconds_count", "")]
     assert [after[key] - before[key] for key in keys] == [10, 5, 5]
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_calls_are_counted_on_every_link_and_outlast_their_worker(watched, transport):
+    before = scrape(watched)
+    with watched.connect(transport=transport) as session:
+        vm = session.load(WORKBENCH)
+        for _ in range(10):
+            vm(X)
+        assert scrape(watched)["calls_total", ""] - before["calls_total", ""] == 10
+        with pytest.raises(farcall.ExecutionError):
+            vm["test.fail"]("so")
+        with pytest.raises(farcall.Unavailable):
+            vm["test.signal"](signal.SIGKILL)
+        vm(X)
+    after = scrape(watched)
+    added = {
+        ("calls_total", ""): 13,
+        ("call_seconds_count", ""): 11,
+        ("errors_total", "execution_error", ""): 1,
+        ("errors_total", "unavailable", ""): 1,
+        ("worker_restarts_total", ""): 1,
+    }
+    assert {key: after[key] - before[key] for key in added} == added
+
+
+def test_calls_are_logged_on_every_link(capsys):
+    with Server(log_level="debug") as server:
+        for transport in TRANSPORTS:
+            with server.connect(transport=transport) as session:
+                vm = session.load(WORKBENCH)
+                for _ in range(6):
+                    vm(X)
+                with pytest.raises(farcall.ExecutionError):
+                    vm["test.fail"](transport)
+    server._relay.join()
+    events = [json.loads(line) for line in capsys.readouterr().err.splitlines()]
+    for number, transport in enumerate(TRANSPORTS, 1):
+        calls = [each for each in events if each.get("call", "").startswith(f"s{number}.")][-7:]
+        assert [each["event"] for each in calls] == ["call finished"] * 6 + ["call failed"]
+        assert len({each["call"] for each in calls}) == 7
+        assert transport in calls[-1]["reason"]
 
 
 def test_a_clients_text_stays_text_in_the_log(capsys):

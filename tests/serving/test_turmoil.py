@@ -9,7 +9,7 @@ import pytest
 
 import farcall
 from tests.support.served import adding, model_worker
-from tests.support.servers import Server, wait_until
+from tests.support.servers import TRANSPORTS, Server, wait_until
 
 
 @pytest.mark.slow
@@ -18,7 +18,7 @@ def test_timeouts_deaths_and_replacements_mix_up_no_results_and_leak_nothing(tmp
         choose, answered = random.Random(seed).choice, 0
         while time.monotonic() < end:
             # Each session is closed with some of its calls still open.
-            with server.connect(shared_memory=seed % 2) as session:
+            with server.connect(transport=TRANSPORTS[seed % 3]) as session:
                 calls = []
                 for value in range(seed * 100, seed * 100 + 30):
                     x = np.full((choose([1, 2]), choose([3, 3, 5, 20_000, 400_000])), value, "f4")

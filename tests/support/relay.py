@@ -11,16 +11,16 @@ from contextlib import suppress
 class Relay:
     """Listens at `address` and forwards to `target`. `rate` is in bytes a second, on the way up."""
 
-    def __init__(self, target, round_trip=0.0, rate=None):
+    def __init__(self, target, round_trip=0.0, rate=None, listen=("127.0.0.1", 0)):
         host, port = target.rsplit(":", 1)
         self._target = host, int(port)
         self._delay = round_trip / 2
         self._rate = rate
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(listen)
         if rate:  # or the kernel's buffers would swallow the transfer
             self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
         self.port = self._listener.getsockname()[1]
-        self.address = f"127.0.0.1:{self.port}"
+        self.address = f"{listen[0]}:{self.port}"
         self.refusing = False
         self.bytes = {"up": 0, "down": 0}
         self._sockets = set()

@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 import farcall
 from farcall.launcher import ServerProcess
 from farcall.transport.channels import Credentials, call_once
-from farcall_protos.v1.service_pb2 import StatusRequest
+from farcall_protos.v1.service_pb2 import DescribeRequest, StatusRequest
 
 PLUGIN = Path(__file__).with_name("plugin.py")
 TRANSPORTS = ["grpc", "unix", "tcp"]
@@ -28,7 +28,13 @@ class Server(ServerProcess):
         return farcall.connect(self.address, self.token, **options)
 
     def status(self):
-        return call_once(self.address, Credentials(self.token, None), "Status", StatusRequest(), 10)
+        return self._call("Status", StatusRequest())
+
+    def describe(self):
+        return self._call("Describe", DescribeRequest())
+
+    def _call(self, method, request):
+        return call_once(self.address, Credentials(self.token, None), method, request, 10)
 
     def status_of(self, vm):
         """The status of the session that the workbench `vm` is loaded in."""

@@ -1,0 +1,144 @@
+"""Calls that repeat an earlier one's dtypes and shapes, and so reuse its encoding and its plan."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import farcall
+from farcall_protos.v1.session_pb2 import ClientFrame
+from farcall_session.layouts import Layout, ReadLayouts, padded, unpadded
+from farcall_vm.wire.values import decode_values, encode_values
+from tests.support.workbench import WORKBENCH, holding
+
+# A layout is made at the second call, and the server's at the third and fourth.
+TIMES = 7
+DTYPES = st.sampled_from(["bool", "uint8", "int64", "float16", "float32", "complex128"])
+TENSORS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, max_dims=3))
+IDS = st.integers(1, 2**56 - 1)
+
+
+@farcall.script
+def subtract(a, b):
+    return a - b
+
+
+@farcall.script
+def by_content(x):
+    if x[0] == 0:
+        return x[x > 1]
+    if x[0] == 1:
+        return (x,)
+    if x[0] == 2:
+        return x, x.astype(np.float32)
+    if x[0] == 3:
+        return [x]
+    if x[0] == 4:
+        return x.sum()
+    return x[x[0]]
+
+
+def frame_of(request_id, acknowledged, tensors, function="main"):
+    frame = ClientFrame(acknowledged=acknowledged)
+    call = frame.requests.add(id=request_id, call={"machine": 1, "function": function}).call
+    encode_values(tensors, call.arguments)
+    return frame
+
+
+@given(st.lists(TENSORS, min_size=1, max_size=3), IDS, IDS, st.text(max_size=4))
+def test_protobuf_reads_what_a_layout_writes(tensors, request_id, acknowledged, function):
+    layout = Layout.of(frame_of(1, 0, [np.zeros_like(t) for t in tensors], function))
+    data = layout.template % (
+        padded(request_id),
+        *(t.tobytes() for t in tensors),
+        padded(acknowledged),
+    )
+    assert ClientFrame.FromString(data) == frame_of(request_id, acknowledged, tensors, function)
+    holes = layout.holes.unpack(data)
+    assert (unpadded(holes[0]), unpadded(holes[-1])) == (request_id, acknowledged)
+    for read, sent in zip(layout.tensors(holes, 1), tensors, strict=True):
+        np.testing.assert_array_equal(read, sent, strict=True)
+
+
+def test_a_frame_that_differs_outside_the_holes_is_not_taken_for_the_layout():
+    x, known = np.arange(4, dtype=np.int32), ReadLayouts()
+    data = Layout.of(frame_of(1, 0, [x])).template % (padded(5), x.tobytes(), padded(4))
+    known.learn(ClientFrame.FromString(data), data)
+    changed = [data[:i] + bytes([data[i] ^ 1]) + data[i + 1 :] for i in range(len(data))]
+    matches = [each for each in changed if known.find(each)]
+    assert len(matches) == 8 + x.nbytes + 8
+    for each in matches:
+        request, layout = ClientFrame.FromString(each).requests[0], known.find(each)
+        holes = layout.holes.unpack(each)
+        assert unpadded(holes[0]) == request.id
+        assert np.array_equal(layout.tensors(holes, 1), decode_values(request.call.arguments))
+
+
+def test_each_repeat_gets_its_own_answer_to_keep(session, vm):
+    inputs = np.random.default_rng(0).random((TIMES, 2, 3))
+    results = [vm(x) for x in inputs] + [f.result() for f in [vm.submit(x) for x in inputs]]
+    assert any(session._client.layouts.by_key.values())
+    for result in results:
+        result -= 1
+    assert np.array_equal(results, [*(inputs + 1 - 1)] * 2)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.arange(6, dtype=">i4").reshape(2, 3),
+        np.arange(6, dtype="<i4").reshape(3, 2).T,
+        np.arange(12, dtype="<i4").reshape(2, 6)[::-1, ::2],
+        np.arange(6, dtype=np.float32).reshape(2, 3),
+        np.arange(6, dtype="<i4").reshape(3, 2),
+        np.zeros((2, 0), "<i4"),
+        np.array(5, "<i4"),
+        np.array([["a", "bc"]]),
+    ],
+    ids=range(8),
+)
+def test_a_lookalike_keeps_its_values(x):
+    with farcall.local() as session:
+        echo, usual = session.load(WORKBENCH)["echo"], np.ones((2, 3), "<i4")
+        for argument in [usual] * TIMES + [x] * TIMES + [usual]:
+            result = echo(argument)
+            assert result.shape == argument.shape
+            assert result.tolist() == argument.tolist()
+
+
+def test_keywords_and_one_array_twice(session):
+    vm, a, b = session.load(subtract), np.array([5.0]), np.array([3.0])
+    for _ in range(TIMES):
+        assert [vm(a, a), vm(a, b), vm(b=a, a=b), vm(a=a, b=b), vm(b, b=a)] == [0, 2, -2, 2, -2]
+        with pytest.raises(farcall.InvalidArgument):
+            vm(a, a=b)
+
+
+def test_a_result_may_change_its_form(session):
+    vm = session.load(by_content)
+    for first, last in [(f, n) for f in (0, 1, 2, 3, 4, 1) for n in (1, 2) for _ in range(TIMES)]:
+        x = np.array([first, 2, last])
+        assert repr(vm(x)) == repr(by_content.__wrapped__(x))
+    with pytest.raises(farcall.ExecutionError, match="IndexError"):
+        vm(np.array([9, 9, 9]))
+
+
+def test_a_plan_goes_with_its_machine(session):
+    x = np.zeros(2)
+    for weight in (1.0, 2.0):
+        with session.load(holding(np.full(2, weight))) as vm:
+            assert [vm(x)[0] for _ in range(TIMES)] == [weight] * TIMES
+        with pytest.raises(farcall.NotFound, match="unloaded"):
+            vm(x)
+
+
+def test_a_repeat_is_checked_and_timed_like_the_first(vm):
+    for _ in range(TIMES):
+        assert vm["typed"](np.ones((1, 2), np.float32)).tolist() == [[2, 2]]
+        with pytest.raises(farcall.InvalidArgument):
+            vm["typed"](np.ones((1, 2), np.int32))
+    count_to = vm["count_to"].options(timeout=0.5)
+    assert [count_to(np.array(n)) for n in range(TIMES)] == list(range(TIMES))
+    with pytest.raises(farcall.Timeout):
+        count_to(np.array(-1))
