@@ -9,7 +9,8 @@ import numpy as np
 import farcall
 from benchmarks.add_one import ADD_ONE, checked
 from benchmarks.harness import Figure, Report, alternate, main
-from benchmarks.peers import served_by
+from benchmarks.peers import start
+from benchmarks.peers.bare_socket import BareSocket
 from benchmarks.peers.echo import Echo
 from benchmarks.peers.tvm_rpc import AddOne
 
@@ -34,9 +35,14 @@ def _compare_near(report: Report, server: farcall.Session) -> None:
             for name in TRANSPORTS
         } | {"local": stack.enter_context(farcall.local())}
         ours = {name: session.load(ADD_ONE) for name, session in sessions.items()}
-        tvm = AddOne(stack.enter_context(served_by("benchmarks.peers.tvm_rpc")), len(X))
-        echo = Echo(stack.enter_context(served_by("benchmarks.peers.echo")))
-        contenders = checked({**ours, "TVM RPC": tvm, "unary echo": echo.unary}, X)
+        tvm = AddOne(start(stack, "tvm_rpc"), len(X))
+        peers = {
+            "TVM RPC": tvm,
+            "TVM RPC, tuned": AddOne(start(stack, "tvm_rpc", "tuned"), len(X)).tuned,
+            "bare socket": BareSocket(start(stack, "bare_socket", len(X))),
+            "unary echo": Echo(start(stack, "echo")).unary,
+        }
+        contenders = checked(ours | peers, X)
         contenders["TVM RPC, no copies"] = tvm.without_copies
         for name in ("unix", "tcp"):
             # Like TVM's, the result stays on the server. Unlike it, it is a new value each time.
@@ -58,6 +64,8 @@ def _compare_near(report: Report, server: farcall.Session) -> None:
     report.ratio("unix", "TVM RPC", at_most=0.35)
     report.ratio("tcp", "TVM RPC", at_most=0.45)
     report.ratio("grpc", "TVM RPC")
+    for name in (*TRANSPORTS, "bare socket"):
+        report.ratio(name, "TVM RPC, tuned")
     report.ratio("grpc", "unary echo", at_most=1.1)
     report.ratio("local", "unix", at_most=1)
     for name in ("unix", "tcp"):
@@ -67,13 +75,13 @@ def _compare_near(report: Report, server: farcall.Session) -> None:
 def _compare_far(report: Report, server: farcall.Session) -> None:
     """A relay is a tunnel, so this session stays on gRPC."""
     with ExitStack() as stack:
-        tvm_address = stack.enter_context(served_by("benchmarks.peers.tvm_rpc"))
         ours_relay, tvm_relay = (
-            stack.enter_context(served_by("benchmarks.peers.distance", address, str(ROUND_TRIP)))
-            for address in (server.address, tvm_address)
+            start(stack, "distance", address, ROUND_TRIP)
+            for address in (server.address, start(stack, "tvm_rpc", "tuned"))
         )
         far = stack.enter_context(farcall.connect(ours_relay, server.token))
-        functions = {"grpc, far": far.load(ADD_ONE), "TVM RPC, far": AddOne(tvm_relay, len(X))}
+        tvm = AddOne(tvm_relay, len(X))
+        functions = {"grpc, far": far.load(ADD_ONE), "TVM RPC, far": tvm.tuned}
         report.timings |= alternate(checked(functions, X), blocks=3)
     report.ratio("grpc, far", "TVM RPC, far")
     for name, most in (("grpc, far", 1), ("TVM RPC, far", None)):

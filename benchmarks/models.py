@@ -20,6 +20,7 @@ from tests.support.relay import Relay
 Feed = dict[str, Any]
 
 LOWERED = "OpenVINO bfloat16"
+AT_MOST = {"unix": 1.05, "tcp": 1.05, LOWERED: 0.8}
 # Spent in many short blocks, since a shared host changes speed from second to second.
 CONTENDER_SECONDS = 5
 
@@ -53,7 +54,7 @@ def compare_loads(
     seconds, sent = [], []
     with farcall.launch() as other, Relay(other.address) as relay:
         for _ in range(2):
-            with farcall.connect(relay.address, other.token, shared_memory=False) as session:
+            with farcall.connect(relay.address, other.token) as session:
                 session.load(exe)
             sent.append(relay.bytes["up"] - sum(sent))
     for _ in range(2):
@@ -80,10 +81,9 @@ def compare_calls(
     exe = farcall.load(path)
     with ExitStack() as stack:
         machines = {}
-        for transport, shared in {"gRPC": False, "shared memory": True}.items():
-            session = farcall.connect(server.address, server.token, shared_memory=shared)
-            assert stack.enter_context(session).shares_memory == shared
-            machines[transport] = vm = session.load(exe)
+        for transport in ("grpc", "tcp", "unix"):
+            session = farcall.connect(server.address, server.token, transport=transport)
+            machines[transport] = vm = stack.enter_context(session).load(exe)
             np.testing.assert_allclose(vm(**feed), expected, 0, 1e-5)
         try:
             machines[LOWERED] = vm = session.load(exe, "llvm -libs=openvino", precision="bfloat16")
@@ -95,7 +95,7 @@ def compare_calls(
         contenders[in_process] = partial(peer.run, None, feed)
         report.timings |= alternate(contenders, blocks=blocks, block_seconds=seconds, pause=0.1)
     for way in machines:
-        report.ratio(f"{name}, {way}", in_process, at_most=0.8 if way == LOWERED else 1.10)
+        report.ratio(f"{name}, {way}", in_process, at_most=AT_MOST.get(way))
 
 
 def time_stopping(report: Report, server: farcall.Session) -> None:

@@ -12,7 +12,7 @@ SIZES = {"16 floats": 16, "5 MB": 5_000_000 // 4}
 def run() -> Report:
     report = Report("Add one through replicas")
     with (
-        farcall.launch(shared_memory=False) as session,
+        farcall.launch(shared_memory=False, direct=False) as session,
         farcall.launch(token=session.token) as second,
         farcall.replicas([session.address, second.address], session.token) as replicas,
     ):

@@ -4,6 +4,7 @@ Every client is a session of its own over gRPC. Clients and server share this ma
 """
 
 import itertools
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ Client = Callable[..., Any]
 CLIENTS = (1, 16, 160)
 MAX_BATCH = 16
 BLOCKS = 3
-BLOCK_SECONDS = 1.2
+BLOCK_SECONDS = 2.5
 PAUSE = 0.2
 PEER = "ONNX Runtime loop"
 
@@ -37,19 +38,38 @@ def make_feeds(lengths: Sequence[int], ids: str, mask: str, *zeros: str) -> list
 
 
 def drive(clients: Sequence[Client], feeds: list[Feed]) -> tuple[float, list[float]]:
-    """Calls a second until the last one is answered, and each call's seconds."""
-    upcoming, start = itertools.cycle(feeds), time.perf_counter()
+    """Calls a second, and each call's seconds, while the queue is at its full length.
 
-    def loop(client: Client) -> list[float]:
-        seconds = []
-        while (sent := time.perf_counter()) < start + BLOCK_SECONDS:
-            client(**next(upcoming))
-            seconds.append(time.perf_counter() - sent)
-        return seconds
+    The clock starts once every client has had two answers. The calls that end within the block
+    count, however long ago they began, and the clients go on until it is over.
+    """
+    upcoming, warm, over = itertools.cycle(feeds), threading.Semaphore(0), threading.Event()
+
+    def loop(client: Client) -> list[tuple[float, float]]:
+        calls = []
+        try:
+            while not over.is_set():
+                sent = time.perf_counter()
+                client(**next(upcoming))
+                calls.append((sent, time.perf_counter()))
+                if len(calls) == 2:
+                    warm.release()
+        except BaseException:
+            warm.release()
+            raise
+        return calls
 
     with ThreadPoolExecutor(len(clients)) as pool:
-        seconds = list(itertools.chain(*pool.map(loop, clients)))
-    return len(seconds) / (time.perf_counter() - start), seconds
+        results = pool.map(loop, clients)
+        for _ in clients:
+            warm.acquire()
+        start = time.perf_counter()
+        time.sleep(BLOCK_SECONDS)
+        end = time.perf_counter()
+        over.set()
+        calls = list(itertools.chain(*results))
+    seconds = [answered - sent for sent, answered in calls if start < answered <= end]
+    return len(seconds) / (end - start), seconds
 
 
 def largest_difference(clients: Sequence[Client], alone: Client, feeds: list[Feed]) -> float:
@@ -74,6 +94,10 @@ def compare(
     report.timings |= {name: Timing.of(block) for name, block in seconds.items()}
     medians = {name: float(np.median(found)) for name, found in rates.items()}
     report.figures += [Figure(f"{name}: calls a second", rate) for name, rate in medians.items()]
+    for name, (clients, _) in contenders.items():
+        # By Little's law, this is 1 if rates and times are both measured right.
+        share = np.mean(rates[name]) * np.mean(seconds[name]) / len(clients)
+        report.figures.append(Figure(f"{name}: rate x time / clients", share, 1.15, 0.85))
     return medians
 
 
@@ -84,7 +108,7 @@ def run() -> Report:
     mixed = make_feeds(np.random.default_rng(0).integers(5, 61, 256).tolist(), "ids", "mask")
 
     with ExitStack() as stack:
-        owner = stack.enter_context(farcall.launch(shared_memory=False))
+        owner = stack.enter_context(farcall.launch())
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = owner.targets[0].attrs["num-cores"]
         peer = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -94,7 +118,7 @@ def run() -> Report:
         owner.publish("unpadded", pooled)
         owner.publish("padded", pooled, max_batch=MAX_BATCH, pad={"ids": (1, 0), "mask": (1, 0)})
         sessions = [
-            stack.enter_context(farcall.connect(str(owner.address), owner.token))
+            stack.enter_context(farcall.connect(str(owner.address), owner.token, transport="grpc"))
             for _ in range(max(CLIENTS))
         ]
 

@@ -9,10 +9,10 @@ import psutil
 import farcall
 from benchmarks.add_one import ADD_ONE, checked
 from benchmarks.harness import Figure, Report, alternate, main
-from benchmarks.peers import served_by
+from benchmarks.peers import start
+from benchmarks.peers.bare_socket import BareSocket
 from benchmarks.peers.echo import Echo
-from benchmarks.peers.tvm_rpc import AddOne
-from tests.support.servers import Server, wait_until
+from tests.support.servers import TRANSPORTS, Server, wait_until
 
 GIB = 1 << 30
 
@@ -21,23 +21,23 @@ def run() -> Report:
     report = Report("Add one to 64 MiB, and store 1 GiB")
     x = np.random.default_rng(0).random(16 << 20, np.float32)
     with Server() as server, ExitStack() as stack:
-        for name, shared_memory in (("gRPC", False), ("shared memory", True)):
-            with server.connect(shared_memory=shared_memory) as session:
+        for name in TRANSPORTS:
+            with server.connect(transport=name) as session:
                 report.figures += _peaks_of_a_put(name, session, server)
-        sessions = [stack.enter_context(server.connect(shared_memory=s)) for s in (False, True)]
         functions = {
-            "gRPC": sessions[0].load(ADD_ONE),
-            "shared memory": sessions[1].load(ADD_ONE),
-            "TVM RPC": AddOne(stack.enter_context(served_by("benchmarks.peers.tvm_rpc")), len(x)),
-            "chunked echo": Echo(stack.enter_context(served_by("benchmarks.peers.echo"))).chunked,
+            name: stack.enter_context(server.connect(transport=name)).load(ADD_ONE)
+            for name in TRANSPORTS
         }
+        functions["bare socket"] = BareSocket(start(stack, "bare_socket", len(x)))
+        functions["chunked echo"] = Echo(start(stack, "echo")).chunked
         spare = np.empty_like(x)
         contenders = checked(functions, x) | {"one memory copy": lambda: np.copyto(spare, x)}
-        report.timings |= alternate(contenders, blocks=4, block_seconds=0.6)
-    report.ratio("TVM RPC", "gRPC", at_least=8)
-    report.ratio("chunked echo", "gRPC")
-    report.ratio("gRPC", "shared memory", at_least=3)
-    report.ratio("shared memory", "one memory copy")
+        report.timings |= alternate(contenders, blocks=10, block_seconds=0.3, pause=0.05)
+    report.ratio("tcp", "bare socket", at_most=1.15)
+    report.ratio("unix", "bare socket", at_most=1)
+    report.ratio("grpc", "bare socket")
+    report.ratio("grpc", "chunked echo")
+    report.ratio("unix", "one memory copy")
     return report
 
 

@@ -2,15 +2,12 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 
 
-@contextmanager
-def served_by(module: str, *arguments: str) -> Iterator[str]:
-    """The address of a peer that prints its port, and serves until its input closes."""
+def start(stack: ExitStack, peer: str, *arguments: object) -> str:
+    """The address of a peer that prints its port, and serves until `stack` closes its input."""
+    command = [sys.executable, "-m", f"{__name__}.{peer}", *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(
-        [sys.executable, "-m", module, *arguments], text=True, **pipes
-    ) as process:
-        yield f"127.0.0.1:{int(process.stdout.readline())}"
+    process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+    return f"127.0.0.1:{int(process.stdout.readline())}"

@@ -1,4 +1,8 @@
-"""Adding one over TVM RPC in its best form: a compiled kernel, on tensors allocated beforehand."""
+"""Adding one over TVM RPC at its best: a compiled kernel, on tensors allocated beforehand.
+
+The usual `copyfrom`, call and `numpy` take seven round trips. Tuned, it takes three: `copyto` does
+not synchronise the device, and a server that states a packet size is asked for it only once.
+"""
 
 import logging
 import sys
@@ -7,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import rpc, te
 
 
@@ -27,6 +32,12 @@ class AddOne:
         self._kernel(self._x, self._y)
         return self._y.numpy()
 
+    def tuned(self, array: np.ndarray) -> np.ndarray:
+        tvm_ffi.from_dlpack(array).copyto(self._x)
+        self._kernel(self._x, self._y)
+        self._y.copyto(tvm_ffi.from_dlpack(result := np.empty_like(array)))
+        return result
+
     def without_copies(self) -> None:
         self._kernel(self._x, self._y)
 
@@ -37,13 +48,17 @@ def _compile(size: int) -> tvm.runtime.Executable:
     return tvm.compile(te.create_prim_func([x, y]), target="llvm")
 
 
-def _serve() -> None:
+def _serve(is_tuned: bool) -> None:
+    def state_packet_size() -> None:
+        tvm.register_global_func("tvm.rpc.server.GetCRTMaxPacketSize", lambda: 1 << 40)
+
     logging.disable()
-    server = rpc.Server(host="127.0.0.1", port=19090, port_end=19190, silent=True)
+    prepare = state_packet_size if is_tuned else None
+    server = rpc.Server("127.0.0.1", 19090, 19190, silent=True, server_init_callback=prepare)
     print(server.port, flush=True)
     sys.stdin.read()
     server.terminate()
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(is_tuned="tuned" in sys.argv)
