@@ -137,6 +137,37 @@ def test_the_check_is_paid_once_for_each_form_and_cache(tmp_path, reference_runs
     assert [len(x) for (x,) in reference_runs] == [3, 0]
 
 
+@pytest.mark.parametrize(
+    ("body", "good", "bad"),
+    [
+        ("y = Gather(w, i)", [[-256, 255]], [[0, 256]]),
+        ("j = Neg(i) y = Gather <axis = -1> (w, j)", [[64, -63]], [[0, 65]]),
+        ("y = GatherND(w, i)", [[255, 63]], [[63, 64]]),
+    ],
+)
+def test_an_index_out_of_range_is_refused_in_any_call(body, good, bad, tmp_path, caplog):
+    shape = "N" if "ND" in body else "A, B, C"
+    model = parse(f"g (int64[N, 2] i) => (float[{shape}] y) {{ {body} }}", w=WEIGHT)
+    for _ in "compiled", "restored":
+        kernel = prepare(copy.deepcopy(model), OPENVINO, cache_dir=tmp_path)
+        found = kernel.call([np.array(good)], CallContext())
+        np.testing.assert_array_equal(found, run(copy.deepcopy(model), np.array(good)), strict=True)
+        with pytest.raises(ExecutionError, match=r"out of (range|bounds)"):
+            kernel.call([np.array(bad)], CallContext())
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("dtype", "body", "later", "expected"),
+    [("uint8", "Add(x, x)", 200, 144), ("int64", "Mod(x, k)", 2**26 + 3, 1)],
+)
+def test_a_warm_up_on_zeros_does_not_vouch_for_integers(dtype, body, later, expected):
+    model = parse(f"g ({dtype}[N] x) => ({dtype}[N] y) {{ y = {body} }}", k=np.array([3]))
+    kernel = prepare(model, OPENVINO)
+    kernel.call([np.zeros(8, dtype)], CallContext())
+    assert kernel.call([np.full(2, later, dtype)], CallContext()).tolist() == [expected] * 2
+
+
 def test_each_branch_of_a_flag_is_checked(reference_runs):
     graph = "g (bool c, float[N, 256] x) => (float[N, 256] y) { n = Neg(x) y = Where(c, x, n) }"
     kernel = prepare(parse(graph), OPENVINO)

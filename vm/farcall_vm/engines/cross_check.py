@@ -17,11 +17,12 @@ from farcall_vm.engines.graphs.kernel import GraphKernel
 from farcall_vm.engines.ort.cpu import CpuKernel
 from farcall_vm.errors import ExecutionError, InvalidExecutable
 
-# For each of some tensors: which axes are empty, and its value if it is a single flag.
+# For each of some tensors: which axes are empty, and for an argument its `_trait`.
 Form: TypeAlias = tuple[object, ...]
 
 # After these, the least difference in rounding can become a whole step of eight bits.
 _QUANTISERS = {"DynamicQuantizeLinear", "QuantizeLinear"}
+_EXACT_IN_FLOAT32 = 2**24
 
 log = logging.getLogger(__name__)
 
@@ -136,8 +137,14 @@ class CrossCheckedKernel(GraphKernel):
 
 
 def _form(args: Sequence[Any]) -> Form:
-    given = [arg for arg in args if arg is not None]
-    return tuple([bool(a) if a.size == 1 and a.dtype == bool else _empty_axes(a) for a in given])
+    return tuple([(_empty_axes(arg), _trait(arg)) for arg in args if arg is not None])
+
+
+def _trait(arg: Any) -> bool:
+    """A single flag's value, or whether integers are too large to be computed in float32."""
+    if arg.dtype.kind in "iu" and arg.itemsize > 2 and arg.size:
+        return bool(arg.max() > _EXACT_IN_FLOAT32 or arg.min() < -_EXACT_IN_FLOAT32)
+    return bool(arg.size == 1 and arg.dtype == bool and arg)
 
 
 def _empty_axes(tensor: Any) -> tuple[bool, ...]:
@@ -145,10 +152,16 @@ def _empty_axes(tensor: Any) -> tuple[bool, ...]:
 
 
 def _with_noise(arg: Any, random: np.random.Generator) -> Any:
-    """Itself, unless it is of floats that are all alike, or hold a NaN."""
-    if arg is None or arg.dtype.kind != "f" or not arg.size:
+    """Itself, unless its numbers are all alike, or hold a NaN."""
+    if arg is None or arg.dtype.kind not in "fiu" or not arg.size:
         return arg
     low, high = arg.min(), arg.max()
+    if arg.dtype.kind != "f":
+        if low != high or arg.size == 1:
+            return arg
+        if arg.itemsize <= 2:  # Pixels or sound. Wider ones may be indices or sizes.
+            return np.frombuffer(random.bytes(arg.nbytes), arg.dtype).reshape(arg.shape)
+        return arg if low else random.integers(2, size=arg.shape, dtype=arg.dtype)
     if np.isnan(low) or low == high == 0:
         return np.asarray(random.uniform(-1, 1, arg.shape), arg.dtype)
     if low == high and arg.size > 1:

@@ -20,6 +20,7 @@ from farcall_vm.engines.base import EngineOptions
 from farcall_vm.engines.cache import CacheEntry
 from farcall_vm.engines.cross_check import CrossCheckedKernel
 from farcall_vm.engines.graphs.checked import CheckedGraph
+from farcall_vm.engines.graphs.indices import Lookup, check_lookups, expose_lookups, find_lookups
 from farcall_vm.engines.graphs.kernel import GraphKernel, engine_failure, is_plain
 from farcall_vm.engines.graphs.structure import external_range, set_external_range
 from farcall_vm.errors import Error, ExecutionError, InvalidArgument, InvalidExecutable, NotFound
@@ -59,7 +60,8 @@ class OpenVinoKernel(GraphKernel):
         self._settings = _settings(self._core, device.threads, options.precision)
         self.engine = "OpenVINO", openvino.__version__
         self.restored = False
-        entry = CacheEntry(graph, options, self.engine)
+        self._lookups = find_lookups(onnx.ModelProto.FromString(graph.model).graph)
+        entry = CacheEntry(graph, options, (*self.engine, len(self._lookups)))
         compiled = entry.read_or_build(self._restore, self._compile)
         self._request = compiled.create_infer_request()
         self._counting_request: Any = None
@@ -80,7 +82,10 @@ class OpenVinoKernel(GraphKernel):
             if context.record is not None:
                 for span in _operator_spans(request):
                     context.record(span)
-            return [np.array(tensor.data) for tensor in request.output_tensors]
+            results = [np.array(tensor.data) for tensor in request.output_tensors]
+        count = len(self.graph.signature.outputs)
+        check_lookups(self._lookups, results[count:])
+        return results[:count]
 
     @contextmanager
     def profiling(self) -> Iterator[None]:
@@ -94,7 +99,7 @@ class OpenVinoKernel(GraphKernel):
 
     def _compile(self, save_in: Path | None, **settings: object) -> Any:
         with _reporting(InvalidExecutable, f"{self.graph.name}: OpenVINO cannot load the graph"):
-            model = _convert(self.graph)
+            model = _convert(self.graph, self._lookups)
             compiled = self._core.compile_model(model, "CPU", self._settings | settings)
             if save_in is not None:
                 (save_in / _COMPILED_MODEL).write_bytes(compiled.export_model().getbuffer())
@@ -131,8 +136,9 @@ def _settings(core: Any, threads: int, precision: str) -> dict[str, object]:
     }
 
 
-def _convert(graph: CheckedGraph) -> Any:
+def _convert(graph: CheckedGraph, lookups: Sequence[Lookup]) -> Any:
     model = onnx.ModelProto.FromString(graph.model)
+    expose_lookups(model.graph, lookups)
     for tensor in model.graph.initializer:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             location, offset, length = external_range(tensor)
