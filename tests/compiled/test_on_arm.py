@@ -11,7 +11,7 @@ import farcall
 from farcall_vm.importers.onnx_model import import_model
 from tests.support.onnx_models import dense_layer, random_floats
 from tests.support.scripts import assert_same
-from tests.support.servers import Server
+from tests.support.servers import TRANSPORTS, Server
 from tests.support.tvm_libraries import KERNELS, MODEL, import_tvm, library, parse
 
 PYTHON = os.environ.get("FARCALL_ARM_PYTHON")
@@ -31,9 +31,9 @@ def board():
         yield running
 
 
-@pytest.fixture(params=[False, True], ids=["grpc", "shared memory"])
+@pytest.fixture(params=TRANSPORTS)
 def session(request, board):
-    with board.connect(shared_memory=request.param) as opened:
+    with board.connect(transport=request.param) as opened:
         yield opened
 
 

@@ -45,7 +45,8 @@ def test_a_bad_first_message_gets_a_status(server, change, words):
     ],
 )
 def test_a_broken_call_fails_and_leaves_no_worker(server, size, rest, words):
+    others = {worker.worker_pid for worker in warm_workers(server)}  # The server is shared.
     head = GOOD | {"request": {"call": {"machine": 1}, "payload": {"size": size}}}
     failure = converse(server, head, *rest)[-1].reply.failure
     assert failure.kind == Failure.INVALID_ARGUMENT and words in failure.message
-    wait_until(lambda: not warm_workers(server))
+    wait_until(lambda: others >= {worker.worker_pid for worker in warm_workers(server)})
