@@ -1,6 +1,8 @@
+import copy
 import random
-from collections import UserDict, namedtuple
+from collections import UserDict, deque, namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -167,6 +169,11 @@ def count(self, x):
     return x * self.total
 
 
+def warm_up(self, x):
+    self.total += 1
+    return x if self.total > 5000 else -x
+
+
 def remember(self, x):
     step, self.total = x - self.total, x
     return step
@@ -186,6 +193,7 @@ def switch_late(self, x):
         (creep, lambda: full(0)),
         (remember, lambda: full(0)),
         (count, lambda: 0),
+        (warm_up, lambda: 0),
     ],
 )
 def test_state_between_calls_is_refused_and_left_as_it_was(forward, make):
@@ -193,6 +201,36 @@ def test_state_between_calls_is_refused_and_left_as_it_was(forward, make):
     with pytest.raises(InvalidExecutable, match=r"changes self\.total when"):
         from_torch(module, full(0))
     assert not np.any(np.asarray(module.total))
+
+
+def count_in_dict(self, x):
+    self.state["calls"][0] += 1
+    return x * (self.state["calls"][0] > 100)
+
+
+def count_in_object(self, x):
+    self.state.calls += 1
+    return x + 1e-5 * self.state.calls
+
+
+def smooth(self, x):
+    self.state.append(x)
+    return sum(self.state) / len(self.state)
+
+
+@pytest.mark.parametrize(
+    ("forward", "state"),
+    [
+        (count_in_dict, {"calls": [0]}),
+        (count_in_object, SimpleNamespace(calls=0)),
+        (smooth, deque()),
+    ],
+)
+def test_so_is_state_within_an_attribute(forward, state):
+    module = module_of(forward, state=copy.deepcopy(state))
+    with pytest.raises(InvalidExecutable, match=r"changes self\.state"):
+        from_torch(module, full(1))
+    assert module.state == state
 
 
 def test_state_that_no_result_depends_on_is_no_obstacle():
@@ -234,13 +272,63 @@ def test_eval_is_honoured_where_train_is_overridden():
         lambda x: x * 2 if x.shape[0] < 40 else x,
         lambda x: x * 2 if x.shape[0] % 2 else x,
         lambda x: x * 2 if x.shape[0] > 2 else x,
+        lambda x: x * 2 if x.shape[0] == 77 else x,
+        lambda x: torch.nn.functional.pad(x, (0, 16 - x.shape[0] % 16)) if x.shape[0] % 16 else x,
     ],
-    ids=["exporting", "python's random", "large", "even", "small"],
+    ids=["exporting", "python's random", "large", "even", "small", "one size", "a multiple"],
 )
 def test_an_export_that_differs_is_refused(function):
     module = module_of(lambda self, x: function(x))
     with pytest.raises(InvalidExecutable, match=r"differs from the module: on inputs of shapes"):
         from_torch(module, full(0, 5), ({0: "n"},))
+
+
+def test_a_branch_on_an_integer_or_on_two_sizes_is_tried():
+    by_integer = module_of(lambda self, x, n: x * n if n > 3 else x)
+    with pytest.raises(InvalidExecutable, match=r"on inputs of shapes \[2\], 3,"):
+        from_torch(by_integer, (full(1), 5), (None, torch.export.Dim.DYNAMIC))
+    by_sizes = module_of(lambda self, a, b: a + b.sum() if a.shape[0] == b.shape[0] else a)
+    with pytest.warns(match="axis name"), pytest.raises(InvalidExecutable, match="differs"):
+        from_torch(by_sizes, (full(1), full(1)), ({0: "n"}, {0: "m"}))
+    assert from_torch(by_sizes, (full(1), full(1)), ({0: "n"},) * 2)(full(1, 3), full(1, 3))[0] == 4
+
+
+def test_an_axis_that_follows_another_changes_with_it():
+    module, n = (
+        module_of(lambda self, a, b: a + b[::2] if a.shape[0] % 4 else a),
+        torch.export.Dim("n"),
+    )
+    with pytest.raises(InvalidExecutable, match=r"on inputs of shapes \[4\], \[8\]"):
+        from_torch(module, (full(1, 3), full(1, 6)), ({0: n}, {0: 2 * n}))
+
+
+def test_a_branch_too_far_off_to_try_comes_with_a_warning():
+    module = module_of(lambda self, x: x * 2 if x.shape[0] > 4096 else x)
+    with pytest.warns(match="may not hold where n is 4097 or more") as caught:
+        from_torch(module, full(0, 5), ({0: "n"},))
+    assert caught[0].filename == __file__
+
+
+def test_pytorchs_own_encoder_with_a_padding_mask():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    module = torch.nn.TransformerEncoder(layer, 1).eval()
+    example = {"src": torch.randn(1, 3, 8), "src_key_padding_mask": torch.tensor([[0, 0, 1]]) > 0}
+    found = from_torch(module, example)(**example)
+    np.testing.assert_allclose(found, module(**example).detach(), atol=1e-5)
+
+
+def test_a_lazy_module_must_have_been_called():
+    with pytest.raises(InvalidArgument, match="no weights yet"):
+        from_torch(torch.nn.LazyBatchNorm1d(), torch.ones(2, 3))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_a_wrapper_is_seen_through_and_torchscript_is_refused():
+    layer = torch.nn.Linear(2, 2)
+    exe = from_torch(torch.nn.DataParallel(layer), full(1))
+    assert names(exe.signatures["main"].inputs) == ["input"]
+    with pytest.raises(InvalidArgument, match="TorchScript"):
+        from_torch(torch.jit.trace(layer, full(1)), full(1))
 
 
 def test_the_check_keeps_to_declared_sizes_and_can_be_left_out():

@@ -59,6 +59,14 @@ def test_a_decoder_that_returns_its_cache():
     assert_close(found[f"{field}.5.1"], cache.layers[5].values)
 
 
+def test_an_encoder_that_pytorch_exports_only_without_gradients():
+    model, tokenizer = pretrained(transformers.T5EncoderModel, "google-t5/t5-small")
+    example = tokenizer(["An example", "and a longer one"], padding=True, return_tensors="pt")
+    exe = farcall.from_torch(model, example, dict.fromkeys(example, AXES))
+    tokens = tokenizer("The server is far from here", return_tensors="pt")
+    assert_close(exe(**tokens), model(**tokens).last_hidden_state)
+
+
 @pytest.fixture
 def timm():
     with pytest.MonkeyPatch.context() as patch:

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from farcall_vm.bytecode.executable import Executable
@@ -13,8 +12,9 @@ from farcall_vm.engines.graphs.agreement import FULL_PRECISION, LOW_PRECISION, d
 from farcall_vm.errors import Error, InvalidExecutable
 from farcall_vm.importers.dlpack import from_dlpack
 from farcall_vm.importers.pytorch.forward import FlatForward, Output, copied
+from farcall_vm.importers.pytorch.sizes import resized
 from farcall_vm.importers.pytorch.state import Snapshot, same_tensor
-from farcall_vm.importers.pytorch.trials import fresh, resized
+from farcall_vm.importers.pytorch.trials import fresh
 
 
 def refuse_written_state(forward: FlatForward, program: Any) -> None:
@@ -87,11 +87,14 @@ class _Check:
         """Even the least, since it adds up over many calls."""
         before = Snapshot(self._forward.module)
         second = self.run_module(inputs) or []
-        if (changed := before.changed()) and not all(
-            a.tensor is b.tensor or same_tensor(a.tensor, b.tensor)
-            for a, b in zip(first, second, strict=False)
-        ):
-            raise keeps_state(self._forward, changed)
+        if not (changed := before.changed()):
+            return
+        # A count of calls may matter only once it is large, as at the end of a warm-up.
+        with before.much_later():
+            late = self.run_module(inputs) or []
+        for a, b in [*zip(first, second, strict=False), *zip(first, late, strict=False)]:
+            if not (a.tensor is b.tensor or same_tensor(a.tensor, b.tensor)):
+                raise keeps_state(self._forward, changed)
 
     def try_if_both_run(self, inputs: Sequence[Any]) -> None:
         """A size that either one refuses gives no wrong answer."""
@@ -127,7 +130,7 @@ class _Check:
                 if problem and alike and self._both_draw(inputs, at):
                     continue
             if problem:
-                shapes = ", ".join(str(list(np.shape(x))) for x in inputs)
+                shapes = ", ".join(str(x if type(x) is int else list(x.shape)) for x in inputs)
                 result = f"result {at if name is None else repr(name)}"
                 raise self._differs(f"on inputs of shapes {shapes}, its {result} {problem}")
 

@@ -6,7 +6,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,7 @@ def export(module: Any, example: Any, dynamic_shapes: Any, check: bool) -> Execu
         before = Snapshot(forward.module)
         try:
             outputs = _run_example(forward)
-            before.restore()
-            program = _trace(forward)
+            program = _trace_either_way(forward, before)
             refuse_written_state(forward, program.exported_program)
             executable = _import(program, forward, outputs)
             before.restore()  # Tracing leaves its own stand-ins in what the module assigns.
@@ -48,7 +47,14 @@ def _flat_forward(module: Any, example: Any, dynamic_shapes: Any) -> FlatForward
         return _of_program(module, example)
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgument(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
-    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper hides the names.
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InvalidArgument("PyTorch cannot export TorchScript; pass the module it was made from")
+    if any(map(torch.nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+        raise InvalidArgument(f"{type(module).__name__} has no weights yet; call it once first")
+    # These wrappers hide the names.
+    module = getattr(module, "_orig_mod", module)
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        module = module.module
     args, kwargs = _arguments(module, example)
     return FlatForward(module, args, kwargs, dynamic_shapes)
 
@@ -101,6 +107,16 @@ def _run_example(forward: FlatForward) -> list[Output]:
         raise
     except Exception as error:
         raise InvalidExecutable(f"{forward.name} fails on its example: {error!s:.1000}") from error
+
+
+def _trace_either_way(forward: FlatForward, before: Snapshot) -> Any:
+    """PyTorch picks kernels by whether gradients are on, and can export only some of them."""
+    before.restore()
+    with suppress(InvalidExecutable), torch.enable_grad():
+        return _trace(forward)
+    before.restore()
+    with torch.no_grad():
+        return _trace(forward)
 
 
 def _trace(forward: FlatForward) -> Any:
