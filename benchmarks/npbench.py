@@ -11,7 +11,6 @@ import argparse
 import copy
 import importlib.util
 import json
-import linecache
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -72,11 +71,8 @@ def as_script(case: Case) -> farcall.Executable:
     """A script changes copies of its arguments, so this one returns them."""
     names = [f"a{position}" for position in range(len(case.args))]
     results = ", ".join([f"kernel({', '.join(names)})", *(names[at] for at in case.written)])
-    text, file = f"def main({', '.join(names)}):\n    return ({results},)\n", f"<{case.name}>"
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    namespace = {"kernel": case.numpy}
-    exec(compile(text, file, "exec"), namespace)
-    return farcall.script(namespace["main"])
+    text = f"def main({', '.join(names)}):\n    return ({results},)\n"
+    return script_cases.script_from(text, f"<{case.name}>", kernel=case.numpy)
 
 
 def in_process(function: Callable, case: Case) -> Callable[[], float]:

@@ -1,6 +1,17 @@
 """A few numpy programs of our own, for the script benchmark when it is given no folder."""
 
+import linecache
+
 import numpy as np
+
+import farcall
+
+
+def script_from(text: str, file: str, **names: object) -> farcall.Executable:
+    """The function `main` of the text."""
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    exec(compile(text, file, "exec"), names)
+    return farcall.script(names["main"])
 
 
 def heat(grid, steps):

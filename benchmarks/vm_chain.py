@@ -2,9 +2,12 @@
 
 The Relax VM calls an add that TVM compiled. farcall runs the chain with such a kernel, and with
 numpy's. Bare calls of numpy's add show how much of that chain's time is the kernel's own.
+As a script, the chain becomes native code. That is timed by `time_evaluator`, as the Relax VM then
+is, in the faster of its two modes.
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +15,9 @@ import numpy as np
 import tvm
 from tvm import relax, te
 
-from benchmarks.harness import Report, alternate, main
+import farcall
+from benchmarks.harness import Report, Timing, alternate, main
+from benchmarks.script_cases import script_from
 from farcall_vm.building.builder import Builder
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.instructions import Instruction
@@ -53,7 +58,7 @@ def filling_chain(adds: int, library: Executable | None = None) -> Executable:
 
 
 def returning_chain(adds: int) -> Executable:
-    """Each add returns a new tensor, as in a script."""
+    """Each add returns a new tensor, as in a script that is not compiled to native code."""
     builder = Builder()
     f = builder.function("main", ["x"])
     x = f.params[0]
@@ -67,7 +72,7 @@ def returning_chain(adds: int) -> Executable:
 def on_farcall(executable: Executable, x: np.ndarray) -> Callable[[], np.ndarray]:
     device = open_device(Target("llvm"))
     as_on_a_server = EngineOptions(allow_native=True, in_worker=True)
-    machine = VirtualMachine(executable, [device], options=as_on_a_server)
+    machine = VirtualMachine(executable, [device], options=as_on_a_server, jit=False)
     args = [device.copy_in(x)]
     return lambda: machine.invoke("main", args)
 
@@ -82,7 +87,20 @@ def bare_numpy(adds: int, x: np.ndarray) -> Callable[[], np.ndarray]:
     return chain
 
 
-def on_relax(adds: int, x: np.ndarray) -> Callable[[], object]:
+def written_out(adds: int) -> Executable:
+    lines = ["def main(x):", "    total = x", *["    total = total + x"] * adds, "    return total"]
+    return script_from("\n".join(lines), "<chain>")
+
+
+@farcall.script
+def in_a_loop(x):
+    total = x
+    for _ in range(ADDS):
+        total = total + x
+    return total
+
+
+def relax_machines(adds: int) -> dict[str, relax.VirtualMachine]:
     builder = relax.BlockBuilder()
     total = parameter = relax.Var("x", relax.TensorType((FLOATS,), "float32"))
     with builder.function("main", [parameter]):
@@ -91,23 +109,50 @@ def on_relax(adds: int, x: np.ndarray) -> Callable[[], object]:
                 total = builder.emit(relax.op.add(total, parameter))
             result = builder.emit_output(total)
         builder.emit_func_output(result)
-    library = relax.build(builder.get(), "llvm", relax_pipeline="default")
-    kernel_calls = sum(
-        line.split()[:2] == ["call", "add"] for line in library.as_text().split("\n")
-    )
+    libraries = {
+        mode: relax.build(builder.get(), "llvm", relax_pipeline="default", exec_mode=mode)
+        for mode in ("bytecode", "compiled")
+    }
+    listing = libraries["bytecode"].as_text().split("\n")
+    kernel_calls = sum(line.split()[:2] == ["call", "add"] for line in listing)
     assert kernel_calls == adds, f"TVM makes {kernel_calls} kernel calls, so the work differs"
-    function, tensor = relax.VirtualMachine(library, tvm.cpu())["main"], tvm.runtime.tensor(x)
-    return lambda: function(tensor)
+    return {mode: relax.VirtualMachine(each, tvm.cpu()) for mode, each in libraries.items()}
+
+
+def compare_scripts(report: Report, peers: dict[str, relax.VirtualMachine], x: np.ndarray) -> None:
+    scripts = {"a script, written out": written_out(ADDS), "a script, as a loop": in_a_loop}
+    plan, tensor = {"repeat": 3, "min_repeat_ms": 20}, tvm.runtime.tensor(x)
+    with farcall.launch() as session:
+        machines = {name: session.load(script) for name, script in scripts.items()}
+        timers = {
+            name: partial(vm.time_evaluator(scripts[name].entry, **plan), x)
+            for name, vm in machines.items()
+        }
+        for mode, vm in peers.items():
+            timers[f"Relax VM, {mode}"] = partial(vm.time_evaluator("main", tvm.cpu(), **plan), tensor)
+        samples = {name: [] for name in timers}
+        for _ in range(10):
+            for name, timer in timers.items():
+                samples[name] += timer().results
+        for vm in machines.values():
+            np.testing.assert_array_equal(vm(x), x * (ADDS + 1))
+    report.timings |= {name: Timing.of(seconds) for name, seconds in samples.items()}
+    best = min((f"Relax VM, {mode}" for mode in peers), key=lambda n: report.timings[n].median)
+    for name in scripts:
+        report.ratio(name, best, at_most=0.3)
 
 
 def run() -> Report:
     x = np.arange(FLOATS, dtype=np.float32)
+    peers = relax_machines(ADDS)
+    for vm in peers.values():
+        np.testing.assert_array_equal(vm["main"](tvm.runtime.tensor(x)).numpy(), x * (ADDS + 1))
     contenders = {
         "farcall, TVM's add": on_farcall(filling_chain(ADDS, compiled_add()), x),
         "farcall, numpy's add": on_farcall(filling_chain(ADDS), x),
         "farcall, numpy's add by Invoke": on_farcall(returning_chain(ADDS), x),
         "numpy's add alone": bare_numpy(ADDS, x),
-        "Relax VM": on_relax(ADDS, x),
+        "Relax VM": partial(peers["bytecode"]["main"], tvm.runtime.tensor(x)),
     }
     for call in contenders.values():
         np.testing.assert_array_equal(np.from_dlpack(call()), x * (ADDS + 1))
@@ -117,6 +162,7 @@ def run() -> Report:
     report.ratio("farcall, numpy's add", "Relax VM", at_most=1.25)
     report.ratio("numpy's add alone", "Relax VM")
     report.ratio("farcall, numpy's add", "numpy's add alone")
+    compare_scripts(report, peers, x)
     return report
 
 

@@ -43,8 +43,9 @@ class Invocation:
         """Put the inputs on their devices, run once, and return the cheapest way to run again."""
         machine, function = self.machine, self._function
         args, kwargs = self._placed_arguments()
-        self.context.repeated = True
+        self.context.compiles = "all"
         yields = sum(1 for _ in machine.start(function, args, kwargs, self.context))
+        self.context.compiles = "none"
         kernel_name = function if isinstance(function, str) else ""
         kernel = machine.executable.kernels.get(kernel_name)
         if kernel is not None and kernel.format == "tvm":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from farcall_vm.errors import Error
 
@@ -20,7 +20,7 @@ class Span(NamedTuple):
 class CallContext:
     """One call's stop flag and instruments. Only `stop` may be used from another thread."""
 
-    __slots__ = ("announce", "compiling", "contended", "interrupt", "record", "repeated", "stopped")
+    __slots__ = ("announce", "compiles", "compiling", "contended", "interrupt", "record", "stopped")
 
     def __init__(self, record: Callable[[Span], None] | None = None) -> None:
         self.stopped: Error | None = None
@@ -31,8 +31,8 @@ class CallContext:
         self.announce: Callable[[str, str], None] | None = None
         # Whether other workers are using the cores, so that engine threads should not spin.
         self.contended = False
-        # Whether the call is about to be made again and again, so that none of its code is cold.
-        self.repeated = False
+        # Which regions get native code. A measurement compiles in its warm-up, and not after.
+        self.compiles: Literal["hot", "all", "none"] = "hot"
         self.compiling = 0.0  # seconds spent on making native code
 
     def stop(self, reason: Error) -> None:

@@ -1,17 +1,27 @@
 """The processor. Several CPU devices share an address space, but each has its own pool."""
 
+import sys
+
 import numpy as np
 
 from farcall_vm.devices.base import ALIGNMENT, CPU, Device
+from farcall_vm.devices.budget import MemoryBudget
 from farcall_vm.devices.pool import lender_of
 from farcall_vm.dtypes import Array, DType
+from farcall_vm.target.target import Target
 
 _BYTE = np.dtype(np.uint8)
+_REUSED_BY_MALLOC = 31 << 20  # bytes, just under the most that it will learn
 
 
 class CpuDevice(Device):
     device_type = CPU
     xp = np
+
+    def __init__(self, target: Target, index: int, budget: MemoryBudget) -> None:
+        super().__init__(target, index, budget)
+        # glibc maps each block afresh, at a fault a page, until it has seen a larger one freed.
+        np.empty(min(_REUSED_BY_MALLOC, (budget.limit or sys.maxsize) // 32), _BYTE)
 
     def new_block(self, capacity: int) -> memoryview:
         memory = np.zeros(capacity + ALIGNMENT, np.uint8)

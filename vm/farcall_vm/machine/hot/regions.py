@@ -109,7 +109,7 @@ class Region:
 
     def visit(self, context: CallContext, calls: Mapping[int, Entry], *values: Any) -> Any:
         """Gives where to go on and the outputs, or else the time at which the lap starts."""
-        eager = context.repeated or self._jit.forced
+        eager = context.compiles == "all" or self._jit.forced
         if self._made or eager or (self._heat > self._threshold / 2 and self._is_due()):
             registers = dict(zip(self.extent.inputs, values, strict=True))
             if outcome := self._run(context, calls, registers, eager):
@@ -221,8 +221,8 @@ class Region:
                 self._sites[key] = site
         site.steady = _still_steady(site, words)
         is_hot = eager or position or self._heat >= self._threshold
-        has_time = context.compiling < _COMPILING_IN_A_CALL or jit.forced
-        if not (is_hot and has_time and jit.lock.acquire(blocking=False)):
+        has_time = context.compiling < _COMPILING_IN_A_CALL and context.compiles != "none"
+        if not (is_hot and (has_time or jit.forced) and jit.lock.acquire(blocking=False)):
             if is_hot and not position:
                 self.gate = itertools.repeat(False, 64 * self.extent.is_loop)
             return None, arguments
