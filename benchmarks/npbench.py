@@ -195,6 +195,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.5, help="to time each contender for")
     parser.add_argument("--json", type=Path, help="also write the report to this file")
     options = parser.parse_args()
+    # As in a worker: once malloc has seen a large block freed, temporaries cost no page faults.
+    np.empty(31 << 20, np.uint8)
     cases = own_cases()
     if options.folder:
         folders = sorted(path.parent for path in options.folder.glob("*/case.json"))

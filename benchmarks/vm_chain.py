@@ -129,7 +129,9 @@ def compare_scripts(report: Report, peers: dict[str, relax.VirtualMachine], x: n
             for name, vm in machines.items()
         }
         for mode, vm in peers.items():
-            timers[f"Relax VM, {mode}"] = partial(vm.time_evaluator("main", tvm.cpu(), **plan), tensor)
+            timers[f"Relax VM, {mode}"] = partial(
+                vm.time_evaluator("main", tvm.cpu(), **plan), tensor
+            )
         samples = {name: [] for name in timers}
         for _ in range(10):
             for name, timer in timers.items():

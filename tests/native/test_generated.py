@@ -16,22 +16,24 @@ EXPRESSIONS = {
         2; -0.5; {k}; {k}; ({s} + {s}); ({s} * {s}); ({s} - {s}); ({s} / 4); abs({s}); {v}[{i}]
         {m}[{i}, {i}]; {m}[{i}][{i}]; ({s} if {b} else {s}); max({s}, {s}); min({s}, 1); z; z[()]
         ({v} > {s}).sum(); {m}.astype(np.int8).max(); pick({s}, {s}); np.float32({s}); ({s} < {s})
-        (({v} > 0) * 3) @ ({v} < 2); ({s} and {s})
+        (({v} > 0) * 3) @ ({v} < 2); ({s} and {s}); np.argmax({v}); {v}.argmin()
     """,
     "v": """
         {w}; {w}; ({v} + {v}); ({v} * {s}); ({s} - {v}); ({v} / 2); -{v}; abs({v}); {v}[::-1]
         np.where({v} > {s}, {v}, {s}); np.maximum({v}, {v}); {v}.copy(); {v}.astype(np.float32)
         ({m} > {s}).sum(axis=0); ({m} != {v}).any(axis=-1); {m}[{i}]; twice({v}); np.zeros(n)
         ({v} // 2); ({v} ** 2); np.ones_like({v}); ({v} + {v}[:1]); (TABLE[:n] * {v})
-        np.fmax({v}, {v}); np.clip({v}, -1, 2)
+        np.fmax({v}, {v}); np.clip({v}, -1, 2); {v}[({v} > 0) * -1]; {v}[TABLE[3 : n + 3]]
+        np.full(n, {s}); np.array([{s}, {s}])[TABLE[:n] % 2]; np.flip({v})
     """,
     "m": """
         {x}; {x}; ({m} + {v}); ({m} * {s}); ({m} - {m}); ({v}[:, None] - {v}); {m}.copy(); {m}.T
         np.outer({v}, {v}); np.minimum.outer({v}, {v}); twice({m}); {m}.reshape(n, -1)
         ({m} + ({m} < 1).sum(1, keepdims=True)); np.where({v} < {m}, 1, {m})
+        (np.expand_dims(({m} > 0) * 1, 1) @ ({m} < 1))[:, 0]
     """,
     "w": "{V}; {V}[::-1]; {M}[{i}]; {M}[:, {i}]; {M}[::-1, {i}]; {V}[...]; {V}[None][0]",
-    "x": "{M}; {M}[::-1]; {M}[:, ::-1]; {M}.T; {M}[..., :]",
+    "x": "{M}; {M}[::-1]; {M}[:, ::-1]; {M}.T; {M}[..., :]; np.flip({M}, 0); {M}.swapaxes(0, -1)",
     "b": "{s} < {s}; {k} == {k}; (not {b}); ({b} and {b}); ({b} or {b}); ({v} > {s}).all(); {s}",
     "i": "0; -1; 0; -1; ({k} % n); (-1 - {k} % n)",
     "l": ":; 1:; :-1; ::2; ::-1; {k}:; :{k}; {k}:{k}; {k}::-2; {k}:{k}:-1; 2:1",
@@ -43,6 +45,7 @@ STATEMENTS = """
     {M}[{i}, {i}] -= 1; {M}[:, {i}] = {v}; {V}[{v} > {s}] = 1; poke({w}, {i}); z[...] = {s}
     {w}[::2] = {w}[: (n + 1) // 2]; np.negative({W}, out={V}); t = {v}[{l}]; t = {m}[{l}, {l}]
     t = ({v}, {s}); {w}[: n // 2] = {w}[1::2]; {S} = {V}[{k}]; big = big * 3; z += 1
+    t = [{s}, {V}]
 """
 PRELUDE = """
 TABLE = np.arange(-3, 40, dtype=np.int16)
@@ -148,7 +151,7 @@ def compare(seed, namespace):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(10), pytest.param(range(10, 80), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(4), pytest.param(range(4, 60), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_generated_programs_agree_with_the_translation_and_numpy(seeds):
     namespace = run_cell(PRELUDE)

@@ -82,6 +82,8 @@ def assert_rounded_alike(found, expected):
 def compare(expression, kinds, rng):
     """Says whether native code did it for any of the values."""
     expression, _, symbol = expression.partition(" # ")
+    if ".astype" in expression and kinds[0] in ("Python bool", "int", "float"):
+        return False  # A script takes a Python number for a tensor here, where Python raises.
     trio = Trio(run_cell(PROGRAM.format(expression=expression, symbol=symbol or "+"))["f"])
     pairs = list(itertools.product(*(values(kind, rng) for kind in kinds)))
     rounds = any(word in expression + symbol for word in ("**", "power", "arctan2"))

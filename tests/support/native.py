@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from farcall_vm.bytecode.executable import Executable
 from farcall_vm.context import CallContext
 from farcall_vm.devices import MemoryBudget, open_device
 from farcall_vm.errors import Error
@@ -25,7 +26,8 @@ def compiling_everything():
 
 def machine_for(function, *, jit=True, memory=None, target="llvm"):
     device = open_device(Target(target), 0, MemoryBudget(memory))
-    return VirtualMachine(script(function), [device], jit=jit)
+    executable = function if isinstance(function, Executable) else script(function)
+    return VirtualMachine(executable, [device], jit=jit)
 
 
 def spans_of(machine, *args):

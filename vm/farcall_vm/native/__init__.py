@@ -11,6 +11,6 @@ from farcall_vm.native import llvm
 def preload() -> None:
     """Load LLVM, starting no thread, so that forked workers share it."""
     if llvm.is_available():
-        from farcall_vm.native.runtime import routines
+        from farcall_vm.native.runtime import routine_address
 
-        routines()
+        routine_address("serve")

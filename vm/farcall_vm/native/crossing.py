@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from types import NoneType
 from typing import Any
 
@@ -29,6 +30,7 @@ DATA_OFFSET = object.__basicsize__
 MAX_RANGE = 2**61  # so that sums and differences of a range's bounds fit
 DTYPES = {np.dtype(kind): kind for kind in LLVM_TYPES if kind not in PYTHON_KINDS}
 _RANGE_ITERATOR, _ARRAY_ITERATOR = type(iter(range(0))), type(iter(np.zeros(1)))
+_POINTER_AT = ctypes.c_void_p.from_address
 _FORMATS = {"b": "q", "i": "q", "u": "Q", "f": "d"}
 
 
@@ -38,7 +40,7 @@ def word_format(kinds: Iterable[type]) -> str:
 
 
 def data_address(array: Any) -> int:
-    return ctypes.c_void_p.from_address(id(array) + DATA_OFFSET).value or 0
+    return _POINTER_AT(id(array) + DATA_OFFSET).value or 0
 
 
 def _memory(array: Any) -> Any:
@@ -102,7 +104,7 @@ class Arguments:
     def _add_iterator(self, value: Any, limit: int) -> bool:
         if type(value) not in (_RANGE_ITERATOR, _ARRAY_ITERATOR):
             return False
-        if sum(other is value for other in self.objects) > 1:
+        if list(map(id, self.objects)).count(id(value)) > 1:
             return False
         _, (over,), *position = value.__reduce__()
         if type(over) is range and _is_modest(over):
@@ -151,7 +153,7 @@ class Results:
         return form[1](*items) if form[1] in (slice, range) else form[1](items)
 
     def _array(self, kind: type, rank: int) -> Any:
-        words = tuple([next(self._words) for _ in range(3 + 2 * rank)])
+        words = tuple(islice(self._words, 3 + 2 * rank))
         if (array := self._arrays.get((kind, words))) is None:
             address, owner, writable = words[:3]
             shape, strides = words[3 : 3 + rank], words[3 + rank :]
@@ -169,7 +171,7 @@ class Results:
         return array
 
     def _iterator(self, source: int | None, array_form: Form | None) -> Any:
-        position, count, start, step = (next(self._words) for _ in range(4))
+        position, count, start, step = islice(self._words, 4)
         over = self.make(array_form) if array_form else range(start, start + count * step, step)
         iterator: Any = iter(over) if source is None else self._objects[source]
         # From Python 3.12, a range's iterator has no position, and this advances it.

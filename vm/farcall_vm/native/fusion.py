@@ -11,7 +11,7 @@ from farcall_vm.native import elements
 from farcall_vm.native.ir import Code, Word
 from farcall_vm.native.nests import PARAMETERS, Axis, Nest, calls_numpy, identity
 from farcall_vm.native.path import Path, dense_strides
-from farcall_vm.native.runtime import Field, routines
+from farcall_vm.native.runtime import Field, routine_address
 from farcall_vm.native.values import (
     SIZES,
     Array,
@@ -121,7 +121,7 @@ def _scatter(code: Code, out: Array, source: Word) -> None:
     table = code.table(("i64", word) for a in axes for word in (a.extent, a.strides[out]))
     pointers = [("ptr", at) for at in (code.pointer(out.address), code.pointer(source), table)]
     sizes = ("i64", len(axes)), ("i64", SIZES[out.kind])
-    code.call("ptr", routines().address("scatter"), *pointers, *sizes)
+    code.call("ptr", routine_address("scatter"), *pointers, *sizes)
 
 
 def _may_clash(path: Path, out: Array, array: Array) -> Word:

@@ -28,7 +28,7 @@ from farcall_vm.native.values import (
 )
 
 _BUFFERED, _UNBUFFERED = 1024, 32768  # elements in a chunk
-_UNPOLLED = 1 << 18  # elements, which take milliseconds at most
+_UNPOLLED = 1 << 14  # elements, which take milliseconds at most
 _SHORT = 8  # numpy too adds fewer terms than this one by one
 PARAMETERS = "ptr noalias %arguments, i64 %start, i64 %stop, i64 %part"
 
@@ -233,6 +233,13 @@ def _operate(code: Code, node: Lazy, operands: Sequence[Scalar]) -> Word:
     if node.operation == "where":
         test, a, b = (operand.word for operand in operands)
         return code.select(test, a, b, LLVM_TYPES[node.kind])
+    if node.operation == "gather":
+        index, address, stride, extent = (operand.word for operand in operands)
+        position = code.select(code.compare("slt", index, 0), code.add(index, extent), index)
+        # The check that came before may have been stopped, or its indices changed since.
+        position = code.intrinsic("umin", "i64", position, code.sub(extent, 1))
+        place = code.offset(code.pointer(address), code.mul(position, stride))
+        return elements.read(code, place, node.kind, INPUT)
     return elements.cast(code, operands[0].kind, operands[0].word, node.kind)
 
 

@@ -11,20 +11,24 @@ from functools import reduce
 from typing import NamedTuple
 
 from farcall_vm.native.ir import GREATEST, Code, Module, Word
-from farcall_vm.native.runtime import FAILED, MAX_BUFFERS, Field, routines
+from farcall_vm.native.runtime import FAILED, MAX_BUFFERS, Field, Request, routine_address
 from farcall_vm.native.values import (
     SIZES,
     Array,
     Known,
+    Part,
     Unsupported,
     Value,
     members,
     nodes,
+    split,
 )
 
 FAILED_CHECK = "a check keeps failing, as on integers past 64 bits or on transposed tensors"
 FAILURE = "failure"  # the label at which a Python exception leaves
 _MAX_OWNERS = MAX_BUFFERS - 16  # leaving room for the buffers that are kept for later
+# In lines of IR, of which LLVM takes some 30,000 a second. A loop of its own costs it much more.
+_MAX_LINES, _LINES_FOR_A_NEST = 22_000, 350
 
 
 @dataclass(eq=False)
@@ -47,10 +51,18 @@ class Unit:
     exits: dict[Exit, str] = field(default_factory=dict)  # their labels
     new_owners: set[Word] = field(default_factory=set)  # each of which no other live array has
     gain: int = 0  # nanoseconds saved if every step were taken once
+    sources: dict[Value, int] = field(default_factory=dict)  # the objects that came in, by value
+    effort: int = 0  # in lines: what the exits will need, and the work of following paths
     _known: dict[int, Known] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.saved = self.code.stack("i64")
+
+    @property
+    def is_full(self) -> bool:
+        module = self.code.module
+        nests = module.lines + _LINES_FOR_A_NEST * len(module.functions)
+        return len(self.code.lines) + self.effort + nests > _MAX_LINES
 
     def known(self, value: object) -> Known:
         return self._known.setdefault(id(value), Known(value))
@@ -60,13 +72,17 @@ class Unit:
 
     def routine(self, name: str, *arguments: tuple[str, Word]) -> str:
         """Call one that takes the frame, and leave if it raises."""
-        result = self.code.call("i64", routines().address(name), ("ptr", "%frame"), *arguments)
+        result = self.code.call("i64", routine_address(name), ("ptr", "%frame"), *arguments)
         self.code.leave_unless(self.code.compare("ne", result, FAILED), FAILURE)
         return result
 
     def exit_label(self, exit: Exit) -> str:
         if exit not in self.exits:
             self.exits[exit] = self.code.label()
+            parts: list[Part] = []
+            for value in exit.checkpoint.registers.values():
+                split(value, parts, self.sources)
+            self.effort += 2 * len(parts)
         return self.exits[exit]
 
 
@@ -107,6 +123,17 @@ class Path:
         self.require(fits)
         return result
 
+    def poll(self) -> None:
+        """Leave if the call has been stopped."""
+        code, unit = self.code, self.unit
+        saved = code.load(unit.saved)
+        limit = code.value(f"load atomic i64, ptr {unit.field(Field.LIMIT)} monotonic, align 8")
+        due = code.compare("sge", saved, limit)
+        with code.when(code.call("i1", "llvm.expect.i1", ("i1", due), ("i1", 0))):
+            code.store(unit.field(Field.SAVED), saved)
+            code.store(unit.field(Field.POSITION), self.position)
+            unit.routine("serve", ("i64", Request.POLL), ("i64", 0), ("i64", 0))
+
     def credit(self, nanoseconds: Word) -> None:
         """Count time that the translation would have spent."""
         if isinstance(nanoseconds, int):
@@ -117,9 +144,10 @@ class Path:
             self._book(nanoseconds)
 
     def elapse(self, nanoseconds: Word) -> None:
-        """Count time that is spent either way. It brings the next poll nearer."""
+        """Count time that is spent either way, in code that does not look for a stop."""
         if self.code.bound(nanoseconds) > 1000:
             self._book(nanoseconds)
+            self.poll()
 
     def book(self) -> None:
         if self._unbooked:

@@ -2,15 +2,14 @@
 
 import ctypes
 import functools
-from enum import IntEnum
 
 from farcall_vm.native.llvm import MachineCode
 
 MAX_BUFFERS = 62  # each is a bit of a positive word
 
 
-class Field(IntEnum):
-    """The words of a frame."""
+class Field:
+    """The words of a frame. No enum, whose members take Python too long to look up."""
 
     LIMIT = 0  # of SAVED, past which the code polls. Whoever stops the call makes it 0.
     SAVED = 1  # an estimate of the nanoseconds that the translation would have taken more
@@ -28,7 +27,9 @@ class Field(IntEnum):
     EXCHANGE = BUFFERS + 2 * MAX_BUFFERS  # the arguments, and later the results
 
 
-class Request(IntEnum):
+class Request:
+    """What native code may ask of Python."""
+
     ALLOCATE = 0
     POLL = 1
     WAKE = 2
@@ -245,9 +246,9 @@ def python_function(name: str) -> int:
 
 
 @functools.cache
-def routines() -> MachineCode:
+def _routines() -> MachineCode:
     text = _ROUTINES.format(
-        **{entry.name: entry.value for entry in (*Field, *Request)},
+        **{name: word for name, word in (vars(Field) | vars(Request)).items() if name.isupper()},
         **{name: f"inttoptr (i64 {python_function(name)} to ptr)" for name in _PYTHON.split()},
         FAILED=FAILED,
         SMALL=SMALL,
@@ -258,4 +259,8 @@ def routines() -> MachineCode:
         COPIED_COUNTS=", ".join(f"[%next, %copy{size}]" for size in _SIZES),
         COPIED_PLACES=", ".join(f"[%following, %copy{size}]" for size in _SIZES),
     )
-    return MachineCode(text)
+    return MachineCode(text, "serve", "take", "scatter", "spread", "help")
+
+
+def routine_address(name: str) -> int:
+    return _routines().addresses[name]

@@ -20,7 +20,7 @@ from farcall_vm.native.lifting import Lifter
 from farcall_vm.native.path import FAILURE, Exit, Path, Unit
 from farcall_vm.native.rules import RULES, numbers
 from farcall_vm.native.rules.table import Choice, refusal
-from farcall_vm.native.runtime import FAILED, Field, Request, python_function
+from farcall_vm.native.runtime import FAILED, Field, python_function
 from farcall_vm.native.values import (
     LLVM_TYPES,
     MAX_MEMBERS,
@@ -33,13 +33,12 @@ from farcall_vm.native.values import (
     Unsupported,
     Value,
     join,
+    may_be_shared,
     settled,
     split,
 )
 
 ENTRY = "region"
-# In lines of IR, of which LLVM takes some 30,000 a second. A loop of its own costs it much more.
-_MAX_LINES, _LINES_FOR_A_NEST = 22_000, 350
 _SAVED_BY_A_CALL = 45  # nanoseconds
 
 
@@ -86,7 +85,7 @@ class Specialiser:
         changing = flat.written(position, len(flat.steps))
         registers = {r: lifter.lift(r in changing) for r in flat.inputs(position)}
         self.fixed, self.word_format = lifter.fixed, word_format(lifter.kinds)
-        self._sources = lifter.sources
+        self.unit.sources.update(lifter.sources)
         # An iterator that came in is brought up to date on leaving, as others may hold it.
         self._pinned = {r for r, value in registers.items() if isinstance(value, Cursor)}
         self._arrive(Path(self.unit, position, registers), position)
@@ -111,6 +110,7 @@ class Specialiser:
             self._closes[position] = True
         path.position = position
         path.keep(self.flat.live[position] | self._pinned)
+        self.unit.effort += len(path.registers)
         self.code.jump(label := self.code.label())
         self._pending[position].append(_Arrival(label, path, self.code.computed))
 
@@ -199,14 +199,7 @@ class Specialiser:
         self._jump_with(versions[-1].label, parts, variables)
         code.computed = {}
         self._start_with(versions[-1].label, path, forms, parts, variables)
-        saved, limit = code.load(self.unit.saved), self.unit.field(Field.LIMIT)
-        due = code.compare(
-            "sge", saved, code.value(f"load atomic i64, ptr {limit} monotonic, align 8")
-        )
-        with code.when(code.call("i1", "llvm.expect.i1", ("i1", due), ("i1", 0))):
-            code.store(self.unit.field(Field.SAVED), saved)
-            code.store(self.unit.field(Field.POSITION), head)
-            self.unit.routine("serve", ("i64", int(Request.POLL)), ("i64", 0), ("i64", 0))
+        path.poll()
         path.credit(_SAVED_BY_A_CALL)
         return True
 
@@ -248,9 +241,8 @@ class Specialiser:
 
     def _take(self, path: Path, step: Step) -> int | None:
         """Gives the position to go on at, unless the path has ended or forked."""
-        module, position = self.code.module, path.position
-        size = len(self.code.lines) + module.lines + _LINES_FOR_A_NEST * len(module.functions)
-        if size > _MAX_LINES and step.kind != "leave":
+        position = path.position
+        if step.kind != "leave" and self.unit.is_full:
             raise Unsupported("the code around it is too long")
         after = self._pinned.union(*(self.flat.live[at] for at in self.flat.successors(position)))
         path.lasting = [
@@ -328,8 +320,8 @@ class Specialiser:
                 raise Unsupported("it has such options")
             path.credit(_SAVED_BY_A_CALL)
             return RULES[kernel.name](path, *args)
-        if any(isinstance(value, Cursor) for value in args):
-            raise Unsupported("it keeps an iterator in a variable")
+        if not all(map(may_be_shared, args)):
+            raise Unsupported("it keeps an iterator or a new list in a variable")
         match step.kind, args:
             case "move", [value]:
                 return value
@@ -351,7 +343,7 @@ class Specialiser:
         lifter = Lifter(self.unit, arguments, None, self._first_constant + len(self.constants))
         lifted = lifter.lift()
         self.constants += arguments.objects
-        self._sources.update(lifter.sources)
+        self.unit.sources.update(lifter.sources)
         return lifted
 
     def _finish(self, thread: str) -> None:
@@ -360,7 +352,7 @@ class Specialiser:
             code.place(label)
             code.computed = {}
             parts: list[Part] = []
-            forms = {r: split(v, parts, self._sources) for r, v in checkpoint.registers.items()}
+            forms = {r: split(v, parts, self.unit.sources) for r, v in checkpoint.registers.items()}
             for place, (kind, word, _) in enumerate(parts):
                 wide = {"f": float, "u": np.uint64}.get(SORTS[kind], int)
                 pointer = self.unit.field(Field.EXCHANGE + place)

@@ -67,7 +67,7 @@ class Array:
 class Lazy:
     """An elementwise result that has not been computed. It never outlives a block or a write."""
 
-    # A ufunc, or "cast", "where" or "copy". The last is row-major whatever its operand is.
+    # A ufunc, or "cast", "where", "gather" or "copy". The last is always row-major.
     operation: np.ufunc | str
     operands: tuple[Operand, ...]
     kind: type
@@ -77,7 +77,7 @@ class Lazy:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """A tuple, a slice, a range, or a list that came in and is only read."""
+    """A tuple, a slice, a range, or a short list that is only read."""
 
     kind: type
     items: tuple[Value, ...]
@@ -105,6 +105,12 @@ class Part(NamedTuple):
     kind: type
     word: Word
     steady: bool = False  # whether a loop is likely to leave it as it is
+
+
+def may_be_shared(value: Value) -> bool:
+    """Otherwise two registers that held it would get one each on leaving."""
+    is_new_list = isinstance(value, Group) and value.kind is list and value.source is None
+    return not (is_new_list or isinstance(value, Cursor))
 
 
 def settled(value: Any) -> Any:

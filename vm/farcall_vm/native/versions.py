@@ -2,7 +2,9 @@
 
 import ctypes
 import struct
+import threading
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from farcall_vm.context import CallContext
@@ -31,9 +33,11 @@ class Version:
         steady: Mapping[int, Any],
         always: bool = False,
     ) -> None:
+        self.finished, self.is_ready = threading.Event(), False
+        self.failure: Exception | None = None
         made = Specialiser(flat, position, arguments, steady)
-        self.fixed = made.fixed
-        self._places, self._expected = list(made.fixed), list(made.fixed.values())
+        self._pick = itemgetter(*made.fixed or [slice(0)])
+        self._expected = self._pick(arguments.words)
         self._endings, self._constants = made.endings, made.constants
         self._cost = _CROSSING + _FOR_A_VALUE * len(arguments.key)
         # What keeps it from having code, if anything does.
@@ -47,11 +51,25 @@ class Version:
             longest = max((len(ending.word_format) for ending in made.endings), default=0)
             spare = 8 * max(longest - len(made.word_format), 0)
             self._pack = struct.Struct(f"{made.word_format}{spare}x").pack
-            self._code = MachineCode(made.text())
-            self._function = _SIGNATURE(self._code.address(ENTRY))
+            # LLVM cannot be interrupted, so it gets a thread for which nobody has to wait.
+            name, text = "farcall-compiler", made.text()
+            threading.Thread(target=self._compile, args=[text], name=name, daemon=False).start()
+        else:
+            self.is_ready = True
+            self.finished.set()
+
+    def _compile(self, text: str) -> None:
+        try:
+            self._code = MachineCode(text, ENTRY)
+            self._function = _SIGNATURE(self._code.addresses[ENTRY])
+            self.is_ready = True
+        except Exception as error:
+            self.failure = error
+        finally:
+            self.finished.set()
 
     def suits(self, words: list[Any]) -> bool:
-        return [words[place] for place in self._places] == self._expected
+        return bool(self._pick(words) == self._expected)
 
     def start(self, arguments: Arguments, device: Device) -> Run:
         return Run(self._pack(*arguments.words), device)

@@ -64,7 +64,8 @@ class _Rebuilder:
         for original in self.mutable:  # grows as it is read
             copy = self._copies[id(original)]
             if isinstance(original, list):
-                copy.extend(map(self._copy, original))
+                is_plain = _PLAIN.issuperset(map(type, original))
+                copy.extend(original if is_plain else map(self._copy, original))
             else:
                 copy.update(zip(original, map(self._copy, original.values()), strict=True))
         return result

@@ -20,7 +20,17 @@ value_kernel("op.any", lambda iterable: ...)(any)
 value_kernel("op.all", lambda iterable: ...)(all)
 
 
-@value_kernel("op.add_term", writes=0)
+_ADD_TERM = Syntax(
+    "if type({0}) is {list} and len({0}) == 1 and type({0}[0]) is type({1}) is {int}:\n"
+    " {0}[0] += {1}\n"
+    "else: {call}\n"
+    "{dst} = None",
+    list=list,
+    int=int,
+)
+
+
+@value_kernel("op.add_term", writes=0, syntax=_ADD_TERM)
 def add_term(terms: list[Any], term: Any) -> None:
     """One step of `sum`. Python's floats wait for the end, as it may add them with more care."""
     list.append(terms, term)

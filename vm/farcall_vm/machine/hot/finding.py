@@ -14,7 +14,7 @@ from farcall_vm.native.rules import PASSES, RULES
 
 # These keep the search's time in proportion to the function's length.
 _MAX_INSTRUCTIONS, _MAX_SWEEPS, _MAX_OVERLAP = 50_000, 20, 10
-_MAX_CALL_DEPTH = 4
+_MAX_CALL_DEPTH, _MAX_VARIABLES = 4, 512
 
 
 class Extent(NamedTuple):
@@ -51,7 +51,8 @@ class Finder:
                     extent.pcs[0] for extent in found if extent.is_loop and not extent.obstacle
                 }
                 edges = _Edges(self._code, blocks, live, heads)
-                return [extent if extent.obstacle else edges.complete(extent) for extent in found]
+                found = [extent if extent.obstacle else edges.complete(extent) for extent in found]
+                return [extent for extent in found if extent.is_loop or not extent.obstacle]
         why = "its function uses instructions that are not compiled"
         return [e._replace(obstacle=e.obstacle or (e.pcs[0], why)) for e in found if e.is_loop]
 
@@ -190,4 +191,6 @@ class _Edges:
             bits = self._at(pc)
             leaving[pc] = tuple(sorted(register for register in changed if bits >> register & 1))
         outputs = changed.intersection(inputs).union(*leaving.values())
+        if len(outputs.union(inputs)) > _MAX_VARIABLES:
+            return extent._replace(obstacle=(pcs[0], "it has too many variables"))
         return extent._replace(inputs=inputs, outputs=tuple(sorted(outputs)), leaving=leaving)

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from time import perf_counter, perf_counter_ns
@@ -18,16 +18,21 @@ from farcall_vm.machine.translation.dataflow import Block
 from farcall_vm.native.crossing import Arguments
 from farcall_vm.native.flat import Flat, Host, Place
 from farcall_vm.native.runtime import Field
+from farcall_vm.native.values import LLVM_TYPES
 from farcall_vm.native.versions import Version
 
 # Seconds that a region runs before it is compiled: of the order that compiling it will take.
 _HOT, _HOT_FOR_A_STEP = 0.02, 0.0001
-_COMPILING_IN_A_CALL = 0.5  # seconds, after which a call starts no other compilation
+# Seconds of compiling after which a call starts no more of it, and waits for no more.
+_COMPILING_IN_A_CALL, _WAITING_IN_A_CALL = 0.5, 1.0
 MAX_VERSIONS, _MAX_FOR_A_PLACE, _MAX_FOR_A_REGION = 256, 6, 24
 _BETWEEN_TIMINGS = 200e-6  # seconds. Shorter laps are not all timed.
+_BRIEF = 5e-6  # seconds
 _MAX_CREDIT, _MAX_DEBT = 20_000_000, 100_000  # nanoseconds
 _MAX_REST = {True: 1 << 16, False: 1 << 10}  # visits, for a loop and for a straight run
+_LONG_REST = 1 << 9
 _FOR_A_STEP = 250  # nanoseconds
+_NUMBERS = frozenset(LLVM_TYPES)
 _OPEN: Iterator[bool] = iter(())
 
 
@@ -40,8 +45,29 @@ class Jit:
 
     host: Host
     device: Device
-    versions: int = 0
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    versions: list[Version] = field(default_factory=list)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def compile(self, context: CallContext, start: Callable[[], Version]) -> Version | None:
+        """One at a time, and while the call has time for it. A slow one is finished unawaited."""
+        has_time = context.compiling < _COMPILING_IN_A_CALL and context.compiles != "none"
+        if not ((has_time or self.forced) and self._lock.acquire(blocking=False)):
+            return None
+        began = perf_counter() - context.compiling
+        try:
+            if self.versions and not self.versions[-1].finished.is_set():
+                return None
+            self.versions.append(version := start())
+            while not version.finished.wait(0.01):
+                context.check()
+                if perf_counter() - began > _WAITING_IN_A_CALL and not self.forced:
+                    return None
+        finally:
+            self._lock.release()
+            context.compiling = perf_counter() - began
+        if version.failure:
+            raise version.failure
+        return version
 
 
 class Regions:
@@ -77,14 +103,14 @@ class Region:
 
     def __init__(self, jit: Jit, extent: Extent, parent: "Region | None") -> None:
         self.extent = extent
-        self.gate = _OPEN
+        self.gate: Iterator[bool | None] = _OPEN
         self.reason = ""  # why it does not run natively
         self._jit = jit
         self._threshold: float = _HOT + _HOT_FOR_A_STEP * len(extent.pcs)
         if parent:  # Its code would be made again as part of the loop around it.
             self._threshold = 1.25 * max(self._threshold, parent._threshold)
         self._heat, self._weight, self._rest = 0.0, 1, 8
-        self._balance = 0
+        self._balance, self._is_brief = 0, False
         self._sites: dict[tuple[int, tuple[Any, ...]], _Site] = {}
         self._made: dict[int, int] = {}  # the number of versions, by position
         if extent.obstacle:
@@ -108,7 +134,12 @@ class Region:
         )
 
     def visit(self, context: CallContext, calls: Mapping[int, Entry], *values: Any) -> Any:
-        """Gives where to go on and the outputs, or else the time at which the lap starts."""
+        """Gives where to go on and the outputs, or else the time at which the lap starts.
+
+        It gives None for a brief run on numbers, which is over before native code could start.
+        """
+        if self._is_brief and _NUMBERS.issuperset(map(type, values)):
+            return None
         eager = context.compiles == "all" or self._jit.forced
         if self._made or eager or (self._heat > self._threshold / 2 and self._is_due()):
             registers = dict(zip(self.extent.inputs, values, strict=True))
@@ -123,13 +154,14 @@ class Region:
     def lap(self, context: CallContext, start: float) -> None:
         elapsed = max(perf_counter() - context.compiling - start, 1e-7)
         self._heat += elapsed * self._weight
+        self._is_brief = elapsed < _BRIEF and not self.extent.is_loop
         if not self.reason:
             self._weight = min(int(_BETWEEN_TIMINGS / elapsed), 2 * self._weight, 64) + 1
             self.gate = itertools.repeat(False, self._weight - 1)
 
     def visit_timed(self, context: CallContext, calls: Mapping[int, Entry], *values: Any) -> Any:
         start = perf_counter_ns()
-        if not self.extent.obstacle and next(self.gate, True):
+        if not self.extent.obstacle and next(self.gate, True) is not False:
             outcome = self.visit(context, calls, *values)
             if type(outcome) is tuple:
                 return outcome
@@ -154,7 +186,7 @@ class Region:
             return None
         if version.obstacle and (extent.is_loop or not self._goes_on(version.obstacle.blamed)):
             self._blame(version.obstacle.blamed, version.obstacle.reason)
-            self._take_a_rest()
+            self._take_a_rest(is_hopeless=extent.is_loop)
             return None
         stepper, saved = Stepper(flat, registers, calls, context), 0
         while True:
@@ -205,50 +237,53 @@ class Region:
         arguments = Arguments([registers[r] for r in self._flat.inputs(position)])
         key, words = (position, tuple(arguments.key)), arguments.words
         site = self._sites.get(key)
-        for version in site.versions if site else ():
-            if version.suits(words):
-                return version, arguments
+        for known in site.versions if site else ():
+            if known.suits(words):
+                return known if known.is_ready else None, arguments
         jit, made = self._jit, self._made.get(position, 0)
         too_many = made >= _MAX_FOR_A_PLACE or sum(self._made.values()) >= _MAX_FOR_A_REGION
-        if too_many or jit.versions >= MAX_VERSIONS:
+        if too_many or len(jit.versions) >= MAX_VERSIONS:
             if not position:
-                self.reason = "its dtypes or shapes keep changing"
-                self._take_a_rest()
+                self.reason = self.reason or "its dtypes or shapes keep changing"
+                self._take_a_rest(is_hopeless=True)
             return None, arguments
         if site is None:
             site = _Site(dict(enumerate(words)))
             if len(self._sites) < 4 * _MAX_FOR_A_REGION:
                 self._sites[key] = site
         site.steady = _still_steady(site, words)
-        is_hot = eager or position or self._heat >= self._threshold
-        has_time = context.compiling < _COMPILING_IN_A_CALL and context.compiles != "none"
-        if not (is_hot and (has_time or jit.forced) and jit.lock.acquire(blocking=False)):
-            if is_hot and not position:
-                self.gate = itertools.repeat(False, 64 * self.extent.is_loop)
+        if not (eager or position or self._heat >= self._threshold):
             return None, arguments
         start = perf_counter()
         try:
-            self._made[position], jit.versions = made + 1, jit.versions + 1
-            site.versions.append(Version(self._flat, position, arguments, site.steady, jit.forced))
+            version = jit.compile(context, lambda: self._add_version(site, position, arguments))
         except Exception as error:
-            if jit.forced:
+            if jit.forced or error is context.stopped:
                 raise
             self._made[position] = _MAX_FOR_A_PLACE
-            self.reason, self.gate = f"compiling it failed: {error!r:.200}", itertools.repeat(False)
+            self.reason, self.gate = f"compiling it failed: {error!r:.200}", itertools.repeat(None)
             return None, arguments
-        finally:
-            jit.lock.release()
-            context.compiling += perf_counter() - start
-        context.check()
-        self._heat, self._threshold = 0, max(self._threshold, perf_counter() - start)
-        self.reason, self.gate = "", _OPEN
-        return site.versions[-1], arguments
+        if version:
+            self._heat, self._threshold = 0, max(self._threshold, perf_counter() - start)
+            self.reason, self.gate = "", _OPEN
+        elif not position:
+            self.gate = itertools.repeat(False, 64 * self.extent.is_loop)
+        return version, arguments
 
-    def _take_a_rest(self) -> None:
+    def _add_version(self, site: _Site, position: int, arguments: Arguments) -> Version:
+        self._made[position] = self._made.get(position, 0) + 1
+        site.versions.append(
+            Version(self._flat, position, arguments, site.steady, self._jit.forced)
+        )
+        return site.versions[-1]
+
+    def _take_a_rest(self, is_hopeless: bool = False) -> None:
         """Other arguments may come that are worth another try."""
         self._rest = min(4 * self._rest, _MAX_REST[self.extent.is_loop])
         self._weight, self._balance = self._rest, -_MAX_DEBT
         self.gate = _OPEN if self._jit.forced else itertools.repeat(False, self._rest)
+        if is_hopeless and self._rest >= _LONG_REST and not self._jit.forced:
+            self.gate = itertools.repeat(None, 16)  # calls of its function, rather than visits
 
     def _blame(self, position: int | None, reason: str) -> None:
         self.reason = reason or "it does too little each time to be worth entering native code"

@@ -68,6 +68,7 @@ class FunctionWriter:
         self._labels.update(*(hook.extent.leaving for hook in self._loops.values()))
         self._loops_to_entry = ways_in[self._info.start_instr] > 2
         self._pending: list[int] = []
+        self._visited: list[Hook] = []  # in the present piece
 
     def pieces(self) -> Iterator[Piece]:
         for number, blocks in groupby(self._blocks.values(), lambda block: block.piece):
@@ -76,6 +77,7 @@ class FunctionWriter:
             for label in self._pending:  # grows where nesting gets too deep
                 bodies[label] = []
                 if hook := self._loops.get(label):
+                    self._visited.append(hook)
                     texts = [hook.visit()] + ([] if hook.extent.obstacle else [hook.taking()])
                     bodies[label] += [Line(0, text, label) for text in texts]
                 self._write(self._blocks[label], label, 0, bodies[label])
@@ -97,8 +99,8 @@ class FunctionWriter:
         lines = [Line(0, f"def {name}({', '.join(parameters)}):", start)]
         if self._suspends:
             lines.append(Line(1, "if False: yield", start))  # a generator, even if it never calls
-        # A loop may be entered in its middle, where native code has left it.
-        lines += [Line(1, f"{hook.variable} = False", start) for hook in self._loops.values()]
+        lines += [Line(1, f"{hook.variable} = False", start) for hook in self._visited]
+        self._visited = []
         if self.in_pieces:
             lines.append(Line(1, POLL, labels[0]))
         elif labels == [start] and not self._loops_to_entry:
@@ -138,6 +140,7 @@ class FunctionWriter:
         while pc < end:
             hook = self._runs.get(pc)
             if hook:
+                self._visited.append(hook)
                 lines += [Line(depth, text, pc) for text in (hook.visit(), hook.taking(), "else:")]
             for at in hook.extent.pcs if hook else [pc]:
                 texts = self._statements.translate(at)

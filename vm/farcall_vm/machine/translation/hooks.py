@@ -1,6 +1,7 @@
 """The statements by which translated code offers its regions to native code, and times them.
 
-`tN` holds what region N's visit gave: its outcome, or the start of a lap that Python runs.
+`tN` holds what region N's visit gave: its outcome, or the start of a lap that Python runs. Once
+it is None, the region is left alone until its function returns.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,8 @@ class Hook:
         if self._timed:
             return f"{self.variable} = {self._region}.visit_timed({arguments})"
         visit = f"{self._region}.visit({arguments})"
-        return f"{self.variable} = next({self._region}.gate, True) and {visit}"
+        t = self.variable
+        return f"if {t} is not None: {t} = next({self._region}.gate, True) and {visit}"
 
     def taking(self) -> str:
         """The one-line `if` that takes the region's outcome."""

@@ -1,6 +1,15 @@
 """How each built-in kernel is compiled."""
 
-from farcall_vm.native.rules import arithmetic, control, indexing, numbers, reductions
+from farcall_vm.native.rules import arithmetic, control, indexing, layout, numbers, reductions
 from farcall_vm.native.rules.table import PASSES, RULES
 
-__all__ = ["PASSES", "RULES", "arithmetic", "control", "indexing", "numbers", "reductions"]
+__all__ = [
+    "PASSES",
+    "RULES",
+    "arithmetic",
+    "control",
+    "indexing",
+    "layout",
+    "numbers",
+    "reductions",
+]

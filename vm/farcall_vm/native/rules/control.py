@@ -124,6 +124,11 @@ def _sequence(value: Value) -> Group:
     return value
 
 
+@rule("op.list")
+def _list(path: Path, values: Value) -> Group:
+    return Group(list, _sequence(values).items)
+
+
 @rule("op.len")
 def _length(path: Path, value: Value) -> Scalar:
     if isinstance(value, Array | Lazy):

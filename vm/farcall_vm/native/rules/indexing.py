@@ -1,6 +1,5 @@
-"""Elements, slices and other views of tensors, and new tensors."""
+"""Reading and writing elements and slices."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,15 +8,14 @@ import numpy as np
 
 from farcall_vm.native import elements, fusion
 from farcall_vm.native.ir import Word
-from farcall_vm.native.path import Path, dense_strides
+from farcall_vm.native.path import Path
 from farcall_vm.native.rules import arithmetic, numbers
-from farcall_vm.native.rules.arithmetic import named_kind, tensor
-from farcall_vm.native.rules.table import fixed, is_none, refusal, rule
+from farcall_vm.native.rules.arithmetic import apply, tensor
+from farcall_vm.native.rules.table import is_none, refusal, rule
 from farcall_vm.native.values import (
     LLVM_TYPES,
     MAX_RANK,
-    PYTHON_KINDS,
-    SIZES,
+    SORTS,
     Array,
     Group,
     Known,
@@ -26,14 +24,12 @@ from farcall_vm.native.values import (
     Unsupported,
     Value,
     settled,
-    shape_of,
 )
 
 _MAX_STEP = 2**31
-_MAX_FILLED = 256 << 20  # bytes. numpy leaves more zeros than this to the system, untouched.
 
 
-def _array(path: Path, value: Value) -> Array:
+def in_memory(path: Path, value: Value) -> Array:
     if not isinstance(value, Array | Lazy):
         raise refusal(value)
     return fusion.force(path, value)
@@ -118,10 +114,10 @@ def view(path: Path, array: Array, key: Value) -> tuple[Array, bool]:
             first = _position(path, part, extent)
         address = code.add(address, code.mul(first, stride))
     path.credit(100)
-    return _with_axes(replace(array, address=address), kept), not kept and not ellipses
+    return with_axes(replace(array, address=address), kept), not kept and not ellipses
 
 
-def _with_axes(array: Array, axes: Sequence[tuple[Word, Word]]) -> Array:
+def with_axes(array: Array, axes: Sequence[tuple[Word, Word]]) -> Array:
     if len(axes) > MAX_RANK:
         raise Unsupported(f"it gives more than {MAX_RANK} axes")
     return replace(array, shape=tuple(n for n, _ in axes), strides=tuple(s for _, s in axes))
@@ -131,8 +127,26 @@ def _with_axes(array: Array, axes: Sequence[tuple[Word, Word]]) -> Array:
 def get_item(path: Path, container: Value, key: Value) -> Value:
     if isinstance(container, Group) and container.kind in (tuple, list):
         return _member(path, container, key)
-    selected, is_element = view(path, _array(path, container), key)
+    array = in_memory(path, container)
+    if isinstance(key, Array | Lazy) and SORTS[key.kind] in "iu" and len(key.shape) == 1:
+        return _gather(path, array, key)
+    selected, is_element = view(path, array, key)
     return numbers.number(path, selected) if is_element else selected
+
+
+def _gather(path: Path, array: Array, indices: Array | Lazy) -> Array:
+    """Done at once, since a lazy value could not tell that a later write changes what it reads."""
+    if len(array.shape) != 1 or indices.kind is np.uint64:
+        raise Unsupported("its index is a tensor")
+    code, (extent,) = path.code, array.shape
+    path.require(code.compare("sgt", extent, 0))
+    wide = arithmetic.cast(path, fusion.force(path, indices), np.int64)
+    low, high = Scalar(np.int64, code.sub(0, extent)), Scalar(np.int64, extent)
+    tests = [apply(path, np.greater_equal, wide, low), apply(path, np.less, wide, high)]
+    valid = tensor(apply(path, np.bitwise_and, *tests))
+    path.require(numbers.number(path, fusion.reduce(path, np.logical_and, valid, [0])).word)
+    table = (Scalar(int, word) for word in (array.address, array.strides[0], extent))
+    return fusion.force(path, Lazy("gather", (wide, *table), array.kind, indices.shape))
 
 
 def _member(path: Path, group: Group, key: Value) -> Value:
@@ -156,7 +170,7 @@ def _member(path: Path, group: Group, key: Value) -> Value:
 
 @rule("op.setitem", passes=True)
 def set_item(path: Path, container: Value, key: Value, value: Value) -> None:
-    code, array, key = path.code, _array(path, container), settled(key)
+    code, array, key = path.code, in_memory(path, container), settled(key)
     source = arithmetic.operand(path, value)
     if isinstance(source, Scalar):
         source = numbers.convert(path, source, array.kind)
@@ -184,91 +198,3 @@ def _set_masked(path: Path, array: Array, mask: Array | Lazy, value: Scalar) -> 
     for extent, wanted in zip(mask.shape, array.shape, strict=True):
         arithmetic.require_equal(path, wanted, extent)
     fusion.assign(path, array, Lazy("where", (mask, value, array), array.kind, array.shape))
-
-
-def _extents(value: Value) -> tuple[Word, ...]:
-    if not isinstance(value, Scalar | Array | Lazy):
-        raise refusal(value)
-    return shape_of(value)
-
-
-rule("shape")(lambda path, a: Group(tuple, tuple(Scalar(int, n) for n in _extents(a))))
-rule("ndim")(lambda path, a: Scalar(int, len(_extents(a))))
-rule("size")(lambda path, a: Scalar(int, path.size(_extents(a))))
-rule("dtype")(lambda path, dtype: path.unit.known(np.dtype(named_kind(dtype))))
-
-
-@rule("dtype_of")
-def _dtype_of(path: Path, a: Value) -> Known:
-    if not isinstance(a, Scalar | Array | Lazy) or a.kind in PYTHON_KINDS:
-        raise refusal(a)
-    return path.unit.known(np.dtype(a.kind))
-
-
-def axes_of(value: Value, rank: int) -> list[int]:
-    """One axis or a tuple of them, counted from the front."""
-    given = value.items if isinstance(value, Group) and value.kind is tuple else [value]
-    axes = [fixed(item) for item in given]
-    valid = all(type(axis) is int and -rank <= axis < rank for axis in axes)
-    if not valid or len({axis % rank for axis in axes}) < len(axes):
-        raise Unsupported("its axes do not suit the tensor")
-    return [axis % rank for axis in axes]
-
-
-@rule("transpose")
-def _transpose(path: Path, a: Value, axes: Value | None = None) -> Array:
-    array = _array(path, a)
-    rank = len(array.shape)
-    order = range(rank)[::-1] if axes is None or is_none(axes) else axes_of(axes, rank)
-    if len(order) != rank:
-        raise Unsupported("its axes do not suit the tensor")
-    return _with_axes(array, [(array.shape[axis], array.strides[axis]) for axis in order])
-
-
-def _shape(path: Path, shape: Value) -> list[Word]:
-    is_sequence = isinstance(shape, Group) and shape.kind in (tuple, list)
-    extents = [numbers.index(path, n) for n in (shape.items if is_sequence else [shape])]  # type: ignore[union-attr]
-    if not 0 < len(extents) <= MAX_RANK:
-        raise Unsupported(f"it gives {len(extents)} axes")
-    return extents
-
-
-def _reshaped(path: Path, array: Array, shape: list[Word]) -> Array:
-    code, size = path.code, path.size(array.shape)
-    dense = dense_strides(code, array.kind, array.shape)
-    axes = zip(array.shape, array.strides, dense, strict=True)
-    tests = [code.compare("eq", stride, wanted) for n, stride, wanted in axes if n != 1]
-    path.require(*tests, otherwise="it may have to copy")
-    known = [extent for extent in shape if extent != -1]
-    path.require(int(len(shape) - len(known) < 2), *(code.compare("sgt", n, 0) for n in known))
-    if -1 in shape:
-        shape[shape.index(-1)] = code.quotient(size, path.size(known))
-    path.require(code.compare("eq", path.size(shape), size))
-    return _with_axes(array, list(zip(shape, dense_strides(code, array.kind, shape), strict=True)))
-
-
-rule("reshape")(lambda path, a, shape: _reshaped(path, _array(path, a), _shape(path, shape)))
-rule("ravel")(lambda path, a: _reshaped(path, _array(path, a), [-1]))
-
-
-def _filled(path: Path, kind: type, shape: Sequence[Word], number: int) -> Lazy:
-    code = path.code
-    path.require(*(code.compare("sge", extent, 0) for extent in shape))
-    small = code.compare("sle", path.size(shape), _MAX_FILLED // SIZES[kind])
-    path.require(small, otherwise="its tensor is very large")
-    return Lazy("copy", (elements.constant(code, kind, number),), kind, tuple(shape))
-
-
-def _new(number: int, path: Path, shape: Value, dtype: Value | None = None) -> Lazy:
-    return _filled(path, named_kind(dtype, np.float64), _shape(path, shape), number)
-
-
-def _new_like(number: int, path: Path, a: Value, dtype: Value | None = None) -> Lazy:
-    model = tensor(a)
-    path.require(fusion.is_row_major(path.code, model), otherwise=fusion.NOT_ROW_MAJOR)
-    return _filled(path, named_kind(dtype, model.kind), model.shape, number)
-
-
-for _number, _name in enumerate(["zeros", "ones"]):
-    rule(_name)(functools.partial(_new, _number))
-    rule(f"{_name}_like")(functools.partial(_new_like, _number))

@@ -12,18 +12,21 @@ from farcall_vm.native.numpy_loops import call_loop
 from farcall_vm.native.path import Path
 from farcall_vm.native.rules import arithmetic, numbers
 from farcall_vm.native.rules.arithmetic import apply, cast, kind_of, named_kind, tensor
-from farcall_vm.native.rules.indexing import axes_of
+from farcall_vm.native.rules.layout import axes_of, reshaped
 from farcall_vm.native.rules.table import fixed, is_none, refusal, rule
 from farcall_vm.native.values import (
     SIZES,
     SORTS,
     Array,
+    Group,
     Lazy,
     Operand,
     Scalar,
     Unsupported,
     Value,
 )
+
+_MAX_SEARCHED = 1024  # elements
 
 
 class _Reduction:
@@ -129,18 +132,61 @@ rule("std numpy.std", passes=True)(lambda path, *args: apply(path, np.sqrt, _var
 
 
 @rule("linalg.norm", passes=True)
-def _norm(path: Path, x: Value) -> Operand:
-    vector = tensor(x)
-    if len(vector.shape) != 1 or SORTS[vector.kind] != "f":
+def _norm(
+    path: Path,
+    x: Value,
+    order: Value | None = None,
+    axis: Value | None = None,
+    keepdims: Value | None = None,
+) -> Operand:
+    reduction = _Reduction(path, x, axis, keepdims)
+    if SORTS[reduction.value.kind] != "f":
         raise refusal(x)
-    return apply(path, np.sqrt, _product(path, vector, vector))
+    if not is_none(order) or (isinstance(axis, Group) and len(axis.items) > 1):
+        raise Unsupported("it has such options")
+    squares = apply(path, np.square, x)
+    return apply(path, np.sqrt, reduction.shaped(reduction.reduce(np.add, squares, squares.kind)))
+
+
+def _position_of(better: np.ufunc, path: Path, a: Value, axis: Value | None = None) -> Scalar:
+    code, vector = path.code, fusion.force(path, tensor(a))
+    if len(vector.shape) != 1 or not (axis is None or is_none(axis) or axes_of(axis, 1)):
+        raise Unsupported("its operand is no vector")
+    (extent,), kind = vector.shape, vector.kind
+    short = code.compare("ult", code.sub(extent, 1), _MAX_SEARCHED)
+    path.require(short, otherwise="its vector is empty, or so long that numpy is faster")
+    first = code.pointer(vector.address)
+    best = elements.spill(code, Scalar(kind, elements.read(code, first, kind)))
+    found = code.table([("i64", 0)])
+    with code.loop(1, extent) as index:
+        place = code.offset(first, code.mul(index, vector.strides[0]))
+        old, new = (Scalar(kind, elements.read(code, at, kind)) for at in (best, place))
+        wins = elements.compute(code, better, [new, old], bool).word
+        if SORTS[kind] == "f":  # The first NaN beats all.
+            was, now = (elements.compute(code, np.isnan, [x], bool).word for x in (old, new))
+            wins = code.any(wins, code.all(now, code.negate(was)))
+        with code.when(wins):
+            elements.write(code, best, kind, new.word)
+            code.store(found, index)
+    path.credit(300)
+    return Scalar(np.int64, code.load(found))
+
+
+rule("argmax")(functools.partial(_position_of, np.greater))
+rule("argmin")(functools.partial(_position_of, np.less))
 
 
 @rule("op.matmul matmul", passes=True)
 def _product(path: Path, first: Value, second: Value) -> Operand:
     code, a, b = path.code, tensor(first), tensor(second)
-    if max(len(a.shape), len(b.shape)) > 2:
-        raise Unsupported("it multiplies stacks of matrices")
+    if len(b.shape) > 2:
+        raise Unsupported("it multiplies by a stack of matrices")
+    if len(a.shape) > 2:  # One large product, where numpy makes one for each matrix.
+        stack = fusion.force(path, a)
+        rows = path.size(stack.shape[:-1])
+        path.credit(code.mul(path.size(stack.shape[:-2]), 200))
+        product = _product(path, reshaped(path, stack, [rows, stack.shape[-1]]), b)
+        return reshaped(path, fusion.force(path, product), [*stack.shape[:-1], *b.shape[1:]])
     kind = arithmetic.common_kind([a, b])
     inner = arithmetic.require_equal(path, a.shape[-1], b.shape[0])
     path.credit(700)
