@@ -8,6 +8,8 @@ PARALLEL := -n 2 --dist worksteal
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
+# uv installs no bytecode, so with this set each server that a test starts would compile its imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-docker test-gpu test-emulated-gpu test-arm lint protos bench
 
