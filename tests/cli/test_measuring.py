@@ -16,6 +16,7 @@ def sleeper(tmp_path, monkeypatch, server):
     return tmp_path / "sleeper.fcx"
 
 
+@pytest.mark.slow
 def test_bench_counts_the_calls_of_all_sessions(sleeper):
     report = json.loads(succeeds("bench", sleeper, "-i", "0.05", "-c", "3", "--json", *QUICK))
     latency = report["latency"]

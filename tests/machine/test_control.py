@@ -57,6 +57,7 @@ def test_wide_frames_count_against_the_memory_limit():
         lambda f, value: f.closure("same", [value]),
     ],
 )
+@pytest.mark.slow
 def test_deeply_nested_values_pass_through_and_are_freed(wrap):
     builder = Builder()
     builder.function("same", ["x"]).ret(0)

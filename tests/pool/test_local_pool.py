@@ -91,6 +91,7 @@ def test_an_endless_stream_of_large_inputs_is_read_only_a_little_ahead(pool):
     assert next(taken) <= 5 + 8
 
 
+@pytest.mark.slow
 def test_results_that_turn_out_large_do_not_pile_up(pool):
     sizes = [0] * 1500 + [5 << 20] * 100
     results = pool.map(PROBES, "stamp", sizes)

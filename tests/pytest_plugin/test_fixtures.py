@@ -31,7 +31,8 @@ def run_suite(tmp_path):
         (tmp_path / "test_theirs.py").write_text(tests)
         plugin = PROJECT["entry-points"]["pytest11"]["farcall"]
         command = [sys.executable, "-m", "pytest", "-p", plugin, "-q", *flags]
-        environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | variables
+        plain = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+        environment = os.environ | plain | variables
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )

@@ -47,6 +47,7 @@ def afflict(folder):
         (folder / name).unlink(missing_ok=True)
 
 
+@pytest.mark.slow
 def test_calls_with_short_timeouts_let_a_slow_executable_come_back(ailing, afflict):
     with ailing.connect() as session:
         vm = session.load(WORKBENCH)

@@ -81,6 +81,7 @@ def test_a_broken_link_resumes(server, transport):
         assert session.transport == transport
 
 
+@pytest.mark.slow
 def test_an_outage_longer_than_the_grace_period(strict):
     with Relay(strict.address) as relay, farcall.connect(relay.address) as session:
         vm, handle = session.load(WORKBENCH), session.put(X)
@@ -95,6 +96,7 @@ def test_an_outage_longer_than_the_grace_period(strict):
             vm(handle)
 
 
+@pytest.mark.slow
 def test_a_cancel_overtakes_a_transfer(server):
     with Relay(server.address, rate=MIB) as relay, farcall.connect(relay.address) as session:
         vm = session.load(WORKBENCH)
@@ -111,6 +113,7 @@ def test_a_cancel_overtakes_a_transfer(server):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.slow
 def test_a_restarted_server_gets_its_executables_back(transport):
     with Server() as first, first.connect(transport=transport) as session:
         vm, handle = session.load(WORKBENCH), session.put(X)
@@ -133,6 +136,7 @@ def has_ended(process):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.slow
 def test_sigterm_drains_calls_up_to_the_deadline(transport):
     with (
         Server(drain_time=2) as server,

@@ -68,6 +68,7 @@ def test_a_third_session_is_served_beside_a_spinner_and_a_glutton(strict):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.slow
 def test_a_killed_clients_work_stops_after_the_grace_period(strict, tmp_path, transport):
     (path := tmp_path / "loop.onnx").write_bytes(onnx_models.counting_loop().SerializeToString())
     code = f"""

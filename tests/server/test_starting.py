@@ -45,6 +45,7 @@ def test_launch_takes_flags_and_cleans_up(tmp_path, monkeypatch):
         ({"plugin": "no_such_module"}, "cannot import the plugin no_such_module"),
     ],
 )
+@pytest.mark.slow
 def test_launch_says_why_it_could_not(flags, message):
     with pytest.raises(farcall.InvalidArgument, match=message):
         farcall.launch(**flags)
@@ -57,6 +58,7 @@ def test_a_taken_port_is_one_line(server, tmp_path):
     assert done.stderr == f"farcall: cannot listen on {server.address}: Address already in use\n"
 
 
+@pytest.mark.slow
 def test_settings_from_variables_and_status(tmp_path):
     environment = os.environ | {
         "FARCALL_PORT": "0",

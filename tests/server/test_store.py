@@ -48,6 +48,7 @@ def test_a_newer_store_is_refused_and_left_alone(tmp_path):
     assert files_in(store) == files_in(FROZEN)
 
 
+@pytest.mark.slow
 def test_kill_during_an_upload_damage_and_a_full_disk(tmp_path):
     data, stalled = bytes(4 * MIB), threading.Event()
     blob = {"digest": hashlib.sha256(data).hexdigest(), "size": len(data)}

@@ -88,6 +88,7 @@ def test_a_death_fails_just_the_running_batch(strict, owner):
     assert (large.result(10) == between.result()[0, 0] + 1).all()
 
 
+@pytest.mark.slow
 def test_an_impatient_call_does_not_cost_a_new_worker_its_load(strict, owner):
     @farcall.script(inputs={"x": "float32[n, k]"})
     def slow_to_load(x, seconds=0.0):
@@ -121,6 +122,7 @@ def test_a_suspended_stream_is_not_run_again_and_an_idle_worker_is_replaced(stri
         list(stream)
 
 
+@pytest.mark.slow
 def test_cancelling_one_call_of_a_batch_does_not_get_its_worker_killed(strict, owner):
     owner.publish("m", napping, max_batch=2, max_delay=60)
     model, worker = owner.model("m"), model_worker(strict)
