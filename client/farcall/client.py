@@ -53,7 +53,7 @@ _PIECES_IN_FLIGHT = 3
 
 
 class Client:
-    """Whatever uses the session holds this, and the session ends when it is collected."""
+    """A session's requests. Whatever uses the session holds this, and it ends when collected."""
 
     def __init__(self, connection: Connection, wrap: Callable[["Client", Handle], Held]) -> None:
         self.connection = connection
@@ -232,7 +232,7 @@ _ANY_DEPTH = 1 << 62
 
 
 class LoadedMachine:
-    """Keeps a machine loaded, for as long as any of its functions is in use."""
+    """A hold on a loaded machine, which lasts while any of its functions is in use."""
 
     def __init__(self, client: Client, number: int) -> None:
         self.number = number

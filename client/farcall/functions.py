@@ -11,7 +11,7 @@ from farcall_protos.v1.session_pb2 import Call
 
 
 class Function(Callee):
-    """Takes its arguments by position or by parameter name."""
+    """A function on a device. It takes its arguments by position or by parameter name."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         client = self._client

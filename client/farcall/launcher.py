@@ -66,7 +66,7 @@ def launch(
 
 
 class ServerProcess:
-    """It ends when its standard input closes, and so with this process, however that dies."""
+    """A private server. It ends with its standard input, and so with this process."""
 
     def __init__(
         self,

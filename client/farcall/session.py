@@ -46,7 +46,10 @@ class SessionState:
 
 
 class Session(SessionState):
-    """Made by `connect`, `launch` or `local`. Threads may share it; its calls run in order."""
+    """Executables and values on one server. Threads may share it; its calls run in order.
+
+    `connect`, `launch` and `local` make one.
+    """
 
     def __init__(
         self, connection: Connection, address: str | None = None, token: str | None = None

@@ -23,7 +23,7 @@ STREAM_WINDOW = 64
 
 
 class _Outcome:
-    """Decodes each reply on the thread that received it, while its payload is valid."""
+    """A waiter that decodes each reply on the thread that got it, while its payload is valid."""
 
     __slots__ = ()
     _decode: Decode
@@ -102,7 +102,7 @@ class _WaitTimedOut(Timeout, TimeoutError):
 
 
 class _Condition(threading.Condition):
-    """Entered and left without Python code, in which Ctrl-C would leave it locked for ever."""
+    """A condition entered and left without Python code, where Ctrl-C would leave it locked."""
 
     __enter__ = property(operator.attrgetter("_lock.__enter__"))
     __exit__ = property(operator.attrgetter("_lock.__exit__"))
@@ -168,7 +168,7 @@ StreamItem: TypeAlias = tuple[Any, Error | None, bool]
 
 
 class _Feed(_Outcome):
-    """Apart from its stream, so that dropping the stream can stop the call."""
+    """A stream's waiter, apart from it so that dropping the stream can stop the call."""
 
     def __init__(self, decode: Decode, put: Callable[[StreamItem], object]) -> None:
         self._decode = decode

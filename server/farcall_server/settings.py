@@ -19,6 +19,8 @@ def _share_of_memory(fraction: float) -> int:
 
 @dataclass(frozen=True)
 class Settings:
+    """A server's flags. docs/server.md explains each."""
+
     host: str = "127.0.0.1"
     port: int = 9090
     health_port: int | None = None

@@ -65,7 +65,7 @@ class Arena:
 
 
 class Allocator:
-    """Hands out the lowest free range, so that the same warm pages serve call after call."""
+    """An arena's free ranges. The lowest is used first, so that warm pages serve every call."""
 
     def __init__(
         self, arena: Arena, span: range, warm: int, taken: Iterable[tuple[int, int]] = ()

@@ -20,7 +20,7 @@ from farcall_vm.wire.values import decode_values, encode_values, refuse_value
 
 
 class Kept:
-    """Marks a value that is to be sent as a handle."""
+    """A value that is to be sent as a handle."""
 
     __slots__ = ("value",)
 

@@ -75,7 +75,7 @@ class InOrder:
 
 
 class Executor:
-    """Runs tasks as its scheduler gives them, and stops those that are cancelled.
+    """The loop that runs tasks as its scheduler gives them, and stops cancelled ones.
 
     One thread runs it. Any other may call the rest, and must then end that thread's `receive`.
     """

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -39,6 +40,25 @@ class ExecutorThread:
         task = Task.repeating(self._workspace, layout, holes, self._send)
         self._inbox.put(partial(self._executor.submit, task))
 
+    def repeat_here(self, layout: Layout, holes: tuple[Any, ...]) -> bytes | None:
+        """The reply to a call that is briefer than waking the thread, run on the caller's.
+
+        It has no effects, so where this gives None it can be submitted as usual.
+        """
+        if (plan := self._workspace.plans.get(layout)) is None or not plan.is_brief:
+            return None
+        task = Task.repeating(self._workspace, layout, holes, self._send)
+        try:
+            plan.perform(task, time.perf_counter_ns())
+        except Error as error:
+            # The graph's own failure comes again. Any other was raised by a signal handler.
+            try:
+                plan.perform(task, time.perf_counter_ns())
+            except Error:
+                return None
+            raise _first_cause(error) from None
+        return task.encoded
+
     def cancel(self, request_id: int, reason: Error) -> None:
         self._executor.cancel(request_id, reason)
         self.grant(request_id, 0)
@@ -71,3 +91,9 @@ class ExecutorThread:
         except queue.Empty:
             pass
         return True
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    while isinstance(error, Error) and error.__context__ is not None:
+        error = error.__context__
+    return error

@@ -87,7 +87,7 @@ def with_length(frame: bytes) -> bytes:
 
 
 class FrameSplitter:
-    """Cuts a byte stream into the frames that `with_length` wrote, and the bare bytes between."""
+    """A byte stream, cut into the frames that `with_length` wrote and the bare bytes between."""
 
     __slots__ = ("_data", "_missing", "_pieces", "_position")
 

@@ -13,6 +13,8 @@ from farcall_vm.wire.tensors import describe_tensor
 
 @dataclass(slots=True)
 class _Entry:
+    """A value that a handle stands for."""
+
     id: int
     value: Any
     references: int = 0

@@ -86,7 +86,8 @@ class Layout:
             self.request = frame.requests[0]
             self.has_timeout = self.request.HasField("timeout")
         else:
-            self.is_tuple = bool(frame.replies[0].values.roots)
+            self.reply = frame.replies[0]
+            self.is_tuple = bool(self.reply.values.roots)
 
     def tensors(self, holes: tuple[Any, ...], first: int) -> list[Array]:
         """Read-only, from the holes that begin at that position."""
@@ -174,7 +175,8 @@ class WrittenLayouts:
 class ReadLayouts:
     """A receiver's layouts, learnt from frames that their sender wrote from one."""
 
-    def __init__(self) -> None:
+    def __init__(self, largest: int = _LARGEST_FRAME) -> None:
+        self._largest = largest
         self._by_length: dict[int, list[Layout]] = {}
 
     def find(self, data: bytes) -> Layout | None:
@@ -185,7 +187,7 @@ class ReadLayouts:
 
     def learn(self, frame: Frame, data: bytes) -> None:
         """Call this with each frame that `find` did not know."""
-        is_padded = len(data) <= _LARGEST_FRAME and frame.ByteSize() < len(data)
+        is_padded = len(data) <= self._largest and frame.ByteSize() < len(data)
         if is_padded and (layout := Layout.of(frame)) and layout.rest.size == len(data):
             if len(self._by_length) >= _MOST_LAYOUTS // _MOST_OF_A_LENGTH:
                 self._by_length.clear()

@@ -9,6 +9,8 @@ from farcall_vm.errors import InvalidArgument
 
 
 class Sized(Protocol):
+    """A payload, or its place in shared memory."""
+
     @property
     def size(self) -> int: ...
 

@@ -25,7 +25,7 @@ class _Row:
 
 @dataclass
 class _Recorder:
-    """Functions and kernels are announced and then recorded. Operators are only recorded."""
+    """The spans of a profiled call. Only functions and kernels are announced beforehand."""
 
     rows: dict[tuple[str, str], _Row] = field(default_factory=dict)
     spans: list[tuple[int, int, int]] = field(default_factory=list)

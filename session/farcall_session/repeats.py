@@ -9,6 +9,7 @@ from farcall_session.layouts import WrittenLayouts, kinds_of, padded
 from farcall_session.operations import check_keywords
 
 _MOST_PLANS = 256
+_BRIEF_NS = 500_000
 
 
 class Plan:
@@ -22,18 +23,22 @@ class Plan:
         self._device = machine.device
         self._run = machine.plan(call.function, exchange.args, list(call.keywords))
         self._results = WrittenLayouts()
+        self._brief_ns = _BRIEF_NS if machine.is_bounded(call.function) else 0
+        self.is_brief = False  # Nobody would have had time to stop its last call.
 
     def perform(self, exchange: Exchange, start: int) -> None:
         """Leave the reply `encoded`, or else in the frame, as any other call does."""
         exchange.workspace.host.take_turn(self._device, exchange.context)
         result = self._run(exchange.context, exchange.args)
+        busy_ns = time.perf_counter_ns() - start
+        self.is_brief = busy_ns < self._brief_ns
         arrays = result if type(result) is tuple else (result,)
         kinds = kinds_of(arrays)
         key = kinds, arrays is result
         if (layout := self._results.by_key.get(key)) is not None:
             exchange.encoded = layout.template % (
                 exchange.padded_id.to_bytes(8, "little"),
-                padded(time.perf_counter_ns() - start),
+                padded(busy_ns),
                 *map(np.ndarray.tobytes, arrays),
             )
             return

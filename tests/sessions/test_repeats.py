@@ -1,5 +1,8 @@
 """Calls that repeat an earlier one's dtypes and shapes, and so reuse its encoding and its plan."""
 
+import signal
+import threading
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,6 +13,7 @@ import farcall
 from farcall_protos.v1.session_pb2 import ClientFrame
 from farcall_session.layouts import Layout, ReadLayouts, padded, unpadded
 from farcall_vm.wire.values import decode_values, encode_values
+from tests.support.onnx_models import counting_loop, parse
 from tests.support.workbench import WORKBENCH, holding
 
 # A layout is made at the second call, and the server's at the third and fourth.
@@ -142,3 +146,42 @@ def test_a_repeat_is_checked_and_timed_like_the_first(vm):
     assert [count_to(np.array(n)) for n in range(TIMES)] == list(range(TIMES))
     with pytest.raises(farcall.Timeout):
         count_to(np.array(-1))
+
+
+def test_a_brief_graph_answers_and_fails_like_any_other(session):
+    pick = session.load(parse("g (float[3] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }"))
+    x = np.float32([5, 6, 7])
+    for _ in range(2):
+        assert [pick(x, np.array([n % 3]))[0] for n in range(12)] == [5, 6, 7] * 4
+        with pytest.raises(farcall.ExecutionError, match="out of data bounds"):
+            pick(x, np.array([3]))
+
+
+def test_a_loop_that_has_been_brief_can_still_be_stopped(session):
+    loop, x = session.load(counting_loop()), np.zeros(1, np.float32)
+    assert [loop(np.array(n), x)[0] for n in range(2 * TIMES)] == list(range(2 * TIMES))
+    threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        loop(np.array(2**60), x)
+    assert loop(np.array(1), x) == 1
+
+
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, TimeoutError, SystemExit])
+def test_a_signal_handlers_error_is_not_lost_among_brief_calls(session, raised):
+    def interrupt(*_):
+        raise raised
+
+    negate, x = (
+        session.load(parse("g (float[1] x) => (float[1] y) { y = Neg(x) }")),
+        np.ones(1, "f"),
+    )
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        for _ in range(20):
+            with pytest.raises(raised):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
+                for _ in range(100_000):
+                    assert negate(x) == -1
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)

@@ -137,6 +137,9 @@ class GrpcLink(Link):
         size = 0
         while (entry := outbox.get()) is not None:
             frame, pending = entry
+            if pending is None and not frames and outbox.empty():
+                yield frame
+                continue
             frames.append(frame)
             size += len(frame)
             if pending is not None:

@@ -64,6 +64,15 @@ class InProcessConnection(Connection):
         self._models = LocalModels(partial(new_workspace, shared=True), self._send)
         self._start()
 
+    def send_and_read(self, pending: Pending) -> Repeated | None:
+        is_alone = not (self._pending or self._garbage or self._closed)
+        if type(pending) is Repeat and is_alone and not pending.layout.has_timeout:
+            holes = pending.layout.holes.unpack(pending.encode(0))
+            data = self._own.repeat_here(pending.layout, holes)
+            if data is not None and (layout := self._layouts.find(data)) is not None:
+                return Repeated(layout, data)
+        return super().send_and_read(pending)
+
     def upload(self, executable: Executable, progress: Progress | None = None) -> bool:
         self._executables[id(executable)] = executable
         return False

@@ -86,6 +86,7 @@ def _serve(front: socket.socket) -> None:
             continue
         message, descriptors, _, _ = socket.recv_fds(front, MESSAGE.size, len(Descriptors._fields))
         if not message:
+            signal.set_wakeup_fd(-1)  # Its socket is about to close.
             return
         command, number, _ = MESSAGE.unpack(message)
         if command == Command.START:

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Catalog:
+    """The published models of a server, by name."""
+
     def __init__(self, state: ServerState, model_store: ModelStore) -> None:
         self.state = state
         self._model_store = model_store

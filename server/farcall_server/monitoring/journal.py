@@ -60,7 +60,7 @@ class Tally:
 
 
 class LogWriter:
-    """Gathers the lines about calls, and writes them out together."""
+    """A buffer for the lines about calls, which writes them out together."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -98,7 +98,7 @@ class Journal:
 
 
 class Recorder:
-    """Enters the calls of one session, or one unary call, in a journal."""
+    """The way into a journal for the calls of one session, or for one unary call."""
 
     def __init__(self, journal: Journal, caller: str, fields: dict[str, object]) -> None:
         self._journal = journal

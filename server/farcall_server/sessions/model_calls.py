@@ -42,7 +42,7 @@ class ModelCalls:
         self, request: Request, message_size: int, receive: Receive, *, stage: bool = False
     ) -> Job:
         self._check_outbox()
-        return self.backlog.add(request, message_size, receive, stage=stage)
+        return self.backlog.add(Job(request, message_size, receive), stage=stage)
 
     def dispatch(self, job: Job) -> None:
         request, payload = job.request, []

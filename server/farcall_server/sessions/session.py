@@ -25,9 +25,9 @@ from farcall_protos.v1.worker_pb2 import WorkerSetup
 from farcall_server.models.catalog import Catalog
 from farcall_server.sessions.model_calls import ModelCalls
 from farcall_server.state import ServerState
-from farcall_server.workers.backlog import Job
+from farcall_server.workers.backlog import Job, RepeatedJob
 from farcall_server.workers.gauges import Gauge
-from farcall_server.workers.supervisor import Supervisor
+from farcall_server.workers.supervisor import LARGEST_LAYOUT, Supervisor
 from farcall_session.arena import CLIENT_HALF, FRONT_HALF
 from farcall_session.failures import refusal
 from farcall_session.frames import (
@@ -37,6 +37,7 @@ from farcall_session.frames import (
     bare_chunk,
     check_entries,
 )
+from farcall_session.layouts import Layout, ReadLayouts, unpadded
 from farcall_session.outbox import Outbox
 from farcall_vm.errors import (
     Cancelled,
@@ -97,6 +98,7 @@ class Session:
         self._on_close = on_close
         self._opened_at = time.monotonic()
         self._calls = 0
+        self._layouts = ReadLayouts(LARGEST_LAYOUT)
         self._transfer: _Transfer | None = None
         self._cancelled_early: dict[int, Error] = {}
         self._expiry: asyncio.TimerHandle | None = None
@@ -146,8 +148,11 @@ class Session:
         try:
             if self._transfer is not None and (chunk := bare_chunk(data)) is not None:
                 self._take_chunk(chunk)
-            else:
-                self._take_frame(ClientFrame.FromString(data), data, link.shares_memory)
+            elif (layout := self._layouts.find(data)) is None or not self._relay(layout, data):
+                frame = ClientFrame.FromString(data)
+                if layout is None:
+                    self._layouts.learn(frame, data)
+                self._take_frame(frame, data, link.shares_memory)
         except DecodeError:
             self.close(InvalidArgument("a frame is not a ClientFrame message"))
         except Error as error:
@@ -187,6 +192,24 @@ class Session:
             tensor_memory=supervisor.gauge(Gauge.TENSOR_MEMORY),
             worker_pid=supervisor.worker.pid if supervisor.worker else 0,
         )
+
+    def _relay(self, layout: Layout, data: bytes) -> bool:
+        """Hand on a repeated call without parsing it, unless there is something to decide."""
+        holes, supervisor = layout.holes.unpack(data), self.supervisor
+        request_id = unpadded(holes[0])
+        is_plain = not (layout.has_timeout or self._transfer or self._cancelled_early)
+        if not is_plain or request_id <= self.last_id or supervisor.worker is None:
+            return False
+        try:
+            supervisor.backlog.add(RepeatedJob(request_id, data, self._deliver))
+        except Error:
+            return False
+        supervisor.forward(data, request_id)
+        self.last_id = request_id
+        self._calls += 1
+        self.outbox.acknowledge(unpadded(holes[-1]))
+        self._apply_window()
+        return True
 
     def _take_frame(self, frame: ClientFrame, data: bytes, shares_memory: bool) -> None:
         if len(data) > MAX_FRAME_ENTRIES:

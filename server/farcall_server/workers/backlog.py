@@ -3,37 +3,49 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import TypeAlias
 
-from farcall_protos.v1.session_pb2 import Reply, Request
+from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
 from farcall_server.state import ServerState
 from farcall_server.workers.quota import Quota
 from farcall_session.arena import Allocator
 from farcall_vm.errors import Error
 
 # Given each reply of a request, and the serialised `ServerFrame` that holds just that reply.
+# A `RepeatedJob` may be given its layout's reply instead, which has other numbers and tensors.
 Receive: TypeAlias = Callable[[Reply, bytes], None]
 
 
 class Job:
     """One unanswered request, and who gets its replies."""
 
-    __slots__ = (
-        "arrived_ns", "is_release", "payload_size", "receive", "request", "size", "staged_at",
-        "stopped", "streaming", "timer",
-    )  # fmt: skip
+    payload_size = 0
+    is_release = False
+    staged_at: int | None = None  # where the front has put its payload
+    timer: asyncio.TimerHandle | None = None
+    stopped: tuple[Error, int] | None = None  # why, and since when
+    streaming = False  # whether a value has come
 
     def __init__(self, request: Request, message_size: int, receive: Receive) -> None:
-        self.request = request
+        self.id, self.request = request.id, request
         self.payload_size = request.payload.size if request.HasField("payload") else 0
         self.size = message_size + self.payload_size
         self.receive = receive
         self.is_release = request.HasField("release")
         self.arrived_ns = time.monotonic_ns()
-        self.staged_at: int | None = None  # where the front has put its payload
-        self.timer: asyncio.TimerHandle | None = None
-        self.stopped: tuple[Error, int] | None = None  # why, and since when
-        self.streaming = False  # whether a value has come
+
+
+class RepeatedJob(Job):
+    """A call in a frame of a known layout, which is parsed only if something asks."""
+
+    def __init__(self, request_id: int, frame: bytes, receive: Receive) -> None:
+        self.id, self.frame, self.size, self.receive = request_id, frame, len(frame), receive
+        self.arrived_ns = time.monotonic_ns()
+
+    @cached_property
+    def request(self) -> Request:  # type: ignore[override]
+        return ClientFrame.FromString(self.frame).requests[0]
 
 
 class Backlog:
@@ -46,21 +58,20 @@ class Backlog:
         self._state = state
         self._space = space
 
-    def add(self, request: Request, message_size: int, receive: Receive, *, stage: bool) -> Job:
+    def add(self, job: Job, *, stage: bool = False) -> Job:
         """Raises if the request is refused. With `stage`, room is set aside for its payload."""
         state = self._state
-        job = Job(request, message_size, receive)
         is_past_share = self.quota.take(size := job.size, job.is_release, state.draining)
         self.payload_bytes += job.payload_size
-        self.jobs[request.id] = job
+        self.jobs[job.id] = job
         state.queued_bytes += size
         try:
             if is_past_share:
                 state.check_queued_bytes(size)
             if stage:
-                job.staged_at = request.payload.offset = self._space.allocate(request.payload.size)
+                job.staged_at = job.request.payload.offset = self._space.allocate(job.payload_size)
         except Error:
-            self.remove(request.id)
+            self.remove(job.id)
             raise
         return job
 

@@ -22,6 +22,8 @@ _RETRY_PAUSE = 1.0
 
 
 class Child(Protocol):
+    """A worker that the template has been asked to fork."""
+
     def started(self, pid: int) -> None: ...
 
     def ended(self, exit_code: int, reason: Error | None = None) -> None:
@@ -29,6 +31,8 @@ class Child(Protocol):
 
 
 class Spawner:
+    """The front's end of the template, which forks and kills workers."""
+
     ready: TemplateReady
 
     def __init__(self, plugins: Sequence[str], cores: int, allow_native: bool) -> None:

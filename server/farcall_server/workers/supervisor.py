@@ -27,7 +27,7 @@ from farcall_protos.v1.values_pb2 import Extent
 from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSetup
 from farcall_server.monitoring.journal import WORKER_RESTARTS
 from farcall_server.state import ServerState
-from farcall_server.workers.backlog import Backlog, Job, Receive
+from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
 from farcall_server.workers.gauges import Gauge, started_last
 from farcall_server.workers.loads import Loads
 from farcall_server.workers.memory import bytes_in_use, create_arenas
@@ -37,11 +37,14 @@ from farcall_server.workers.watch import enforce_memory, enforce_time
 from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
 from farcall_session.failures import blame, failure_from, refusal
 from farcall_session.frames import EVERY_ID
+from farcall_session.layouts import ReadLayouts, unpadded
 from farcall_vm.errors import Error, Unavailable
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED_WORKERS = 16
+# The front keeps layouts only for the smallest frames, since no limit counts their memory.
+LARGEST_LAYOUT = 2048
 
 
 class Supervisor:
@@ -72,6 +75,7 @@ class Supervisor:
         self.warm_size = warm_size(state.settings.max_session_memory)
         self.staging = Allocator(self.requests, FRONT_HALF, self.warm_size)
         self.backlog = Backlog(state, self.staging)
+        self._layouts = ReadLayouts(LARGEST_LAYOUT)
         self._state = state
         self._setup = setup
         self._on_death = on_death
@@ -134,7 +138,7 @@ class Supervisor:
             check_timeout(request.timeout)
         if self.worker is None:
             self.live_worker()
-        job = self.backlog.add(request, message_size, receive, stage=stage)
+        job = self.backlog.add(Job(request, message_size, receive), stage=stage)
         if has_timeout:
             job.timer = asyncio.get_running_loop().call_later(
                 request.timeout, self.cancel, request.id, timed_out(request.timeout)
@@ -263,14 +267,22 @@ class Supervisor:
             self.loads.add(question.load)
 
     def _receive(self, frames: list[bytes]) -> None:
+        jobs, wants_all = self.backlog.jobs, self.recorder is not None and self.recorder.wants_all
         for frame in frames:
+            if (layout := self._layouts.find(frame)) is not None and not wants_all:
+                job = jobs.get(unpadded(layout.holes.unpack(frame)[0]))
+                if type(job) is RepeatedJob:
+                    self.backlog.remove(job.id).receive(layout.reply, frame)
+                    continue
             try:
-                (reply,) = ServerFrame.FromString(frame).replies
+                (reply,) = (parsed := ServerFrame.FromString(frame)).replies
                 job = self.backlog.jobs[reply.id]
             except (DecodeError, ValueError, KeyError):
                 if self.worker is not None:
                     self.worker.kill(Unavailable("the worker was killed for a broken reply"))
                 return
+            if layout is None and type(job) is RepeatedJob:
+                self._layouts.learn(parsed, frame)
             if reply.HasField("payload"):
                 self._unread[reply.payload.offset] = reply.payload.size
             if reply.HasField("profile"):  # The wait in the pipe counts too.

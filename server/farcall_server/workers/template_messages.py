@@ -8,11 +8,15 @@ MESSAGE = struct.Struct("Bqq")
 
 
 class Command(IntEnum):
+    """What the front asks of the template."""
+
     START = 0  # comes with the worker's descriptors
     KILL = 1
 
 
 class Report(IntEnum):
+    """What the template tells the front."""
+
     STARTED = 0
     ENDED = 1
     REFUSED = 2  # by the system, with an error number

@@ -43,7 +43,10 @@ def may_have_rows(spec: ValueSpec) -> bool:
 
 
 class Joiner:
-    """Arguments without rows, such as numbers, are passed once, so the calls must agree on them."""
+    """The joining of calls into one batch, and the splitting of its result.
+
+    Arguments without rows, such as numbers, are passed once, so the calls must agree on them.
+    """
 
     def __init__(self, executable: Executable, batching: Batching) -> None:
         if executable.entry not in executable.function_indexes:

@@ -106,6 +106,11 @@ class VirtualMachine:
         kernels = self._prepared.values()
         return self._copies_results or any(getattr(each, "keeps_state", True) for each in kernels)
 
+    def is_bounded(self, name: str) -> bool:
+        """Whether the function has no loop and no effect, and threads may run it at once."""
+        index = self.executable.function_indexes[name or self.executable.entry]
+        return getattr(self._prepared.get(index), "is_bounded", False)
+
     def invoke(
         self,
         function: str | Closure = "",

@@ -20,9 +20,12 @@ from farcall_vm.engines.ort.sessions import SETTINGS, open_session, restore_sess
 from farcall_vm.errors import InvalidArgument
 
 _CPU = ("CPUExecutionProvider",)
+_LOOPS = {"Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "WhisperBeamSearch"}
 
 
 class CpuKernel(OrtKernel):
+    """An ONNX graph that ONNX Runtime runs on the CPU."""
+
     providers = _CPU
 
     def __init__(self, graph: CheckedGraph, device: Device, options: EngineOptions) -> None:
@@ -40,6 +43,7 @@ class CpuKernel(OrtKernel):
             lambda folder: restore_session(graph.name, session_options(threads), _CPU, folder),
             lambda folder: open_session(graph, session_options(threads), _CPU, folder),
         )
+        self.is_bounded = not self.keeps_state and graph.operators.isdisjoint(_LOOPS)
         self._non_spinning = None
         # A second session would draw the first one's numbers again.
         if threads > 1 and not self.keeps_state:
