@@ -1,5 +1,6 @@
 """Calls that repeat an earlier one's dtypes and shapes, and so reuse its encoding and its plan."""
 
+import gc
 import signal
 import threading
 
@@ -176,6 +177,7 @@ def test_a_signal_handlers_error_is_not_lost_among_brief_calls(session, raised):
         np.ones(1, "f"),
     )
     previous = signal.signal(signal.SIGVTALRM, interrupt)
+    gc.disable()  # Python drops what is raised inside a finaliser.
     try:
         for _ in range(20):
             with pytest.raises(raised):
@@ -185,3 +187,4 @@ def test_a_signal_handlers_error_is_not_lost_among_brief_calls(session, raised):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
+        gc.enable()

@@ -9,6 +9,7 @@ import grpc
 import numpy as np
 
 from farcall.transport.channels import (
+    SERVICE,
     Endpoint,
     error_from_status,
     is_reset,
@@ -16,10 +17,11 @@ from farcall.transport.channels import (
     translated_errors,
 )
 from farcall.transport.link import Link
-from farcall.transport.pending import Pending
+from farcall.transport.pending import Pending, Repeated
 from farcall_protos.v1.service_pb2 import CancelRequest
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Opened, ServerFrame
 from farcall_session.frames import CHUNK_SIZE, COALESCE_SIZE, bare_chunk, chunk_frames
+from farcall_session.layouts import ReadLayouts
 from farcall_vm.errors import Error, ResourceExhausted, Unavailable
 
 _ABANDON = ClientFrame(abandon=True).SerializeToString()
@@ -30,7 +32,7 @@ _GOODBYE_WAIT = 2.0
 class GrpcLink(Link):
     """A `Session` stream."""
 
-    can_time_out = False
+    callers_read = False  # Ctrl-C inside grpcio can leave its locks held for ever.
     opened: Opened
 
     def __init__(self, endpoint: Endpoint, greeting: ClientFrame, timeout: float) -> None:
@@ -41,9 +43,11 @@ class GrpcLink(Link):
         self._cancelling: grpc.Future[object] | None = None
         self._cancel_lock = threading.RLock()
         self._carried_request = False
+        self._awaited = _Awaited(self._layouts)
         self.write(greeting)
         with translated_errors(endpoint.address):
-            method = method_of(endpoint.channel, "Session", unparsed=True)
+            path = f"/{SERVICE.full_name}/Session"
+            method = endpoint.channel.stream_stream(path, None, self._awaited.glimpse)
             self._stream = method(self._outgoing(), metadata=endpoint.metadata)
         timer = threading.Timer(timeout, self.close)
         timer.start()
@@ -67,6 +71,7 @@ class GrpcLink(Link):
     def write_request(self, pending: Pending, acknowledged: int) -> None:
         self._carried_request = True
         if pending.payload is None:
+            self._awaited.pending = pending if pending.blocks else None
             self._outbox.put((pending.encode(acknowledged), None))
         else:
             pending.frame.requests[0].payload.size = pending.size
@@ -85,6 +90,8 @@ class GrpcLink(Link):
             data = next(self._stream, None)
             if data is None:
                 self.ended = True
+            elif type(data) is Repeated:
+                self.arrived.append((data, None, data.size))
             elif (frame := self._parse(data)) is None:
                 pass
             elif not (replies := frame.replies):
@@ -162,6 +169,24 @@ class GrpcLink(Link):
                     timeout=_CANCEL_TIMEOUT,
                 )
                 call.add_done_callback(self._send_cancellations)
+
+
+class _Awaited:
+    """The latest blocking call. gRPC's own thread wakes its caller, ahead of the lane's thread."""
+
+    pending: Pending | None = None
+
+    def __init__(self, layouts: ReadLayouts) -> None:
+        self._layouts = layouts
+
+    def glimpse(self, data: bytes) -> bytes | Repeated:
+        """The stream's deserialiser. It runs inside grpcio's lock, so it takes none of ours."""
+        if (layout := self._layouts.find(data)) is None:
+            return data
+        reply, pending = Repeated(layout, data), self.pending
+        if pending is not None and pending.id == reply.id and (waiter := pending.waiter):
+            waiter.take(reply, None)
+        return reply
 
 
 class PayloadCutShort(Unavailable):

@@ -1,6 +1,5 @@
 """One way to a server, over one link after another, and who reads its replies."""
 
-import math
 import queue
 import threading
 import time
@@ -129,7 +128,7 @@ class Lane:
                 link.read(FOREVER)
                 continue
             self._take(*arrived.popleft())
-            if not (self.waiting or arrived):
+            if link.callers_read and not (self.waiting or arrived):
                 with self._lock:
                     if not (self.waiting or link.closed or link.ended):
                         self.reader = None
@@ -155,8 +154,5 @@ class Lane:
 
 def _may_read_own(pending: Pending, link: Link) -> bool:
     """A caller that is reading cannot be told that its time is up."""
-    if pending.caller != threading.get_ident():
-        return False
-    if pending.deadline == math.inf:
-        return True
-    return link.can_time_out and pending.deadline - time.monotonic() > 2 * OWN_READ_WAIT
+    is_there = link.callers_read and pending.caller == threading.get_ident()
+    return is_there and pending.deadline - time.monotonic() > 2 * OWN_READ_WAIT

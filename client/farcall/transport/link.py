@@ -16,7 +16,8 @@ class Link(ABC):
     Writes never block and never fail: whoever reads finds that the link has ended.
     """
 
-    can_time_out: bool  # whether `read` heeds its seconds
+    # Whether a caller may read it: `read` then heeds its seconds, and is safe to interrupt.
+    callers_read: bool
 
     def __init__(self) -> None:
         # Whole replies, each with its payload and its size.

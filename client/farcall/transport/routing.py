@@ -31,17 +31,19 @@ class RoutedConnection(Connection):
         self._relayed = 0  # requests for the session's own worker on the front's lane
 
     def send_and_read(self, pending: Pending) -> Repeated | None:
+        usual, pending.blocks = self._usual_lane(), True
+        if (link := usual.link) is not None and not link.callers_read:
+            return super().send_and_read(pending)
         pending.caller = caller = threading.get_ident()
         is_alone = not (self._pending or self._garbage)
         if type(pending) is Repeat and is_alone and pending.deadline == math.inf:
-            return self._repeat_alone(pending)
+            return self._repeat_alone(pending, usual)
         for each in (self._direct, self._front):
             # A signal handler has interrupted this thread's own reading.
             if each and type(reader := each.reader) is Pending and reader.caller == caller:
                 assert each.link is not None
                 each.link.abort()
                 each.stop_reading(reader)
-        usual = self._usual_lane()
         try:
             if self._garbage and not pending.for_model:
                 with self.lock:
@@ -60,13 +62,13 @@ class RoutedConnection(Connection):
         direct = self._direct
         return direct if direct is not None and direct.in_use else self._front
 
-    def _repeat_alone(self, pending: Repeat) -> Repeated | None:
+    def _repeat_alone(self, pending: Repeat, lane: Lane) -> Repeated | None:
         """The same for a repeated call with no other under way, where each step of Python shows."""
-        lane, link = self._usual_lane(), None
+        link = None
         try:
             with self.lock:
-                link = lane.link
-                if self._pending or self._garbage or self._closed or lane.reader or link is None:
+                link, is_busy = lane.link, self._pending or self._closed or lane.reader
+                if is_busy or link is None or not link.callers_read:
                     link = None
                 else:
                     self._last_id = pending.id = self._last_id + 1
@@ -203,8 +205,6 @@ class RoutedConnection(Connection):
             front.link.write_cancel(Cancellation(id=pending.id, reason=reason, direct=direct))
         if lane.link is not None and lane.link.closed:
             lane.wake_ups.put(None)
-        elif lane.reader is pending and lane.link is not None and not lane.link.can_time_out:
-            lane.close_link()  # Nothing else ends its caller's wait.
 
     def _transmit_credit(self, pending: Pending) -> None:
         if pending.lane is not None and (link := pending.lane.link) is not None:

@@ -44,7 +44,7 @@ def owned(connection: socket.socket, timeout: float) -> socket.socket:
 class SocketLink(Link):
     """A socket to the front or to a worker. Without `memory`, a payload follows its frame."""
 
-    can_time_out = True
+    callers_read = True
 
     def __init__(self, connection: socket.socket, memory: SharedMemory | None) -> None:
         super().__init__()
