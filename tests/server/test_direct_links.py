@@ -53,7 +53,8 @@ def test_status_names_the_link(server, remote, vm):
     status = server.status_of(vm)
     assert (status.link, status.calls) == (remote.transport, 1)
     lines = succeeds("status", "--server", server.address).splitlines()
-    assert any(status.peer in line and remote.transport in line for line in lines)
+    (row,) = (cells for cells in map(str.split, lines) if cells[:1] == [str(status.number)])
+    assert remote.transport in row
     listed = json.loads(succeeds("status", "--server", server.address, "--json"))["sessions"]
     assert remote.transport in [session["link"] for session in listed]
 

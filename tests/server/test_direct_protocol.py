@@ -129,7 +129,8 @@ def test_tickets_and_silent_connections_expire(offer, dial):
     assert silent.read(1) == b""
 
 
-def test_strangers_hear_nothing_and_keep_nobody_out(server, offer, dial):
+def test_strangers_hear_nothing_and_keep_nobody_out(server, raw, offer, dial):
+    raw.ask(id=1, load=LOAD)  # Its worker has started.
     front = psutil.Process(server.process.pid)
     descriptors, processes = front.num_fds(), set(server.descendants())
     silent = [dial() for _ in range(2 * MAX_GREETINGS)]
