@@ -136,7 +136,7 @@ class Future(_Outcome, concurrent.futures.Future[Any]):
         """`timeout` bounds the wait, and leaves the call running. Ctrl-C cancels it."""
         if not self.done():
             self._connection.check_open()
-            self._connection.check_may_wait()
+            self._connection.prepare_to_wait()
         try:
             return super().result(timeout and float(timeout))
         except concurrent.futures.CancelledError:
@@ -149,7 +149,7 @@ class Future(_Outcome, concurrent.futures.Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.done():
-            self._connection.check_may_wait()
+            self._connection.prepare_to_wait()
         return super().exception(timeout and float(timeout))
 
     def fail(self, error: Error) -> None:
@@ -271,7 +271,7 @@ class Stream(StreamState):
             return None
         if self._items.empty():
             self._connection.check_open()
-            self._connection.check_may_wait()
+            self._connection.prepare_to_wait()
         try:
             item = self._items.get()
         except BaseException:

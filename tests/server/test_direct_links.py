@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import resource
 import signal
 import socket
 import threading
@@ -215,12 +216,87 @@ def test_an_alarm_ends_a_call_with_its_own_error(vm):
 
 
 @pytest.mark.parametrize("remote", ["unix", "tcp"], indirect=True)
-def test_a_signal_handler_may_call_while_its_thread_reads(vm):
-    answers = []
-    previous = signal.signal(signal.SIGUSR1, lambda *_: answers.append(vm(1)))
+@pytest.mark.parametrize("call", [lambda vm: vm(1), lambda vm: vm.submit(1).result(20)])
+def test_a_signal_handler_may_call_while_its_thread_reads(vm, call):
+    answers, count_to = [], vm["count_to"]
+    previous = signal.signal(signal.SIGUSR1, lambda *_: answers.append(call(vm)))
     try:
-        threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGUSR1]).start()
-        assert vm["test.sleep"](0.2) == 0.2
-        assert wait_until(lambda: answers) == [2]
+        for count in range(1, 4):  # The third is a repeat.
+            threading.Timer(0.005, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+            assert count_to(np.array(20_000)) == 20_000
+            wait_until(lambda count=count: answers == [2] * count)
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("remote", ["unix"], indirect=True)
+def test_a_result_is_refused_if_a_handlers_call_may_have_overwritten_it(remote, vm, monkeypatch):
+    def interrupted(*reply):
+        monkeypatch.undo()
+        vm["echo"](np.ones(MIB // 8))
+        return remote._client.value(*reply)
+
+    monkeypatch.setattr("farcall.transport.lane.OWN_READ_WAIT", 20)
+    wait_until(lambda: own_lane(remote).reader is None)
+    monkeypatch.setattr(remote._client, "value", interrupted)
+    with pytest.raises(farcall.Unavailable, match="signal handler"):
+        vm["echo"](np.zeros(MIB // 8))
+    assert vm(1) == 2
+
+
+@pytest.mark.parametrize("remote", ["unix"], indirect=True)
+def test_writing_to_a_dead_worker_raises_no_sigpipe(server, vm):
+    signals, pid = [], vm["test.pid"]()
+    previous = signal.signal(signal.SIGPIPE, lambda *_: signals.append(1))
+    try:
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: pid not in [session.worker_pid for session in server.status().sessions])
+        assert (vm(1), signals) == (2, [])
+    finally:
+        signal.signal(signal.SIGPIPE, previous)
+
+
+@pytest.mark.parametrize("remote", ["unix", "tcp"], indirect=True)
+def test_a_link_is_dialled_again_once_there_is_a_descriptor(remote, vm):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        own_lane(remote).close_link()
+        answer = vm.submit(1)
+        time.sleep(0.1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert answer.result(20) == 2
+
+
+def test_a_named_link_that_is_lost_while_the_front_is_away_ends_its_session(distant):
+    with direct_relay(distant), distant.connect(transport="tcp") as session:
+        vm, lane = session.load(WORKBENCH), own_lane(session)
+        lane.finish(drain=True)  # as when it gives up, and its goodbye to the front is lost
+        session._client.connection._front.close_link()
+        assert vm.submit(1).result(20) == 2
+
+
+@pytest.mark.slow
+def test_a_drained_result_may_arrive_after_the_servers_goodbye():
+    with (
+        Server(shared_memory=False, drain_time=20) as server,
+        Relay(server.address, listen=(ELSEWHERE, server.port)) as relay,
+        direct_relay(server, round_trip=0.3),
+        farcall.connect(relay.address, transport="tcp") as session,
+    ):
+        answer = session.load(WORKBENCH)["test.sleep"].submit(0.2)
+        wait_until(lambda: server.status().sessions[0].calls)
+        server.process.terminate()
+        assert answer.result() == 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["port", "metrics_port", "health_port"])
+def test_a_direct_port_that_the_server_has_another_use_for_gives_way(use):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with Server(direct_port=port, **{use: port}) as server:
+        assert server.describe().direct_port not in (0, port)
+        with server.connect(transport="tcp") as session:
+            assert session.load(WORKBENCH)(1) == 2

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import farcall
+from farcall.transport.channels import method_of
 from tests.support.servers import own_lane, wait_until
 
 
@@ -74,3 +75,17 @@ def test_ctrl_c_anywhere_in_a_look_at_a_future_leaves_it_unlocked(vm):
         future.done()
         sys.setprofile(None)
     assert vm.options(timeout=20)(1) == 2
+
+
+@pytest.mark.parametrize("remote", ["grpc", "tcp"], indirect=True)
+def test_a_cancel_keeps_its_caller_out_of_grpcio(vm, monkeypatch):
+    threads = []
+
+    def watched(*args):
+        threads.append(threading.current_thread())
+        return method_of(*args)
+
+    monkeypatch.setattr("farcall.transport.grpc_link.method_of", watched)
+    assert vm["spin"].submit().cancel()
+    assert threading.current_thread() not in wait_until(lambda: threads)
+    assert vm(1) == 2

@@ -191,6 +191,10 @@ class Connection(ABC):
         if self._thread_state.runs_callbacks:
             raise InvalidArgument("a future's callback cannot wait for its session; use submit")
 
+    def prepare_to_wait(self) -> None:
+        """Call this before waiting for a reply that another thread is to read."""
+        self.check_may_wait()
+
     def check_size(self, size: int, queued: int = 0) -> None:
         """Refuse before the transfer what the server would refuse."""
         if (limit := self.description.limits.max_session_memory) and queued + size > limit:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from farcall.transport.channels import Endpoint
 from farcall.transport.shared_memory import SharedMemory
-from farcall.transport.socket_link import SocketLink, owned
+from farcall.transport.socket_link import NO_SIGNAL, SocketLink, owned
 from farcall_protos.v1.session_pb2 import DirectOffer, ServerDescription
 from farcall_session.frames import TICKET_SIZE
 from farcall_session.sockets import tune_tcp
@@ -57,26 +57,28 @@ def dial(
     destination: Destination, offer: DirectOffer, seconds: float, is_wanted: Callable[[], bool]
 ) -> SocketLink:
     """A link with the worker's greeting read, or one that has ended because the worker has."""
-    connection = owned(socket.socket(destination.family), seconds or 1e-3)
+    connection = None
     try:
+        connection = owned(socket.socket(destination.family), seconds or 1e-3)
         connection.connect(destination.address)
         if destination.memory is None:
             tune_tcp(connection)
             if hasattr(socket, "TCP_USER_TIMEOUT"):
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE)
-        connection.sendall(offer.ticket)
+        connection.sendall(offer.ticket, NO_SIGNAL)
         proof = b""
         while len(proof) < TICKET_SIZE and (part := connection.recv(TICKET_SIZE - len(proof))):
             proof += part
         # Behind a tunnel, anything may be listening at that port.
         if not hmac.compare_digest(proof, offer.proof):
             raise ConnectionError("what answered is not the server")
-        connection.sendall(offer.secret)
+        connection.sendall(offer.secret, NO_SIGNAL)
+        link = SocketLink(connection, destination.memory)
     except OSError as error:
-        connection.close()
+        if connection is not None:
+            connection.close()
         where = "Unix socket" if destination.memory else f"direct port, {destination.address[1]}"
         raise Blocked(f"cannot reach the server's {where}: {error.strerror or error}") from None
-    link = SocketLink(connection, destination.memory)
     while link.opened is None and not link.ended:
         if not link.read(1.0) and not is_wanted():
             link.abort()

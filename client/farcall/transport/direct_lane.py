@@ -49,13 +49,13 @@ class DirectLane(Lane):
         self._destination = destination
         self._required = required
         self._generation = 0
-        self._is_over = False
+        self.is_over = False
         self._serving = threading.Lock()
 
     def dial_first(self, seconds: float, deadline: float) -> None:
         """Raises if there is no link. The port has `seconds` to answer, the worker longer."""
         try:
-            while not self._is_over and self.link is None:
+            while not self.is_over and self.link is None:
                 loss = self._dial(seconds, deadline)
                 if loss is not None and loss.last_started == EVERY_ID:
                     raise error_from(loss.reason.kind, loss.reason.message)
@@ -66,10 +66,15 @@ class DirectLane(Lane):
         finally:
             self.settled.set()
 
+    def await_end(self, seconds: float) -> None:
+        """Wait for the last replies of a worker, which the news of its end may overtake."""
+        if self.waiting and self._serving.acquire(timeout=seconds):
+            self._serving.release()
+
     def finish(self, *, drain: bool) -> None:
         """End the lane. With `drain`, the replies that have come are delivered first."""
         with self._lock:
-            self._is_over = True
+            self.is_over = True
         self.close_link()
         self.wake_ups.put(None)
         if drain:
@@ -82,7 +87,7 @@ class DirectLane(Lane):
             self.dial_first(_DIAL_WAIT, math.inf)
         except Error as error:
             self._give_up(error)
-        while not self._is_over:
+        while not self.is_over:
             if self.link is not None:
                 with self._serving:
                     verdict = self.serve()
@@ -96,7 +101,7 @@ class DirectLane(Lane):
     def _dial_again(self) -> None:
         """What was sent can be settled only over a new link, so that is tried for longer."""
         give_up_at, pause = time.monotonic() + self._grace, _FIRST_PAUSE
-        while self.waiting and self.link is None and not self._is_over:
+        while self.waiting and self.link is None and not self.is_over:
             try:
                 if (loss := self._dial(_DIAL_WAIT, math.inf)) is not None:
                     self._fail_lost(loss)
@@ -124,12 +129,12 @@ class DirectLane(Lane):
             self._destination,
             offer,
             seconds,
-            lambda: not self._is_over and time.monotonic() < deadline,
+            lambda: not self.is_over and time.monotonic() < deadline,
         )
         if link.verdict is not None:
             raise Blocked(str(link.verdict))
         with self._lock:
-            if link.opened is None or self._is_over:
+            if link.opened is None or self.is_over:
                 link.close()
             else:
                 self.link, self.in_use = link, True
@@ -151,7 +156,7 @@ class DirectLane(Lane):
             self.finish(drain=False)
             return self._connection.end_session(self, error)
         # Told first, or the worker might run what it still has after what comes through the front.
-        while not self._is_over:
+        while not self.is_over:
             try:
                 self._ask(leave=True)
                 self.finish(drain=False)

@@ -82,8 +82,10 @@ class GrpcLink(Link):
         self.write(ClientFrame(cancellations=[cancellation]))
         with self._cancel_lock:
             self._cancellations.append(cancellation)
-            if self._cancelling is None:
-                self._send_cancellations()
+            if self._cancelling is None and len(self._cancellations) == 1:
+                # Not on the caller's thread: Ctrl-C there leaves a channel that never closes.
+                name = "farcall cancels"
+                threading.Thread(target=self._send_cancellations, name=name, daemon=True).start()
 
     def read(self, seconds: float) -> bool:
         try:

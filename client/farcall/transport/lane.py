@@ -84,6 +84,10 @@ class Lane:
                 reply, payload, size = arrived.popleft()
                 # Counted last: if Ctrl-C comes between the two, the server sends it again.
                 self._deliver(reply, payload)
+                if self.reader is not pending:  # The next link has brought the reply again.
+                    if payload is not None and payload.readonly:  # and its memory is reused
+                        raise Unavailable("the result was lost to a call from a signal handler")
+                    return
                 self._count(size)
                 if reply.id == pending.id:
                     return

@@ -120,6 +120,8 @@ class RemoteConnection(RoutedConnection):
             if front.link is not None:
                 verdict = front.serve()
                 if (direct := self._direct) is not None:
+                    if verdict is not None:
+                        direct.await_end(_GOODBYE_WAIT)
                     direct.close_link()  # Whatever broke one may have left the other silent.
                 if verdict is not None:
                     self._lose_session(verdict)
@@ -201,6 +203,8 @@ class RemoteConnection(RoutedConnection):
             self._session_id, self._front.link = opened.session_id, link
             if request.session_id:
                 self.catch_up(self._front, opened.last_request)
+                if direct is not None and direct.is_over and self._wanted != "auto":
+                    link.write(ClientFrame(close=True))  # `end_session` could not reach it.
             else:
                 self._direct, self._settled_by = direct, time.monotonic() + _SETTLING_TIME
                 self._route_again(self._front)

@@ -34,16 +34,11 @@ class RoutedConnection(Connection):
         usual, pending.blocks = self._usual_lane(), True
         if (link := usual.link) is not None and not link.callers_read:
             return super().send_and_read(pending)
-        pending.caller = caller = threading.get_ident()
+        pending.caller = threading.get_ident()
         is_alone = not (self._pending or self._garbage)
         if type(pending) is Repeat and is_alone and pending.deadline == math.inf:
             return self._repeat_alone(pending, usual)
-        for each in (self._direct, self._front):
-            # A signal handler has interrupted this thread's own reading.
-            if each and type(reader := each.reader) is Pending and reader.caller == caller:
-                assert each.link is not None
-                each.link.abort()
-                each.stop_reading(reader)
+        self.prepare_to_wait()
         try:
             if self._garbage and not pending.for_model:
                 with self.lock:
@@ -57,6 +52,18 @@ class RoutedConnection(Connection):
             if pending.lane is not None:
                 pending.lane.stop_reading(pending)
         return None
+
+    def prepare_to_wait(self) -> None:
+        self.check_may_wait()
+        for lane in filter(None, (self._direct, self._front)):
+            # A signal handler has interrupted this thread's own reading.
+            if (
+                isinstance(reader := lane.reader, Pending)
+                and reader.caller == threading.get_ident()
+            ):
+                assert lane.link is not None
+                lane.link.abort()
+                lane.stop_reading(reader)
 
     def _usual_lane(self) -> Lane:
         direct = self._direct

@@ -19,6 +19,8 @@ from farcall_session.frames import READ_SIZE, FrameSplitter, payload_bytes, with
 from farcall_session.sockets import Spinner
 
 FOREVER = 1e6
+# Where a program has SIGPIPE's default action, writing to a dead worker would end it.
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _HANDSHAKE_WAIT = 2.0
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -120,7 +122,8 @@ class SocketLink(Link):
 
     def __del__(self) -> None:
         self._reader.close()
-        self._writer.close()
+        with suppress(AttributeError):  # There was no descriptor for it.
+            self._writer.close()
 
     def _take_frames(self, data: bytes | None) -> None:
         splitter = self._splitter
@@ -173,7 +176,7 @@ class SocketLink(Link):
 
     def _send_now(self, data: bytes | memoryview) -> int:
         try:
-            return self._writer.send(data)
+            return self._writer.send(data, NO_SIGNAL)
         except BlockingIOError:
             return 0
         except OSError as error:
@@ -187,7 +190,7 @@ class SocketLink(Link):
             with owned(self._writer.dup(), FOREVER) as patient:
                 while True:
                     for piece in self._unsent[0][1]:
-                        patient.sendall(piece)
+                        patient.sendall(piece, NO_SIGNAL)
                     with self._unsent_lock:
                         self._unsent.popleft()
                         if not self._unsent:
@@ -221,7 +224,7 @@ def link_to_front(offer: LocalOffer, memory: SharedMemory | None, warm: int) -> 
     descriptors: list[int] = []
     try:
         connection.connect(unix_address(offer))
-        connection.sendall(offer.ticket)
+        connection.sendall(offer.ticket, NO_SIGNAL)
         descriptors = socket.recv_fds(connection, 1, 2)[1]
         if len(descriptors) != 2:
             raise ConnectionRefusedError("the server did not take the ticket")
