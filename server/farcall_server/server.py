@@ -1,6 +1,7 @@
 """Puts a server together, runs it, and drains it when it is told to stop."""
 
 import asyncio
+import errno
 import logging
 import os
 import resource
@@ -73,11 +74,6 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         state.description.port = settings.published_port or port
         if settings.shared_memory:
             links.listen_unix()
-        # A worker cannot end TLS without the server's key, which it is not given.
-        if settings.direct and credentials is None:
-            state.description.direct_port = links.listen_tcp(
-                _listening_sockets(settings.host, settings.direct_port)
-            )
 
         service = FarcallService(state, models, sessions, links, port)
         server.add_generic_rpc_handlers([service_handler(_FARCALL, service, service.UNPARSED)])
@@ -90,16 +86,19 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         await health_service.set(_FARCALL.full_name, health_pb2.HealthCheckResponse.SERVING)
         enable_reflection(server)
 
-        await server.start()
-        stack.push_async_callback(server.stop, 0.5)
-        if settings.health_port is not None:
-            await _serve_health(health_service, settings.host, settings.health_port, stack)
         if settings.metrics_port is not None:
             from farcall_server.monitoring.metrics import serving_metrics  # slow to import
 
             stack.enter_context(
                 serving_metrics(settings.host, settings.metrics_port, models, sessions)
             )
+        # A worker cannot end TLS without the server's key, which it is not given.
+        if settings.direct and credentials is None:
+            state.description.direct_port = links.listen_tcp(_direct_sockets(settings))
+        await server.start()
+        stack.push_async_callback(server.stop, 0.5)
+        if settings.health_port is not None:
+            await _serve_health(health_service, settings.host, settings.health_port, stack)
         on_ready(_address(settings.host, port))
         await stop_requests.acquire()
 
@@ -196,13 +195,26 @@ def _bind(
         raise Unavailable(f"cannot listen on {address}: {error}") from None
 
 
+def _direct_sockets(settings: Settings) -> list[socket.socket]:
+    """The image names a port, which may be taken, or be this server's own for something else."""
+    try:
+        if settings.direct_port and settings.direct_port == settings.health_port:
+            raise Unavailable(f"{settings.direct_port} is the health port")
+        return _listening_sockets(settings.host, settings.direct_port)
+    except Unavailable as error:
+        log.warning("direct links take a free port", extra={"reason": str(error)})
+        return _listening_sockets(settings.host, 0)
+
+
 def _listening_sockets(host: str, port: int) -> list[socket.socket]:
     """One for each address of the host that this machine has, all on the same port."""
     sockets: list[socket.socket] = []
     reason = ""
-    for family, *_, (ip, *_) in dict.fromkeys(
-        socket.getaddrinfo(host, None, 0, socket.SOCK_STREAM)
-    ):
+    try:
+        addresses = socket.getaddrinfo(host, None, 0, socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        addresses, reason = [], str(error.strerror)
+    for family, *_, (ip, *_) in dict.fromkeys(addresses):
         try:
             sockets.append(
                 socket.create_server((ip, port), family=family, dualstack_ipv6=ip == "::")
@@ -210,6 +222,10 @@ def _listening_sockets(host: str, port: int) -> list[socket.socket]:
             port = sockets[0].getsockname()[1]
         except OSError as error:
             reason = reason or os.strerror(error.errno or 0)
+            if error.errno == errno.EADDRINUSE:  # Or one name would reach two servers.
+                while sockets:
+                    sockets.pop().close()
+                break
     if not sockets:
         raise Unavailable(f"cannot listen on {_address(host, port)}: {reason}")
     return sockets

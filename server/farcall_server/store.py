@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from pathlib import Path
 
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted, Unavailable
@@ -78,6 +78,8 @@ class Store:
         self._unchecked = set(self._sizes)
         self._holds: Counter[str] = Counter()
         self._arriving = 0
+        # Asks a holder that can do without its blobs to let go, and says whether one did.
+        self.reclaim: Callable[[], bool] = lambda: False
         self.size = sum(self._sizes.values())
 
     def close(self) -> None:
@@ -106,11 +108,12 @@ class Store:
     async def add(self, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
         check_digest(digest)
         self._check_upload_size(size)
-        if not self.make_room(size):
-            raise ResourceExhausted(
-                f"the store has no room for {size:,} bytes: what sessions have loaded "
-                f"fills its {self._capacity:,} (--max-store-size)"
-            )
+        while not self.make_room(size):
+            if not self.reclaim():
+                raise ResourceExhausted(
+                    f"the store has no room for {size:,} bytes: what sessions have loaded "
+                    f"fills its {self._capacity:,} (--max-store-size)"
+                )
         self._arriving += size
         try:
             await self._receive(digest, size, chunks)

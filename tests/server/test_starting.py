@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 import farcall
+from farcall_server.server import _listening_sockets
 from tests.support.servers import wait_until
 from tests.support.workbench import holding
 
@@ -56,6 +58,18 @@ def test_a_taken_port_is_one_line(server, tmp_path):
     done = subprocess.run([*FARCALL, *flags], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == f"farcall: cannot listen on {server.address}: Address already in use\n"
+
+
+def test_a_host_is_refused_if_it_is_unknown_or_one_of_its_addresses_is_taken(server, monkeypatch):
+    def look_up(host, *_):
+        if host == "unknown":
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [(socket.AF_INET, 0, 0, "", (ip, 0)) for ip in ("127.0.0.2", "127.0.0.1")]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    for host, reason in (("unknown", "not known"), ("twofold", "already in use")):
+        with pytest.raises(farcall.Unavailable, match=f"cannot listen on {host}.*{reason}"):
+            _listening_sockets(host, server.port)
 
 
 @pytest.mark.slow

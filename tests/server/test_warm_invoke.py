@@ -11,6 +11,7 @@ import farcall
 from farcall.client import load_request
 from farcall.transport.channels import method_of
 from farcall_protos.v1.service_pb2 import InvokeRequest
+from farcall_server.stateless.workers import MOST_IDLE_INVOKES
 from farcall_vm.wire.values import decode_values, encode_values
 from tests.support.servers import Server
 from tests.support.workbench import WORKBENCH, holding
@@ -77,3 +78,20 @@ def test_idle_workers_give_way_and_busy_ones_are_not_shared(server, invoker):
         assert [y[0] for y in pool.map(invokes[0], [X + n for n in range(30)])] == list(range(30))
     with server.connect(), server.connect(), server.connect(), server.connect():
         assert not warm(server)
+
+
+@pytest.mark.slow
+def test_idle_workers_are_few_and_give_up_their_blobs():
+    with (
+        Server(max_store_size=1 << 20) as server,
+        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        server.connect() as session,
+    ):
+        for number, size in enumerate([3] * (MOST_IDLE_INVOKES + 2) + [80_000] * 2):
+            executable = holding(np.full(size, float(number)))
+            with session.load(executable):
+                request = InvokeRequest(executable=load_request(executable, None, "float32"))
+                encode_values([1], request.arguments)
+                result = decode_values(method_of(channel, "Invoke")(request).result)[0]
+            assert result[0] == number + 1
+            assert len(warm(server)) <= MOST_IDLE_INVOKES + 1

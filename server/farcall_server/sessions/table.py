@@ -25,7 +25,7 @@ class SessionTable:
         self.numbers = itertools.count(1)
         self._borrowed_slots = 0
         # Asks a borrower that can do without its slot to give it back.
-        self.reclaim_slot: Callable[[], None] = lambda: None
+        self.reclaim_slot: Callable[[], object] = lambda: None
 
     def __iter__(self) -> Iterator[Session]:
         return iter(list(self._sessions.values()))

@@ -27,6 +27,8 @@ from farcall_server.workers.supervisor import Supervisor
 # A client's secret and its number for the machine, or a kind of `Invoke` and a number to tell
 # its workers apart. Bytes never equal a string, so no client can name an `Invoke`'s worker.
 Key: TypeAlias = tuple[bytes | str, int]
+# No caller of `Invoke` says when it has finished, so a sweep over models must not keep them all.
+MOST_IDLE_INVOKES = 8
 
 
 class WarmWorker:
@@ -69,7 +71,7 @@ class WarmWorkers:
         self._state = state
         self._sessions = sessions
         self._workers: OrderedDict[Key, WarmWorker] = OrderedDict()  # the longest idle first
-        sessions.reclaim_slot = self._end_one
+        sessions.reclaim_slot = state.store.reclaim = self._end_one
 
     def __iter__(self) -> Iterator[WarmWorker]:
         return iter(self._workers.values())
@@ -100,6 +102,8 @@ class WarmWorkers:
         kind = f"{caller} {load.SerializeToString(deterministic=True).hex()}"
         keys = ((kind, number) for number in itertools.count())
         key = next(key for key in keys if not (key in self._workers and self._workers[key].users))
+        if key not in self._workers:
+            self.end_idle([k for k in self._idle() if isinstance(k[0], str)][:-MOST_IDLE_INVOKES])
         with self.using(key, peer) as worker:
             worker.supervisor.recorder = self._state.journal.unary_recorder()
             if worker.loaded is None:
@@ -126,6 +130,9 @@ class WarmWorkers:
             worker.on_close.push(slot.pop_all())
         return worker
 
-    def _end_one(self) -> None:
-        idle = (key for key, worker in self._workers.items() if not worker.users)
-        self.end_idle(list(itertools.islice(idle, 1)))
+    def _idle(self) -> list[Key]:
+        return [key for key, worker in self._workers.items() if not worker.users]
+
+    def _end_one(self) -> bool:
+        self.end_idle(idle := self._idle()[:1])
+        return bool(idle)
