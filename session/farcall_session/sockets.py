@@ -7,8 +7,6 @@ from collections.abc import Callable
 
 # As gRPC's pings do by default, these find a vanished peer in half a minute.
 _OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 2}
-# A thread that sleeps takes tens of microseconds to wake, and finds its caches cold.
-_SPIN_TIME = 200e-6
 _LONGEST_PAUSE = 127
 
 
@@ -22,12 +20,14 @@ def tune_tcp(connection: socket.socket) -> None:
 class Spinner:
     """The start of a wait, spent polling for as long as that keeps paying.
 
-    It gives way to whatever else wants the core. Each time that it polls in vain, it sits out
-    twice as many waits, so slow calls and busy machines cost next to nothing.
+    A thread that sleeps takes tens of microseconds to wake, and finds its caches cold. This gives
+    way to whatever else wants the core. Each time that it polls for its `seconds` in vain, it sits
+    out twice as many waits, so slow calls and busy machines cost next to nothing.
     """
 
-    def __init__(self, poll: Callable[[int], list[tuple[int, int]]]) -> None:
+    def __init__(self, poll: Callable[[int], list[tuple[int, int]]], seconds: float) -> None:
         self._poll = poll
+        self._seconds = seconds
         self._pause = 0
         self._to_skip = 0
 
@@ -36,7 +36,7 @@ class Spinner:
         if self._to_skip:
             self._to_skip -= 1
             return None
-        end = time.monotonic() + _SPIN_TIME
+        end = time.monotonic() + self._seconds
         while True:
             events = self._poll(0)
             if time.monotonic() > end:

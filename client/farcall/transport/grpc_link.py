@@ -9,7 +9,6 @@ import grpc
 import numpy as np
 
 from farcall.transport.channels import (
-    SERVICE,
     Endpoint,
     error_from_status,
     is_reset,
@@ -17,11 +16,10 @@ from farcall.transport.channels import (
     translated_errors,
 )
 from farcall.transport.link import Link
-from farcall.transport.pending import Pending, Repeated
+from farcall.transport.pending import Pending
 from farcall_protos.v1.service_pb2 import CancelRequest
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Opened, ServerFrame
 from farcall_session.frames import CHUNK_SIZE, COALESCE_SIZE, bare_chunk, chunk_frames
-from farcall_session.layouts import ReadLayouts
 from farcall_vm.errors import Error, ResourceExhausted, Unavailable
 
 _ABANDON = ClientFrame(abandon=True).SerializeToString()
@@ -43,11 +41,9 @@ class GrpcLink(Link):
         self._cancelling: grpc.Future[object] | None = None
         self._cancel_lock = threading.RLock()
         self._carried_request = False
-        self._awaited = _Awaited(self._layouts)
         self.write(greeting)
         with translated_errors(endpoint.address):
-            path = f"/{SERVICE.full_name}/Session"
-            method = endpoint.channel.stream_stream(path, None, self._awaited.glimpse)
+            method = method_of(endpoint.channel, "Session", unparsed=True)
             self._stream = method(self._outgoing(), metadata=endpoint.metadata)
         timer = threading.Timer(timeout, self.close)
         timer.start()
@@ -71,7 +67,6 @@ class GrpcLink(Link):
     def write_request(self, pending: Pending, acknowledged: int) -> None:
         self._carried_request = True
         if pending.payload is None:
-            self._awaited.pending = pending if pending.blocks else None
             self._outbox.put((pending.encode(acknowledged), None))
         else:
             pending.frame.requests[0].payload.size = pending.size
@@ -92,8 +87,6 @@ class GrpcLink(Link):
             data = next(self._stream, None)
             if data is None:
                 self.ended = True
-            elif type(data) is Repeated:
-                self.arrived.append((data, None, data.size))
             elif (frame := self._parse(data)) is None:
                 pass
             elif not (replies := frame.replies):
@@ -171,24 +164,6 @@ class GrpcLink(Link):
                     timeout=_CANCEL_TIMEOUT,
                 )
                 call.add_done_callback(self._send_cancellations)
-
-
-class _Awaited:
-    """The latest blocking call. gRPC's own thread wakes its caller, ahead of the lane's thread."""
-
-    pending: Pending | None = None
-
-    def __init__(self, layouts: ReadLayouts) -> None:
-        self._layouts = layouts
-
-    def glimpse(self, data: bytes) -> bytes | Repeated:
-        """The stream's deserialiser. It runs inside grpcio's lock, so it takes none of ours."""
-        if (layout := self._layouts.find(data)) is None:
-            return data
-        reply, pending = Repeated(layout, data), self.pending
-        if pending is not None and pending.id == reply.id and (waiter := pending.waiter):
-            waiter.take(reply, None)
-        return reply
 
 
 class PayloadCutShort(Unavailable):

@@ -39,7 +39,6 @@ class Pending:
     stopped: Error | None = None
     for_model = False
     is_release = False
-    blocks = False  # Its waiter only wakes a thread, and runs no callback.
     caller = 0  # the thread that is there to read the reply
     lane: "Lane | None" = None
     staged: "tuple[SharedMemory, int] | None" = None  # where its payload lies
@@ -76,11 +75,11 @@ class Repeat(Pending):
 class Repeated:
     """The reply in a frame of a known layout: a call's result, ready for its caller."""
 
-    __slots__ = ("id", "size", "value")
+    __slots__ = ("id", "value")
     more = False
 
     def __init__(self, layout: Layout, data: bytes) -> None:
         holes = layout.holes.unpack(data)
-        self.id, self.size = unpadded(holes[0]), len(data)
+        self.id = unpadded(holes[0])
         arrays = layout.tensors(holes, 2)
         self.value = tuple(map(np.ndarray.copy, arrays)) if layout.is_tuple else arrays[0].copy()

@@ -31,7 +31,7 @@ class RoutedConnection(Connection):
         self._relayed = 0  # requests for the session's own worker on the front's lane
 
     def send_and_read(self, pending: Pending) -> Repeated | None:
-        usual, pending.blocks = self._usual_lane(), True
+        usual = self._usual_lane()
         if (link := usual.link) is not None and not link.callers_read:
             return super().send_and_read(pending)
         pending.caller = threading.get_ident()
