@@ -61,11 +61,10 @@ def _compare_near(report: Report, server: farcall.Session) -> None:
             p99=batch.p99 / PIPELINED,
             calls=batch.calls * PIPELINED,
         )
-    report.ratio("unix", "TVM RPC", at_most=0.35)
-    report.ratio("tcp", "TVM RPC", at_most=0.45)
-    report.ratio("grpc", "TVM RPC")
-    for name in (*TRANSPORTS, "bare socket"):
-        report.ratio(name, "TVM RPC, tuned")
+    for peer in ("TVM RPC", "TVM RPC, tuned"):
+        report.ratio("unix", peer, at_most=0.35)
+        report.ratio("tcp", peer, at_most=0.45)
+        report.ratio("grpc", peer)
     report.ratio("grpc", "unary echo", at_most=1.1)
     report.ratio("local", "unix", at_most=1)
     for name in ("unix", "tcp"):
