@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 # As gRPC's pings do by default, these find a vanished peer in half a minute.
 _OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 2}
+# Long enough for a short call, and for the gap between two that come through gRPC or over a LAN.
+_SPIN_TIME = 1.5e-3
 _LONGEST_PAUSE = 127
 
 
@@ -21,13 +23,12 @@ class Spinner:
     """The start of a wait, spent polling for as long as that keeps paying.
 
     A thread that sleeps takes tens of microseconds to wake, and finds its caches cold. This gives
-    way to whatever else wants the core. Each time that it polls for its `seconds` in vain, it sits
+    way to whatever else wants the core. Each time that it polls in vain, it sits
     out twice as many waits, so slow calls and busy machines cost next to nothing.
     """
 
-    def __init__(self, poll: Callable[[int], list[tuple[int, int]]], seconds: float) -> None:
+    def __init__(self, poll: Callable[[int], list[tuple[int, int]]]) -> None:
         self._poll = poll
-        self._seconds = seconds
         self._pause = 0
         self._to_skip = 0
 
@@ -36,7 +37,7 @@ class Spinner:
         if self._to_skip:
             self._to_skip -= 1
             return None
-        end = time.monotonic() + self._seconds
+        end = time.monotonic() + _SPIN_TIME
         while True:
             events = self._poll(0)
             if time.monotonic() > end:

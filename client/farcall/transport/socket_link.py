@@ -22,7 +22,6 @@ FOREVER = 1e6
 # Where a program has SIGPIPE's default action, writing to a dead worker would end it.
 NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _HANDSHAKE_WAIT = 2.0
-_SPIN_TIME = 200e-6
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -59,7 +58,7 @@ class SocketLink(Link):
         self._spinner = None
         if hasattr(select, "poll"):  # Windows has none.
             (readable := select.poll()).register(connection, select.POLLIN)
-            self._spinner = Spinner(readable.poll, _SPIN_TIME)
+            self._spinner = Spinner(readable.poll)
         self._splitter = FrameSplitter()
         self._transfer: tuple[Reply, memoryview] | None = None  # a payload on its way in
         self._filled = 0

@@ -9,9 +9,6 @@ from contextlib import suppress
 
 from farcall_session.sockets import Spinner
 
-# Long enough for the next call of a client's loop to come, also through gRPC or over a LAN.
-_SPIN_TIME = 1.5e-3
-
 
 class Poller:
     """The sockets that the main thread reads between tasks. Other threads may add and wake."""
@@ -19,7 +16,7 @@ class Poller:
     def __init__(self) -> None:
         self.left_at = math.inf  # when the main thread last stopped waiting here
         self._epoll = select.epoll()
-        self._spinner = Spinner(self._epoll.poll, _SPIN_TIME)
+        self._spinner = Spinner(self._epoll.poll)
         self._readers: dict[int, Callable[[], None]] = {}
         self._alarm, self._alarm_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.add(self._alarm, self._silence)
