@@ -292,6 +292,18 @@ def test_a_drained_result_may_arrive_after_the_servers_goodbye():
 
 
 @pytest.mark.slow
+def test_draining_waits_for_results_that_lie_in_the_socket():
+    with Server(drain_time=20) as server, server.connect(transport="tcp") as session:
+        vm = session.load(WORKBENCH)
+        vm["test.sleep"].submit(1).add_done_callback(lambda _: time.sleep(1))  # a slow reader
+        futures = [vm.submit(np.zeros(20_000, np.uint8)) for _ in range(150)]
+        wait_until(lambda: server.status().sessions[0].calls == 151)
+        server.process.terminate()
+        assert all(future.result().all() for future in futures)
+        assert server.process.wait(10) == 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("use", ["port", "metrics_port", "health_port"])
 def test_a_direct_port_that_the_server_has_another_use_for_gives_way(use):
     with socket.create_server(("127.0.0.1", 0)) as probe:

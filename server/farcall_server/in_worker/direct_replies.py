@@ -1,7 +1,10 @@
 """The replies that a worker sends over a direct link, and keeps until they are acknowledged."""
 
+import fcntl
 import socket
+import termios
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,6 +16,7 @@ from farcall_vm.errors import ResourceExhausted
 from farcall_vm.wire.tensors import Payload
 
 _LIGHT_SIZE = 4096
+_DELIVERY_PAUSE = 0.01
 
 
 class Result:
@@ -75,6 +79,14 @@ class DirectReplies:
         if self._outbox.size > REPLY_WINDOW:
             with self._acknowledged:
                 self._acknowledged.wait_for(lambda: self._outbox.size <= REPLY_WINDOW)
+
+    def await_delivery(self) -> None:
+        """Wait until the client's host has it all. TCP may drop the rest when this process ends."""
+        with suppress(OSError, ValueError):  # The socket has been closed.
+            while (connection := self._socket) is not None and connection.family != socket.AF_UNIX:
+                if not any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4))):
+                    return
+                time.sleep(_DELIVERY_PAUSE)
 
     def check_room(self) -> None:
         """Refusals are sent however far behind the client is, but not without end."""

@@ -210,10 +210,14 @@ class DirectRequests:
             frame, result = self._encode(task)
         self._gauges[Gauge.SENDING] = 1
         if task.encoded or not task.reply.more:
-            self._unqueue(task)
             if recorder is not None and (recorder.wants_all or not task.encoded):
                 reply = ServerFrame.FromString(frame).replies[0] if task.encoded else task.reply
                 recorder.record(task.request, reply, task.arrived_ns)
+            if self._gauges[Gauge.DRAINING] and self._quota.requests == 1:
+                replies.send(frame, result)
+                replies.await_delivery()  # The drain waits for it while it counts as queued.
+                return self._unqueue(task)
+            self._unqueue(task)
         replies.send(frame, result)
 
     def _encode(self, task: _DirectTask) -> tuple[bytes, Result | None]:
