@@ -96,7 +96,7 @@ def compare(
     report.figures += [Figure(f"{name}: calls a second", rate) for name, rate in medians.items()]
     for name, (clients, _) in contenders.items():
         # By Little's law, this is 1 if rates and times are both measured right.
-        share = np.mean(rates[name]) * np.mean(seconds[name]) / len(clients)
+        share = float(np.mean(rates[name]) * np.mean(seconds[name])) / len(clients)
         report.figures.append(Figure(f"{name}: rate x time / clients", share, 1.15, 0.85))
     return medians
 
