@@ -5,6 +5,7 @@ and perhaps inputs.py. Without one it runs a few of our own.
 
 A script's arguments and results stay on the device. Its time includes the call, and the copies that
 it makes of the arguments that it writes. The peers get fresh arguments outside their time.
+"on device" is the same without the way there and back, by `time_evaluator`.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from benchmarks import script_cases
 from benchmarks.harness import Figure, Report, Timing
 
 PEERS = ("numpy", "numba", "farcall")
+ON_DEVICE = "on device"
 
 
 class Case(NamedTuple):
@@ -137,23 +139,27 @@ def measure(case: Case, session, peers: list[str], seconds: float) -> tuple[dict
         while time.perf_counter() < end:
             contenders[name]()
     assert_close(machine(*args), contenders["numpy"].first)
-    samples = {name: [] for name in first}
+    evaluate = machine.time_evaluator("main", number=1, repeat=5)
+    samples = {name: [] for name in [*first, ON_DEVICE]}
     for _ in range(3):
-        for name, times in samples.items():
+        for name in first:
+            times = samples[name]
             time.sleep(0.15)  # Another's BLAS threads spin for a tenth of a second.
             contenders[name]()
             end = time.perf_counter() + seconds / 3
             times.append(contenders[name]())
             while time.perf_counter() < end:
                 times.append(contenders[name]())
+        samples[ON_DEVICE] += evaluate(*args).results
     return first, {name: Timing.of(times) for name, times in samples.items()}
 
 
 def run(cases: Iterator[Case], peers: list[str], seconds: float, has_targets: bool) -> Report:
     report = Report("numpy programs as scripts")
-    table = Table("program", *(f"{name} ms" for name in peers), *(f"first {n}" for n in peers))
+    timed = [*peers, ON_DEVICE]
+    table = Table("program", *(f"{name} ms" for name in timed), *(f"first {n}" for n in peers))
     firsts: dict[str, list[float]] = {name: [] for name in peers}
-    speeds: dict[str, dict[str, float]] = {name: {} for name in peers}
+    speeds: dict[str, dict[str, float]] = {name: {} for name in timed}
     with farcall.launch() as server:
         for case in cases:
             with farcall.connect(server.address, server.token) as session:
@@ -161,12 +167,12 @@ def run(cases: Iterator[Case], peers: list[str], seconds: float, has_targets: bo
             for name, timing in timings.items():
                 report.timings[f"{case.name}, {name}"] = timing
                 speeds[name][case.name] = timings["numpy"].median / timing.median
-                firsts[name].append(first[name])
+            for name, elapsed in first.items():
+                report.timings[f"{case.name}, {name}, first call"] = Timing.of([elapsed])
+                firsts[name].append(elapsed)
             medians = {name: timing.median for name, timing in timings.items()}
-            cells = [
-                f"{t[n] * 1e3:.3f}" if n in t else "-" for t in (medians, first) for n in peers
-            ]
-            table.add_row(case.name, *cells)
+            row = [*map(medians.get, timed), *map(first.get, peers)]
+            table.add_row(case.name, *(f"{each * 1e3:.3f}" if each else "-" for each in row))
     Console(width=120).print(table)
 
     def figure(name: str, value: float, **target: float) -> None:
@@ -176,6 +182,8 @@ def run(cases: Iterator[Case], peers: list[str], seconds: float, has_targets: bo
     figure("farcall's speed / numpy's, geometric mean", mean(ours.values()), at_least=3)
     slowest = min(ours, key=ours.get)
     figure(f"farcall's time / numpy's, at worst ({slowest})", 1 / ours[slowest], at_most=1.15)
+    figure("the same on the device, geometric mean", mean(speeds[ON_DEVICE].values()))
+    figure("the same on the device, at worst", 1 / min(speeds[ON_DEVICE].values()))
     if theirs := speeds.get("numba"):
         figure(f"numba's speed / numpy's, on the {len(theirs)} it compiles", mean(theirs.values()))
         ratio = mean(ours[name] / speed for name, speed in theirs.items())

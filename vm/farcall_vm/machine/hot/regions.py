@@ -282,6 +282,7 @@ class Region:
         self._rest = min(4 * self._rest, _MAX_REST[self.extent.is_loop])
         self._weight, self._balance = self._rest, -_MAX_DEBT
         self.gate = _OPEN if self._jit.forced else itertools.repeat(False, self._rest)
+        is_hopeless |= self._rest == _MAX_REST[True]
         if is_hopeless and self._rest >= _LONG_REST and not self._jit.forced:
             self.gate = itertools.repeat(None, 16)  # calls of its function, rather than visits
 
