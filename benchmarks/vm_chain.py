@@ -140,8 +140,8 @@ def compare_scripts(report: Report, peers: dict[str, relax.VirtualMachine], x: n
             np.testing.assert_array_equal(vm(x), x * (ADDS + 1))
     report.timings |= {name: Timing.of(seconds) for name, seconds in samples.items()}
     best = min((f"Relax VM, {mode}" for mode in peers), key=lambda n: report.timings[n].median)
-    for name in scripts:
-        report.ratio(name, best, at_most=0.3)
+    report.ratio("a script, written out", best, at_most=0.3)  # as the Relax VM's program is
+    report.ratio("a script, as a loop", best)
 
 
 def run() -> Report:
