@@ -22,7 +22,7 @@ Feed = dict[str, Any]
 LOWERED = "OpenVINO bfloat16"
 AT_MOST = {"unix": 1.05, "tcp": 1.05, LOWERED: 0.8}
 # Spent in many short blocks, since a shared host changes speed from second to second.
-CONTENDER_SECONDS = 5
+CONTENDER_SECONDS = 15
 
 
 def minilm(batch: int = 1) -> tuple[Path, Feed]:
@@ -127,7 +127,7 @@ def compare_sharing(report: Report, server: farcall.Session) -> None:
 
         one, two = "MiniLM x8, one session", "MiniLM x8, two sessions"
         contenders = {one: partial(eight_calls, first), two: partial(eight_calls, first, second)}
-        report.timings |= alternate(contenders, blocks=5, block_seconds=0.1, pause=0)
+        report.timings |= alternate(contenders, blocks=15, block_seconds=0.1, pause=0)
     report.ratio(two, one, at_most=1.10)
 
 
