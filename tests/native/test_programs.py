@@ -74,6 +74,37 @@ def test_a_sum_is_as_accurate_as_numpy_s(shape, axis):
     assert ours <= max(theirs, np.finfo(np.float32).eps)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a[::2] = a[:6]",
+        "a[1:7] = a[::2]",
+        "a[::-2] = a[:5:-1]",
+        "m = a.reshape(3, 4)\nm[:, 1] = m[0, :3]",
+        "b[b[::-1]] = False",
+    ],
+)
+def test_overlaps_that_numpy_does_not_copy_give_its_answer(body):
+    Trio(looped(body)).check(np.arange(12.0), np.array([1, 0, 1, 1, 0, 1], bool))
+
+
+def test_a_long_row_is_shifted_whole():
+    assert_native(looped("a[1:] = a[:-1]"), np.arange(5_000_000.0), 0)
+
+
+def test_many_zeros_are_left_to_the_system_which_need_not_write_them():
+    trio = Trio(looped("r = np.zeros(a)\nr[i] = b\nr = r[1]"))
+    assert trio.check(1000, 1) == []
+    assert "zeros" in trio.check(5_000_000, 1)
+
+
+@pytest.mark.parametrize("name", ["any", "all", "max"])
+def test_a_long_mask_is_left_to_numpy_which_stops_early(name):
+    trio = Trio(looped(f"r = a.{name}()"))
+    assert trio.check(np.ones(1000, bool), 0) == []
+    assert trio.check(np.ones(1_000_000, bool), 0)
+
+
 def factorial(n):
     product = 1
     for i in range(n):

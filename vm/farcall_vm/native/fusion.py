@@ -98,7 +98,7 @@ def assign(path: Path, out: Array, value: Operand) -> None:
     _prepare(path, value := settled(value))
     path.size(out.shape)
     inputs = [node for node in nodes([value]) if isinstance(node, Array)]
-    hazard = code.any(*(_may_clash(path, out, array) for array in inputs))
+    hazard = code.any(*(may_clash(path, out, array) for array in inputs))
     if hazard == 0:
         _run(path, value, out, out.shape)
     else:
@@ -121,10 +121,10 @@ def _scatter(code: Code, out: Array, source: Word) -> None:
     table = code.table(("i64", word) for a in axes for word in (a.extent, a.strides[out]))
     pointers = [("ptr", at) for at in (code.pointer(out.address), code.pointer(source), table)]
     sizes = ("i64", len(axes)), ("i64", SIZES[out.kind])
-    code.call("ptr", routine_address("scatter"), *pointers, *sizes)
+    code.call("ptr", routine_address("scatter"), ("ptr", "%frame"), *pointers, *sizes)
 
 
-def _may_clash(path: Path, out: Array, array: Array) -> Word:
+def may_clash(path: Path, out: Array, array: Array) -> Word:
     """Whether writing `out` could change an element of `array` before it is read."""
     code = path.code
     owners = (out.owner, array.owner)

@@ -93,9 +93,17 @@ ask:
   ret i64 %new
 }}
 
+define internal i1 @goes_on(ptr %f, i1 %more) {{
+  %limit_at = getelementptr i64, ptr %f, i64 {LIMIT}
+  %limit = load atomic i64, ptr %limit_at monotonic, align 8
+  %running = icmp ne i64 %limit, 0
+  %both = and i1 %running, %more
+  ret i1 %both
+}}
+
 ; Copies dense elements to strided ones, and gives the end of what it read.
-; %axes has each axis' extent and stride.
-define ptr @scatter(ptr %to, ptr %from, ptr %axes, i64 %rank, i64 %size) {{
+; %axes has each axis' extent and stride. It gives up once the call is stopped.
+define ptr @scatter(ptr %f, ptr %to, ptr %from, ptr %axes, i64 %rank, i64 %size) {{
   %inner_axes = getelementptr i64, ptr %axes, i64 2
   %stride_at = getelementptr i64, ptr %axes, i64 1
   %extent = load i64, ptr %axes
@@ -107,8 +115,18 @@ define ptr @scatter(ptr %to, ptr %from, ptr %axes, i64 %rank, i64 %size) {{
   %dense = and i1 %innermost, %unit
   br i1 %dense, label %row, label %again
 row:
+  %copied = phi i64 [0, %0], [%further, %row]
   %bytes = mul i64 %extent, %size
-  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %bytes, i1 0)
+  %left = sub i64 %bytes, %copied
+  %piece = call i64 @llvm.smin.i64(i64 %left, i64 {UNPOLLED_BYTES})
+  %piece_to = getelementptr i8, ptr %to, i64 %copied
+  %piece_from = getelementptr i8, ptr %from, i64 %copied
+  call void @llvm.memcpy.p0.p0.i64(ptr %piece_to, ptr %piece_from, i64 %piece, i1 0)
+  %further = add i64 %copied, %piece
+  %unfinished = icmp slt i64 %further, %bytes
+  %row_goes_on = call i1 @goes_on(ptr %f, i1 %unfinished)
+  br i1 %row_goes_on, label %row, label %row_done
+row_done:
   %end = getelementptr i8, ptr %from, i64 %bytes
   ret ptr %end
 again:
@@ -119,12 +137,14 @@ again:
   %offset = mul i64 %n, %stride
   %target = getelementptr i8, ptr %to, i64 %offset
   %more = icmp slt i64 %n, %extent
-  br i1 %more, label %choose, label %done
+  %goes_on = call i1 @goes_on(ptr %f, i1 %more)
+  br i1 %goes_on, label %choose, label %done
 choose:
   switch i64 %how, label %nested [{COPY_CASES}]
 {COPIES}
 nested:
-  %after = call ptr @scatter(ptr %target, ptr %at, ptr %inner_axes, i64 %inner_rank, i64 %size)
+  %after = call ptr @scatter(
+    ptr %f, ptr %target, ptr %at, ptr %inner_axes, i64 %inner_rank, i64 %size)
   br label %again
 done:
   ret ptr %at
@@ -148,8 +168,9 @@ run:
   %extent = extractvalue {{ptr, ptr, i64, i64}} %job, 2
   %size = extractvalue {{ptr, ptr, i64, i64}} %job, 3
   %part = sub i64 %ticket, 1
-  %start = mul i64 %part, %size
-  %end = add i64 %start, %size
+  %offset = mul i64 %part, %size
+  %end = add i64 %offset, %size
+  %start = call i64 @llvm.smin.i64(i64 %offset, i64 %extent)
   %stop = call i64 @llvm.smin.i64(i64 %end, i64 %extent)
   call void %kernel(ptr %arguments, i64 %start, i64 %stop, i64 %part)
   %done_at = getelementptr i64, ptr %f, i64 {DONE}
@@ -252,6 +273,7 @@ def _routines() -> MachineCode:
         **{name: f"inttoptr (i64 {python_function(name)} to ptr)" for name in _PYTHON.split()},
         FAILED=FAILED,
         SMALL=SMALL,
+        UNPOLLED_BYTES=16 << 20,
         WORTH_WAKING=150_000,
         LINGERING_YIELDS=300,
         COPIES="\n".join(_COPY.format(size, 8 * size) for size in _SIZES),

@@ -187,9 +187,20 @@ def set_item(path: Path, container: Value, key: Value, value: Value) -> None:
         elements.write(code, code.pointer(target.address), array.kind, word)
         path.wrote = True
         return None
-    source = arithmetic.cast(path, arithmetic.fitted(path, source, target.shape), array.kind)
+    source = arithmetic.fitted(path, source, target.shape)
+    if isinstance(source, Array) and len(target.shape) == 1:
+        (ours,), (theirs,) = target.strides, source.strides
+        opposed = code.compare("slt", code.mul(ours, theirs), 0)
+        _require_order_free(path, target, source, code.compare("eq", ours, theirs), opposed)
     path.credit(300)
-    return fusion.assign(path, target, source)
+    return fusion.assign(path, target, arithmetic.cast(path, source, array.kind))
+
+
+def _require_order_free(path: Path, out: Array, array: Array, *exceptions: Word) -> None:
+    """For an array that numpy does not copy first, so that an overlap shows its order of work."""
+    if (excused := path.code.any(*exceptions)) != 1:
+        safe = path.code.any(excused, path.code.negate(fusion.may_clash(path, out, array)))
+        path.require(safe, otherwise="what it reads overlaps what it writes")
 
 
 def _set_masked(path: Path, array: Array, mask: Array | Lazy, value: Scalar) -> None:
@@ -197,4 +208,6 @@ def _set_masked(path: Path, array: Array, mask: Array | Lazy, value: Scalar) -> 
         raise Unsupported("its index is a tensor")
     for extent, wanted in zip(mask.shape, array.shape, strict=True):
         arithmetic.require_equal(path, wanted, extent)
+    if isinstance(mask, Array):
+        _require_order_free(path, array, mask)
     fusion.assign(path, array, Lazy("where", (mask, value, array), array.kind, array.shape))

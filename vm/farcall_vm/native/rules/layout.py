@@ -26,7 +26,7 @@ from farcall_vm.native.values import (
     shape_of,
 )
 
-_MAX_FILLED = 256 << 20  # bytes. numpy leaves more zeros than this to the system, untouched.
+_MAX_FILLED = 32 << 20  # bytes. numpy leaves more zeros than this to the system, untouched.
 
 
 def _extents(value: Value) -> tuple[Word, ...]:

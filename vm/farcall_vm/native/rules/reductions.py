@@ -26,7 +26,7 @@ from farcall_vm.native.values import (
     Value,
 )
 
-_MAX_SEARCHED = 1024  # elements
+_MAX_SEARCHED, _MAX_SCANNED = 1024, 1 << 16  # elements
 
 
 class _Reduction:
@@ -79,6 +79,9 @@ def _reduce(name: str, path: Path, *args: Value) -> Array | Scalar:
         reduction.require_elements()
     usual = kind_of(ufunc.reduce(np.ones(1, reduction.value.kind)).dtype)
     kind = named_kind(given.get("dtype"), usual)
+    if isinstance(reduction.value, Array) and reduction.value.kind is kind is np.bool_:
+        short = path.code.compare("sle", reduction.count, _MAX_SCANNED)
+        path.require(short, otherwise="its mask is long, and numpy can stop early")
     return reduction.shaped(reduction.reduce(ufunc, reduction.value, kind))
 
 
