@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -167,6 +168,9 @@ def test_a_loop_that_has_been_brief_can_still_be_stopped(session):
     assert loop(np.array(1), x) == 1
 
 
+@pytest.mark.skipif(
+    sys.version_info[:2] == (3, 14), reason="there, a signal can part any `with` from its lock"
+)
 @pytest.mark.parametrize("raised", [KeyboardInterrupt, TimeoutError, SystemExit])
 def test_a_signal_handlers_error_is_not_lost_among_brief_calls(session, raised):
     def interrupt(*_):
