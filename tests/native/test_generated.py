@@ -153,6 +153,7 @@ def compare(seed, namespace):
 @pytest.mark.parametrize(
     "seeds", [range(4), pytest.param(range(4, 60), marks=pytest.mark.slow)], ids=["few", "many"]
 )
+@pytest.mark.timeout(600)
 def test_generated_programs_agree_with_the_translation_and_numpy(seeds):
     namespace = run_cell(PRELUDE)
     assert sum(compare(seed, namespace) for seed in seeds) > 1.2 * len(seeds)

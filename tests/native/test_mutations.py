@@ -123,6 +123,7 @@ def last_stage(seed):
     [range(150), pytest.param(range(150, 1500), marks=pytest.mark.slow)],
     ids=["few", "many"],
 )
+@pytest.mark.timeout(600)
 def test_a_mutant_ends_as_it_does_in_the_translation(seeds):
     stages = Counter(map(last_stage, seeds))
     assert min(stages["refused"], stages["native"]) > len(seeds) / 8, stages

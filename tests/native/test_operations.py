@@ -106,6 +106,7 @@ def compare(expression, kinds, rng):
 @pytest.mark.parametrize(
     "seeds", [range(60), pytest.param(range(60, 500), marks=pytest.mark.slow)], ids=["few", "many"]
 )
+@pytest.mark.timeout(600)
 def test_operations_agree_with_python_and_numpy(seeds):
     native = 0
     for rng in map(random.Random, seeds):
