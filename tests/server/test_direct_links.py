@@ -217,12 +217,19 @@ def test_an_alarm_ends_a_call_with_its_own_error(vm):
 
 @pytest.mark.parametrize("remote", ["unix", "tcp"], indirect=True)
 @pytest.mark.parametrize("call", [lambda vm: vm(1), lambda vm: vm.submit(1).result(20)])
-def test_a_signal_handler_may_call_while_its_thread_reads(vm, call):
+def test_a_signal_handler_may_call_while_its_thread_reads(remote, vm, call):
+    def signal_soon():
+        threading.Timer(0.005, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+
+    def handle(*_):
+        is_sending = remote._client.connection.lock.locked()
+        signal_soon() if is_sending else answers.append(call(vm))
+
     answers, count_to = [], vm["count_to"]
-    previous = signal.signal(signal.SIGUSR1, lambda *_: answers.append(call(vm)))
+    previous = signal.signal(signal.SIGUSR1, handle)
     try:
         for count in range(1, 4):  # The third is a repeat.
-            threading.Timer(0.005, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+            signal_soon()
             assert count_to(np.array(20_000)) == 20_000
             wait_until(lambda count=count: answers == [2] * count)
     finally:
