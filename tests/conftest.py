@@ -12,9 +12,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-# A job started in the background inherits SIGINT as ignored, and the Ctrl-C tests would hang.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -23,6 +20,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A background job inherits SIGINT as ignored, and an earlier test's library may reset it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
