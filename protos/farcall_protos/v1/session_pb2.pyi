@@ -801,6 +801,34 @@ Global___Release: _TypeAlias = Release  # noqa: Y015
 class Request(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Place(_message.Message):
+        """What a server tells a published model's worker about a call. A client's is ignored."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        CLIENT_FIELD_NUMBER: _builtins.int
+        ARRIVED_NS_FIELD_NUMBER: _builtins.int
+        ALONE_FIELD_NUMBER: _builtins.int
+        client: _builtins.int
+        """Calls with equal numbers share one turn."""
+        arrived_ns: _builtins.int
+        """When its timeout began, on the server's monotonic clock."""
+        alone: _builtins.bool
+        """It was in a batch whose worker died, and joins no other."""
+        def __init__(
+            self,
+            *,
+            client: _builtins.int = ...,
+            arrived_ns: _builtins.int = ...,
+            alone: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "arrived_ns", b"arrived_ns", "client", b"client"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
@@ -812,6 +840,7 @@ class Request(_message.Message):
     FETCH_FIELD_NUMBER: _builtins.int
     UNPACK_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """From 1, and greater than every earlier id of the session."""
     timeout: _builtins.float
@@ -836,6 +865,8 @@ class Request(_message.Message):
     def unpack(self) -> Global___Unpack: ...
     @_builtins.property
     def release(self) -> Global___Release: ...
+    @_builtins.property
+    def place(self) -> Global___Request.Place: ...
     def __init__(
         self,
         *,
@@ -850,10 +881,11 @@ class Request(_message.Message):
         fetch: Global___Fetch | None = ...,
         unpack: Global___Unpack | None = ...,
         release: Global___Release | None = ...,
+        place: Global___Request.Place | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "allocate", b"allocate", "call", b"call", "fetch", b"fetch", "load", b"load", "operation", b"operation", "payload", b"payload", "put", b"put", "release", b"release", "timeout", b"timeout", "unpack", b"unpack", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "allocate", b"allocate", "call", b"call", "fetch", b"fetch", "load", b"load", "operation", b"operation", "payload", b"payload", "place", b"place", "put", b"put", "release", b"release", "timeout", b"timeout", "unpack", b"unpack", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "allocate", b"allocate", "call", b"call", "fetch", b"fetch", "id", b"id", "load", b"load", "operation", b"operation", "payload", b"payload", "put", b"put", "release", b"release", "timeout", b"timeout", "unpack", b"unpack", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "allocate", b"allocate", "call", b"call", "fetch", b"fetch", "id", b"id", "load", b"load", "operation", b"operation", "payload", b"payload", "place", b"place", "put", b"put", "release", b"release", "timeout", b"timeout", "unpack", b"unpack", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
     _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Hashable
 
 from farcall_protos.v1.session_pb2 import Reply, Request
 from farcall_server.models.catalog import Catalog
@@ -12,9 +13,14 @@ from farcall_vm.errors import Cancelled, Error
 
 
 class ModelCall(WorkerCall):
-    """A call of the version that is served when it is made. It must be run, once."""
+    """A call of the version that is served when it is made. It must be run, once.
 
-    def __init__(self, models: Catalog, request: Request, recorder: Recorder | None) -> None:
+    Calls with an equal `client` share a turn. The request's timeout must be set by now.
+    """
+
+    def __init__(
+        self, models: Catalog, request: Request, recorder: Recorder | None, client: Hashable = ""
+    ) -> None:
         self._recorder = recorder
         self._arrived_ns = time.monotonic_ns()
         try:
@@ -24,7 +30,11 @@ class ModelCall(WorkerCall):
                 recorder.record(request, refusal(request.id or 1, error), self._arrived_ns)
             raise
         super().__init__(self.version.supervisor, request)
-        self.version.enter()
+        request.ClearField("place")
+        self._client = request.place.client = hash(client)
+        if request.HasField("timeout"):
+            request.place.arrived_ns = self._arrived_ns
+        self.version.enter(self._client)
 
     async def run(self, payload: Pieces, take: Take) -> Reply:
         try:
@@ -36,7 +46,7 @@ class ModelCall(WorkerCall):
             self._record(refusal(self.callers_id, reason))
             raise
         finally:
-            self.version.leave()
+            self.version.leave(self._client)
         self._record(reply)
         return reply
 

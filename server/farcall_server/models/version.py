@@ -33,6 +33,7 @@ class Version:
         self._batching_refused = ""
         self._max_memory = state.settings.max_session_memory
         self._users = 0
+        self._open_calls: dict[int, int] = {}  # by client
         self._on_end: Callable[[], None] | None = None
         self._settled = asyncio.Event()
         setup = WorkerSetup(
@@ -76,11 +77,14 @@ class Version:
             self._settled.clear()
             self._load()
 
-    def enter(self) -> None:
+    def enter(self, client: int) -> None:
+        self._open_calls[client] = self._open_calls.get(client, 0) + 1
         self._users += 1
         self._calls += 1
 
-    def leave(self) -> None:
+    def leave(self, client: int) -> None:
+        if others := self._open_calls.pop(client) - 1:
+            self._open_calls[client] = others
         self._users -= 1
         self._end_if_unused()
 

@@ -68,6 +68,12 @@ def _with_status(method: Method) -> Method:
     return handle
 
 
+def time_left(context: Context) -> float | None:
+    """Seconds until the caller's deadline, if it has one."""
+    seconds: float | None = context.time_remaining()
+    return None if seconds is None else max(seconds, 0)
+
+
 async def next_message(context: Context, seconds: float) -> bytes | None:
     try:
         async with asyncio.timeout(seconds):

@@ -15,7 +15,13 @@ from farcall_protos.v1.session_pb2 import (
 )
 from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
-from farcall_server.rpc.handlers import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
+from farcall_server.rpc.handlers import (
+    CHUNK_WAIT,
+    FIRST_MESSAGE_WAIT,
+    Context,
+    next_message,
+    time_left,
+)
 from farcall_server.rpc.security import bears_token
 from farcall_server.sessions.grpc_link import GrpcLink
 from farcall_server.sessions.listener import LinkListener
@@ -118,10 +124,9 @@ class FarcallService:
         if request.HasField("model"):
             call.model.CopyFrom(request.model)
             recorder = self._state.journal.unary_recorder()
-            reply = await ModelCall(self._models, Request(call=call), recorder).run(
-                (), inline_payload
-            )
-            return pb.InvokeResponse(result=reply.values)
+            ours = Request(call=call, timeout=time_left(context))
+            model_call = ModelCall(self._models, ours, recorder, context.peer())
+            return pb.InvokeResponse(result=(await model_call.run((), inline_payload)).values)
         await self._state.store.verify([load.digest, *load.blobs])
         # A caller is known by its address, without the port, and by whether it may publish.
         peer = context.peer()

@@ -49,7 +49,7 @@ class ModelCalls:
         if job.payload_size:
             payload = [self._own.requests.view(request.payload.offset, job.payload_size)]
         try:
-            call = ModelCall(self._models, request, self._own.recorder)
+            call = ModelCall(self._models, request, self._own.recorder, self)
         except Error as error:
             return self.fail(job, error)
         if job.stopped is not None:

@@ -55,7 +55,7 @@ class StatelessCall:
             unqueued.enter_context(self._holding(request.payload.size))
             chunks = _used_up(deque([c async for c in self._chunks(request.payload.size)]))
             if request.call.HasField("model"):
-                return await self._call_model(request, chunks)
+                return await self._call_model(request, chunks, head.client_secret)
             is_load = request.HasField("load")
             key = head.client_secret, request.load.machine if is_load else request.call.machine
             with self._workers.using(key, self._stream.peer()) as worker:
@@ -75,7 +75,7 @@ class StatelessCall:
 
         await worker.ask(request, payload, take)
 
-    async def _call_model(self, request: Request, payload: Pieces) -> None:
+    async def _call_model(self, request: Request, payload: Pieces, client: bytes) -> None:
         answers: list[tuple[Reply, memoryview | None]] = []
         with ExitStack() as unsent:
 
@@ -88,7 +88,7 @@ class StatelessCall:
                 answers.append((reply, copy))
 
             recorder = self._state.journal.unary_recorder()
-            await ModelCall(self._models, request, recorder).run(payload, take)
+            await ModelCall(self._models, request, recorder, client).run(payload, take)
             await self._send(*answers[0])
 
     async def _load(self, worker: WarmWorker, key: Key) -> None:
