@@ -9,6 +9,9 @@ from farcall_session.handles import HandleTable
 from farcall_session.host import Host
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import Executable
+from farcall_vm.bytecode.results import entry_outputs
+from farcall_vm.bytecode.signature import Signature
+from farcall_vm.bytecode.streaming import entry_yields
 from farcall_vm.devices import Device, MemoryBudget, open_device
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.errors import InvalidArgument, NotFound
@@ -127,4 +130,7 @@ def describe_machine(machine: VirtualMachine) -> Loaded:
         function = loaded.functions.add(info=info_to_proto(info))
         if info.name in executable.signatures:
             function.signature.CopyFrom(signature_to_proto(executable.signatures[info.name]))
+    outputs = Signature(outputs=entry_outputs(executable))
+    loaded.entry_outputs.extend(signature_to_proto(outputs).outputs)
+    loaded.entry_yields = entry_yields(executable)
     return loaded

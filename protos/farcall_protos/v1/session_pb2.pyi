@@ -104,6 +104,7 @@ class ServerDescription(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
     DIRECT_PORT_FIELD_NUMBER: _builtins.int
+    HTTP_PORT_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     farcall_version: _builtins.str
     port: _builtins.int
@@ -112,6 +113,8 @@ class ServerDescription(_message.Message):
     """
     direct_port: _builtins.int
     """Where direct TCP links arrive, at the same address. 0 if there are none."""
+    http_port: _builtins.int
+    """Where published models answer over HTTP. 0 if they do not."""
     @_builtins.property
     def targets(self) -> _containers.RepeatedCompositeFieldContainer[_target_pb2.Target]: ...
     @_builtins.property
@@ -130,10 +133,11 @@ class ServerDescription(_message.Message):
         kernels: _abc.Iterable[_builtins.str] | None = ...,
         port: _builtins.int = ...,
         direct_port: _builtins.int = ...,
+        http_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct_port", b"direct_port", "farcall_version", b"farcall_version", "kernels", b"kernels", "limits", b"limits", "port", b"port", "protocol_version", b"protocol_version", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct_port", b"direct_port", "farcall_version", b"farcall_version", "http_port", b"http_port", "kernels", b"kernels", "limits", b"limits", "port", b"port", "protocol_version", b"protocol_version", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -297,15 +301,22 @@ class Loaded(_message.Message):
     FUNCTIONS_FIELD_NUMBER: _builtins.int
     ENTRY_FIELD_NUMBER: _builtins.int
     KEEPS_STATE_FIELD_NUMBER: _builtins.int
+    ENTRY_OUTPUTS_FIELD_NUMBER: _builtins.int
+    ENTRY_YIELDS_FIELD_NUMBER: _builtins.int
     entry: _builtins.str
     keeps_state: _builtins.bool
     """Whether a call may leave something behind for the next: a plugin's or a library's own data,
     or the state of a random number generator.
     """
+    entry_yields: _builtins.bool
     @_builtins.property
     def targets(self) -> _containers.RepeatedCompositeFieldContainer[_target_pb2.Target]: ...
     @_builtins.property
     def functions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Loaded.Function]: ...
+    @_builtins.property
+    def entry_outputs(self) -> _containers.RepeatedCompositeFieldContainer[_executable_pb2.ValueSpec]:
+        """What the default entry returns, or yields: as declared, or else as far as its code shows."""
+
     def __init__(
         self,
         *,
@@ -313,10 +324,12 @@ class Loaded(_message.Message):
         functions: _abc.Iterable[Global___Loaded.Function] | None = ...,
         entry: _builtins.str = ...,
         keeps_state: _builtins.bool = ...,
+        entry_outputs: _abc.Iterable[_executable_pb2.ValueSpec] | None = ...,
+        entry_yields: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "functions", b"functions", "keeps_state", b"keeps_state", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "entry_outputs", b"entry_outputs", "entry_yields", b"entry_yields", "functions", b"functions", "keeps_state", b"keeps_state", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

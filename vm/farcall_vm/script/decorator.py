@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, overload
 
@@ -10,6 +10,7 @@ from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.signature import ValueSpec
 from farcall_vm.errors import InvalidArgument, InvalidExecutable
 from farcall_vm.script.inputs import Inputs, read_inputs
+from farcall_vm.script.outputs import Outputs, read_outputs, with_outputs
 from farcall_vm.script.program import Program
 from farcall_vm.script.source import NotDefinedYet
 
@@ -19,13 +20,16 @@ class _Waiting(Executable):
 
     _waiting: tuple[FunctionType, Mapping[str, ValueSpec]] | None
 
-    def __init__(self, function: FunctionType, inputs: Mapping[str, ValueSpec]) -> None:
-        vars(self)["_waiting"] = function, inputs
+    def __init__(
+        self, function: FunctionType, inputs: Mapping[str, ValueSpec], outputs: Sequence[ValueSpec]
+    ) -> None:
+        vars(self).update(_waiting=(function, inputs), _outputs=outputs)
 
     def __getattribute__(self, name: str) -> Any:
         state = super().__getattribute__("__dict__")
         if name in _FIELDS and state["_waiting"]:
-            state.update(vars(Program(*state["_waiting"]).build()), _waiting=None)
+            built = with_outputs(Program(*state["_waiting"]).build(), state["_outputs"])
+            state.update(vars(built), _waiting=None)
         return super().__getattribute__(name)
 
 
@@ -33,16 +37,27 @@ _FIELDS = frozenset(field.name for field in dataclasses.fields(Executable))
 
 
 @overload
-def script(function: Callable[..., Any], /, *, inputs: Inputs | None = None) -> Executable: ...
+def script(
+    function: Callable[..., Any], /, *, inputs: Inputs | None = None, outputs: Outputs | None = None
+) -> Executable: ...
 @overload
-def script(*, inputs: Inputs | None = None) -> Callable[[Callable[..., Any]], Executable]: ...
-def script(function: Callable[..., Any] | None = None, /, *, inputs: Inputs | None = None) -> Any:
+def script(
+    *, inputs: Inputs | None = None, outputs: Outputs | None = None
+) -> Callable[[Callable[..., Any]], Executable]: ...
+def script(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    inputs: Inputs | None = None,
+    outputs: Outputs | None = None,
+) -> Any:
     """Compile a Python function to an executable. `__wrapped__` stays the plain function.
 
     `inputs` declares dtypes and shapes, by parameter name or position: {"x": "float32[batch, 3]"}.
+    `outputs` names what it returns or yields: a list of names, or a dict of names and types.
     """
     if function is None:
-        return functools.partial(script, inputs=inputs)
+        return functools.partial(script, inputs=inputs, outputs=outputs)
     if not isinstance(function, FunctionType):
         raise InvalidArgument(
             f"script takes a function made by def or lambda, not a {type(function).__name__}"
@@ -50,10 +65,11 @@ def script(function: Callable[..., Any] | None = None, /, *, inputs: Inputs | No
     code = function.__code__
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     specs = read_inputs(function.__name__, names, inputs)
+    results = read_outputs(function.__name__, outputs)
     try:
-        executable = Program(function, specs).build()
+        executable = with_outputs(Program(function, specs).build(), results)
     except NotDefinedYet:
-        executable = _Waiting(function, specs)
+        executable = _Waiting(function, specs, results)
     except InvalidExecutable as error:
         raise error.with_traceback(None) from None  # The compiler's frames would bury the reason.
     vars(executable).update(

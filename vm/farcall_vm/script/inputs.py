@@ -35,13 +35,13 @@ def read_inputs(function: str, names: Sequence[str], inputs: Inputs | None) -> d
             )
         try:
             if declared is not None:
-                specs[name] = _spec(name, declared)
+                specs[name] = read_spec(name, declared)
         except InvalidArgument as error:
             raise InvalidArgument(f"{function}: the input {name!r}: {error}") from None
     return specs
 
 
-def _spec(name: str, declared: Any) -> ValueSpec:
+def read_spec(name: str, declared: Any) -> ValueSpec:
     dtype: Any
     match declared:
         case str() if found := _TYPE.fullmatch(declared):
