@@ -29,6 +29,9 @@ def publish(
         list[str] | None,
         typer.Option(metavar="INPUT=AXIS,VALUE", help="Pad an input in batches; may be repeated."),
     ] = None,
+    independent: Annotated[
+        bool, typer.Option("--independent", help="Batch also where rows cannot be checked.")
+    ] = False,
     server: connecting.Server = connecting.DEFAULT_SERVER,
     token_file: connecting.TokenFile = None,
     tls: connecting.UseTls = False,
@@ -57,6 +60,7 @@ def publish(
             max_batch=max_batch,
             max_delay=max_delay,
             pad=padding,
+            independent=independent,
             progress=sys.stderr.isatty(),
         )
     print(f"Published {name}, version {model.version}, on {model.targets[0].kind}")

@@ -242,9 +242,10 @@ class Session(farcall.session.SessionState):
         max_batch: int | None = None,
         max_delay: float = 0,
         pad: Pad | None = None,
+        independent: bool = False,
         progress: bool = False,
     ) -> ModelInfo:
-        batching = batching_request(max_batch, max_delay, pad)
+        batching = batching_request(max_batch, max_delay, pad, independent)
         return await _in_thread(
             self._client,
             publish,

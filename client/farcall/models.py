@@ -116,10 +116,14 @@ def remove_model(client: Client, name: str) -> None:
     client.connection.manage_models("RemoveModel", RemoveModelRequest(name=check_name(name)))
 
 
-def batching_request(max_batch: int | None, max_delay: float, pad: Pad | None) -> Batching | None:
-    if max_batch is None and not max_delay and not pad:
+def batching_request(
+    max_batch: int | None, max_delay: float, pad: Pad | None, independent: bool
+) -> Batching | None:
+    if max_batch is None and not (max_delay or pad or independent):
         return None
-    batching = Batching(max_delay=check_seconds("max_delay", max_delay))
+    batching = Batching(
+        max_delay=check_seconds("max_delay", max_delay), independent=bool(independent)
+    )
     if max_batch is not None:
         batching.max_batch = _whole_number("max_batch", max_batch, range(1, 2**32))
     for name, padding in pad.items() if isinstance(pad, Mapping) else [(None, pad)] if pad else ():

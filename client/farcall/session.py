@@ -98,14 +98,16 @@ class Session(SessionState):
         max_batch: int | None = None,
         max_delay: float = 0,
         pad: Pad | None = None,
+        independent: bool = False,
         progress: bool = False,
     ) -> ModelInfo:
         """Serve an executable to every client under a name, replacing any model of that name.
 
         With `max_batch`, concurrent calls of the default entry are joined, up to that many rows.
         A call waits up to `max_delay` seconds for others. `pad` is `{input: (axis, value)}`.
+        `independent` vouches for the rows where no check can, as when results are random.
         """
-        batching = batching_request(max_batch, max_delay, pad)
+        batching = batching_request(max_batch, max_delay, pad, independent)
         return publish(self._client, name, executable, target, precision, batching, progress)
 
     def model(self, name: str, version: int | None = None) -> Model:

@@ -104,6 +104,8 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
 
         log.info("draining")
         state.drain()
+        for version in models:
+            version.hurry()
         await health_service.enter_graceful_shutdown()
         with suppress(TimeoutError):
             await asyncio.wait_for(_drain(state, sessions, stop_requests), settings.drain_time)

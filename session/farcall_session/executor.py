@@ -60,6 +60,13 @@ class InOrder:
     def add(self, task: Task) -> None:
         self.ready.append(task)
 
+    def resume(self, task: Task) -> None:
+        """Queue a stream again. Any thread may call this and `stopping`."""
+        self.ready.append(task)
+
+    def stopping(self, task: Task) -> None:
+        """The task has been stopped, and may be answered out of turn."""
+
     def delay(self) -> float | None:
         """In how many seconds there is something to run, or None if nothing waits."""
         return 0 if self.ready else None
@@ -85,7 +92,7 @@ class Executor:
         self._tasks: dict[int, Task] = {}
         self._suspended: set[int] = set()
         self._cancelled_early: dict[int, Error] = {}
-        self._last_id = 0
+        self.last_id = 0
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -99,7 +106,7 @@ class Executor:
 
     def submit(self, task: Task) -> None:
         with self._lock:
-            self._last_id = request_id = task.id
+            self.last_id = request_id = task.id
             self._tasks[request_id] = task
             if early := self._cancelled_early:
                 task.context.stopped = early.pop(request_id, None)
@@ -112,7 +119,8 @@ class Executor:
         with self._lock:
             if task := self._tasks.get(request_id):
                 task.context.stop(reason)
-            elif request_id > self._last_id:
+                self._scheduler.stopping(task)
+            elif request_id > self.last_id:
                 self._cancelled_early[request_id] = reason
         self.grant(request_id, 0)
 
@@ -129,7 +137,7 @@ class Executor:
                 can_go_on = task.context.stopped is not None or task.sent < task.credit
                 if can_go_on and request_id in self._suspended:
                     self._suspended.remove(request_id)
-                    self._scheduler.ready.append(task)
+                    self._scheduler.resume(task)
 
     def _run_next(self) -> None:
         """Run each of the next tasks until it has a reply, and send that."""

@@ -25,6 +25,9 @@ class Host:
     def starting(self, tasks: Sequence["Task"]) -> None:
         """These requests are about to run: one, or a batch."""
 
+    def expect_batch(self, patience: float) -> None:
+        """The batch that starts next is overdue after that many seconds."""
+
     def take_turn(self, device: Device, context: CallContext) -> None:
         """Wait while another session measures on the device. The turn lasts until the reply."""
 

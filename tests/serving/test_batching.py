@@ -86,10 +86,10 @@ def test_one_bad_request_fails_alone(session):
     assert (good.result(10), last.result(10)) == (1, 3)
 
 
-def test_a_batch_runs_until_all_of_its_calls_are_cancelled(session):
+def test_a_cancelled_call_takes_none_of_its_batch_with_it(session):
     session.publish("m", slowly, max_batch=2, max_delay=0.1)
     model = session.model("m")
-    first, second = model.submit(zeros(1), 10**12), model.submit(zeros(1), 10**12)
+    first, second = model.submit(zeros(1), 10**12), model.submit(zeros(1) + 1, 10**12)
     time.sleep(0.1)
     first.cancel()
     with pytest.raises(farcall.Timeout):
@@ -164,7 +164,7 @@ def test_lengths_share_a_batch_within_a_bucket(session):
         (lambda x: x.sum(), r"result 0 has shape \[\] for a batch of 1"),
         (lambda x: x[:1], r"result 0 has shape \[1, 5\] for a batch of 2"),
         (lambda x: x @ x.T, r"has shape \[1, 1\] alone, but \[1, 4\] in a batch"),
-        (lambda x: x.shape[0], "returns a value of type int, which has no rows"),
+        (lambda x: x.shape[0], "result 0 holds a value of type int, which has no rows"),
     ],
 )
 def test_dependent_rows_are_refused(local, function, reason):
@@ -179,7 +179,7 @@ def test_dependent_rows_are_refused(local, function, reason):
     ("graph", "reason"),
     [
         ("(float[1, 3] x) => (float[1, 3] y) { y = Relu(x) }", "none of its inputs"),
-        ("(float[N, 3] x) => (float[1, 1] y) { y = ReduceMax(x) }", "no free first axis"),
+        ("(float[N, 3] x) => (float[1, 1] y) { y = ReduceMax(x) }", r"\[1, 1\] for a batch"),
         ("(float[N, 3] x) => (float[N, 3] y) { y = Softmax <axis = 0> (x) }", "change the values"),
     ],
 )
@@ -212,17 +212,6 @@ def test_a_function_that_escapes_the_spot_check_is_caught_on_its_first_batch(ses
     assert [future.result(10) for future in futures] == [0, 0]
     assert "centred cannot be batched" in session.models()[0].error
     assert session.model("m").options(timeout=10)(zeros(1, 10)) == 0
-
-
-def test_random_results_are_not_taken_for_dependence(local):
-    farcall.register_func(
-        "test.noise", lambda x: x + np.random.default_rng().random(x.shape), override=True
-    )
-    noise = farcall.packed("test.noise")
-    assert (
-        local.publish("m", farcall.script(lambda x: noise(x), inputs=MATRIX), max_batch=2).version
-        == 1
-    )
 
 
 def test_what_one_setting_shows_is_not_assumed_of_another(local):

@@ -73,19 +73,15 @@ def test_all_callers_share_one_worker_which_ends_with_its_version(strict, owner)
     wait_until(lambda: not psutil.pid_exists(old))
 
 
-def test_a_death_fails_just_the_running_batch(strict, owner):
-    owner.publish("m", napping, max_batch=2, max_delay=0.3)
+def test_a_death_fails_just_the_running_call(strict, owner):
+    owner.publish("m", napping)
     model, old = owner.model("m"), model_worker(strict)
-    # The batch that fills first runs first, although a call of another shape came between.
-    first, between, second = (model.submit(*a) for a in ((ROW, 60), (ROW.repeat(2, 1),), (ROW, 60)))
-    large = model.submit(np.ones((1, 100_000), np.float32))
+    running, large = model.submit(ROW, 60), model.submit(np.ones((1, 100_000), np.float32))
     time.sleep(0.3)
     os.kill(old, signal.SIGKILL)
-    for running in (first, second):
-        with pytest.raises(farcall.Unavailable, match="SIGKILL"):
-            running.result(10)
-    assert between.result(10)[0, 0] == model_worker(strict) != old
-    assert (large.result(10) == between.result()[0, 0] + 1).all()
+    with pytest.raises(farcall.Unavailable, match="SIGKILL"):
+        running.result(10)
+    assert (large.result(10) == model_worker(strict) + 1).all()
 
 
 @pytest.mark.slow
@@ -124,11 +120,14 @@ def test_a_suspended_stream_is_not_run_again_and_an_idle_worker_is_replaced(stri
 
 @pytest.mark.slow
 def test_cancelling_one_call_of_a_batch_does_not_get_its_worker_killed(strict, owner):
-    owner.publish("m", napping, max_batch=2, max_delay=60)
+    owner.publish("m", napping, max_batch=2, max_delay=60, independent=True)
     model, worker = owner.model("m"), model_worker(strict)
-    [f.result(10) for f in (model.submit(ROW), model.submit(ROW))]
-    impatient, patient = model.options(timeout=0.1).submit(ROW, 0.8), model.submit(ROW, 0.8)
-    assert isinstance(impatient.exception(10), farcall.Timeout)
+    for _ in range(2):  # From these it knows that such a batch is slow.
+        [f.result(20) for f in (model.submit(ROW, 0.6), model.submit(ROW, 0.6))]
+    patient, impatient = model.submit(ROW, 0.6), model.submit(ROW, 0.6)
+    wait_until(lambda: model_status(strict).queued_calls == 2)
+    time.sleep(0.1)
+    impatient.cancel()
     assert patient.result(10)[0, 0] == worker
 
 

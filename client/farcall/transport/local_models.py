@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from farcall_protos.v1 import models_pb2 as pb
-from farcall_protos.v1.session_pb2 import Load, Loaded, ModelName, Request
+from farcall_protos.v1.session_pb2 import Load, Loaded, ModelName, Release, Request
 from farcall_session.executor import Send, Task
 from farcall_session.executor_thread import ExecutorThread
 from farcall_session.failures import error_from
@@ -16,6 +16,7 @@ from farcall_session.workspace import Workspace
 from farcall_vm.errors import Cancelled
 
 _LOAD_ID = 0  # A session's own ids begin at 1.
+_RELEASE_ID = 2**64 - 1
 
 
 class _Version(ExecutorThread):
@@ -29,10 +30,17 @@ class _Version(ExecutorThread):
         super().__init__(workspace, partial(Batching, spec=spec), self._take)
         self.submit(Request(id=_LOAD_ID, load=Load()), None)
 
+    def withdraw(self) -> None:
+        """End after the calls that it has, none of which is to wait for a batch."""
+        self.submit(Request(id=_RELEASE_ID, release=Release()), None)
+        self.retire()
+
     def _take(self, task: Task) -> None:
         reply = task.reply
+        self.status.batching_refused = reply.batching_refused or self.status.batching_refused
+        if reply.id == _RELEASE_ID:
+            return
         if reply.id != _LOAD_ID:
-            self.status.batching_refused = reply.batching_refused or self.status.batching_refused
             self._send_on(task)
         elif reply.HasField("failure"):
             self.loaded.set_exception(error_from(reply.failure.kind, reply.failure.message))
@@ -62,7 +70,7 @@ class LocalModels:
             old, self._served[spec.name] = self._served.get(spec.name), version
             version.status.version = version.number = 1 if old is None else old.number + 1
         if old is not None:
-            old.retire()
+            old.withdraw()
         return version.status
 
     def ListModels(self, request: pb.ListModelsRequest) -> pb.ListModelsResponse:
@@ -71,7 +79,7 @@ class LocalModels:
 
     def RemoveModel(self, request: pb.RemoveModelRequest) -> pb.RemoveModelResponse:
         with self._lock:
-            find_version(self._served, ModelName(name=request.name)).retire()
+            find_version(self._served, ModelName(name=request.name)).withdraw()
             del self._served[request.name]
         return pb.RemoveModelResponse()
 

@@ -93,6 +93,7 @@ class WorkerSetup(_message.Message):
     CALLER_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CHECK_BLOBS_FIELD_NUMBER: _builtins.int
+    WAS_SERVED_FIELD_NUMBER: _builtins.int
     blob_folder: _builtins.str
     cache_folder: _builtins.str
     allow_native: _builtins.bool
@@ -108,6 +109,8 @@ class WorkerSetup(_message.Message):
     """Before a request's id in the log."""
     check_blobs: _builtins.bool
     """Whether blobs are hashed before use, since they may have been damaged while no server ran."""
+    was_served: _builtins.bool
+    """Whether callers rely on the model already, so that it must load even if it cannot be batched."""
     @_builtins.property
     def server(self) -> _session_pb2.ServerDescription: ...
     @_builtins.property
@@ -141,10 +144,11 @@ class WorkerSetup(_message.Message):
         caller: _builtins.str = ...,
         model: _models_pb2.ModelSpec | None = ...,
         check_blobs: _builtins.bool = ...,
+        was_served: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "server", b"server"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "cache_folder", b"cache_folder", "caller", b"caller", "check_blobs", b"check_blobs", "counting", b"counting", "generation", b"generation", "lock_slot", b"lock_slot", "log_level", b"log_level", "lost", b"lost", "model", b"model", "no_jit", b"no_jit", "restore", b"restore", "server", b"server", "shared", b"shared", "unread", b"unread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "cache_folder", b"cache_folder", "caller", b"caller", "check_blobs", b"check_blobs", "counting", b"counting", "generation", b"generation", "lock_slot", b"lock_slot", "log_level", b"log_level", "lost", b"lost", "model", b"model", "no_jit", b"no_jit", "restore", b"restore", "server", b"server", "shared", b"shared", "unread", b"unread", "was_served", b"was_served"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -52,6 +52,9 @@ class WorkerHost(TakingTurns):
         gauges[Gauge.STARTED] = len(tasks)
         gauges[Gauge.RUNNING] = request_id
 
+    def expect_batch(self, patience: float) -> None:
+        self.gauges[Gauge.PATIENCE] = int(patience * 1e9)
+
     def finished(self) -> None:
         """From here on it is the client that the worker may wait for, and no clock runs."""
         self.gauges[Gauge.RUNNING] = 0

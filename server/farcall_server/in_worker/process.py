@@ -62,9 +62,9 @@ class Worker:
         self._host = host
         forward_vm_logs(host.log, setup.log_level)
         self._workspace = workspace = _workspace(setup, host)
-        is_model = setup.HasField("model")
+        self._is_model = is_model = setup.HasField("model")
         self._executor = Executor(
-            Batching(workspace, setup.model) if is_model else InOrder(workspace)
+            Batching(workspace, setup.model, setup.was_served) if is_model else InOrder(workspace)
         )
         limits = setup.server.limits
         unread = [(extent.offset, extent.size) for extent in setup.unread]
@@ -101,6 +101,10 @@ class Worker:
             if any(device.is_lost() for device in self._workspace.devices.values()):
                 self._host.ask(WorkerQuestion(broken="its GPU's context was lost"))
         self._poller.wait(seconds)
+        if self._is_model:  # Nobody's turn or deadline is to be hidden behind a full pipe.
+            held_back = self._gauges[Gauge.HELD_BACK]
+            while self._executor.last_id < held_back:
+                self._poller.wait(None)
         return True
 
     def _read_calls(self) -> None:

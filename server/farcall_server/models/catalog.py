@@ -27,7 +27,7 @@ class Catalog:
         self._served: dict[str, Version] = {}
         self._changing = asyncio.Lock()
         for spec, number, blob_folder in model_store.read():
-            version = self._served[spec.name] = Version(state, spec, blob_folder, check_blobs=True)
+            version = self._served[spec.name] = Version(state, spec, blob_folder, was_served=True)
             version.serve_as(number, None)
 
     def __iter__(self) -> Iterator[Version]:
@@ -78,7 +78,7 @@ class Catalog:
             try:
                 blobs = [store.blob_folder / digest for digest in digests]
                 await _to_the_end(asyncio.to_thread(self._model_store.fill, folder, blobs))
-                return Version(self.state, spec, folder, check_blobs=False)
+                return Version(self.state, spec, folder, was_served=False)
             except BaseException:
                 self._model_store.discard(folder)
                 raise

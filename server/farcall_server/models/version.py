@@ -3,25 +3,31 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from farcall_protos.v1.models_pb2 import ModelSpec, ModelStatus
-from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Reply, Request
+from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Release, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
 from farcall_server.monitoring.journal import Tally
 from farcall_server.state import ServerState
+from farcall_server.workers.backlog import Receive
 from farcall_server.workers.supervisor import Supervisor
 from farcall_session.failures import error_from, refusal
 from farcall_vm.errors import Error, ResourceExhausted, Unavailable
 
 log = logging.getLogger(__name__)
 
+# Seconds until a model whose worker died while loading is tried again. Each pause is doubled.
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 60.0
+
 
 class Version:
     """One version of a published model. Once retired, it ends as soon as it has no users."""
 
     def __init__(
-        self, state: ServerState, spec: ModelSpec, blob_folder: Path, *, check_blobs: bool
+        self, state: ServerState, spec: ModelSpec, blob_folder: Path, *, was_served: bool
     ) -> None:
         self.spec = spec
         self.name = spec.name
@@ -32,19 +38,23 @@ class Version:
         self._calls = 0
         self._batching_refused = ""
         self._max_memory = state.settings.max_session_memory
+        self._max_calls = state.settings.max_queued_calls
+        self._is_hurried = False
+        self._pause = _FIRST_PAUSE
+        self._retry: asyncio.TimerHandle | None = None
         self._users = 0
         self._open_calls: dict[int, int] = {}  # by client
         self._on_end: Callable[[], None] | None = None
         self._settled = asyncio.Event()
-        setup = WorkerSetup(
-            model=spec, shared=True, blob_folder=str(blob_folder), check_blobs=check_blobs
-        )
-        self.supervisor = Supervisor(state, setup, on_death=self._replace_worker)
+        self._setup = WorkerSetup(model=spec, shared=True, blob_folder=str(blob_folder))
+        self._setup.check_blobs = self._setup.was_served = was_served
+        self.supervisor = Supervisor(state, self._setup, on_death=self._replace_worker)
         self.supervisor.tally, self.supervisor.owner = Tally(), {"model": spec.name}
         self._load()
 
     def serve_as(self, number: int, predecessor: "Version | None") -> None:
         self.supervisor.owner["version"] = self.number = number
+        self._setup.was_served = True
         if predecessor is not None:
             self.supervisor.tally = predecessor.supervisor.tally
 
@@ -57,21 +67,27 @@ class Version:
         return self.loaded
 
     def check_room(self, request: Request) -> None:
-        """What is queued counts as the worker's memory, and must not get it killed."""
-        payloads, queued = self.supervisor.staging.used, self.supervisor.backlog.quota.bytes
-        if payloads and request.payload.size:
-            self._check_share(payloads, request.payload.size, 4, "a quarter")
+        """What is queued counts as the worker's memory, and must not get it killed.
+
+        The last eighth of each limit is kept for clients that have no other call open.
+        """
+        backlog, has_others = self.supervisor.backlog, self._open_calls[request.place.client] > 1
+        if has_others and len(backlog.jobs) >= self._max_calls - self._max_calls // 8:
+            count = len(backlog.jobs)
+            raise ResourceExhausted(f"{count} calls are queued already (--max-queued-calls)")
+        memory = self._max_memory - has_others * (self._max_memory // 8)
+        if (payloads := self.supervisor.staging.used) and request.payload.size:
+            _check_share(payloads, request.payload.size, memory // 4, "a quarter")
         # The worker reads each message as it comes, and holds it twice if it can join a batch.
-        if messages := queued - self.supervisor.backlog.payload_bytes:
-            self._check_share(messages, request.ByteSize(), 8, "an eighth")
+        if messages := backlog.quota.bytes - backlog.payload_bytes:
+            _check_share(messages, request.ByteSize(), memory // 8, "an eighth")
 
     def note(self, reply: Reply) -> None:
         """Learn what a call's reply says of the model."""
         if reply.batch_rows:
             self.supervisor.tally.batch_rows.observe(reply.batch_rows)
         if reply.batching_refused:
-            self._batching_refused = reply.batching_refused
-            self._log_error("batching stopped", reply.batching_refused)
+            self._stop_batching(reply.batching_refused)
         if self.failure is not None and reply.HasField("values"):
             self.failure = None
             self._settled.clear()
@@ -91,8 +107,18 @@ class Version:
     def retire(self, on_end: Callable[[], None]) -> None:
         self._on_end = on_end
         self._end_if_unused()
+        self.hurry()
+
+    def hurry(self) -> None:
+        """No more calls are coming, so none is to wait for a batch."""
+        self._is_hurried = True
+        if self.spec.batching.max_delay:
+            with suppress(Error):
+                self._ask(Request(release=Release()), lambda reply, frame: None)
 
     def close(self) -> None:
+        if self._retry is not None:
+            self._retry.cancel()
         self.supervisor.close(Unavailable(f"the model {self.name!r} is no longer served"))
 
     def status(self) -> ModelStatus:
@@ -114,36 +140,54 @@ class Version:
             self.close()
             self._on_end()
 
+    def _ask(self, request: Request, receive: Receive) -> None:
+        request.id = next(self.supervisor.ids)
+        self.supervisor.dispatch(self.supervisor.admit(request, 0, receive))
+
     def _load(self) -> None:
         try:
-            request = Request(id=next(self.supervisor.ids), load=Load())
-            self.supervisor.dispatch(self.supervisor.admit(request, 0, self._take_description))
+            self._ask(Request(load=Load()), self._take_description)
         except Error as error:
             # A full queue has calls in it, and the first of them loads the model.
             if not self._settled.is_set():
                 self._take_description(refusal(0, error), b"")
+            self._load_later()
+
+    def _load_later(self) -> None:
+        if self._retry is not None:
+            self._retry.cancel()
+        if not (self.supervisor.closed or self._is_hurried):
+            self._retry = asyncio.get_running_loop().call_later(self._pause, self._load)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def _take_description(self, reply: Reply, frame: bytes) -> None:
         self._settled.set()
         if reply.HasField("loaded"):
-            self.loaded, self.failure = reply.loaded, None
+            self.loaded, self.failure, self._pause = reply.loaded, None, _FIRST_PAUSE
+            if reply.batching_refused:
+                self._stop_batching(reply.batching_refused)
             return
         self.failure = reply.failure
         if self.number and not self.supervisor.closed:
             self._log_error("model failed to load", reply.failure.message)
 
     def _replace_worker(self) -> None:
-        """One that died while loading is tried again only when a call comes."""
         self._batching_refused = ""
-        if self.failure is None:
-            self._load()
+        self._load() if self.failure is None else self._load_later()
+        if self._is_hurried:
+            self.hurry()
 
-    def _check_share(self, queued: int, size: int, divisor: int, share: str) -> None:
-        if queued + size > (limit := self._max_memory // divisor):
-            raise ResourceExhausted(
-                f"{size:,} bytes, after {queued:,} that are queued for the model, "
-                f"pass the limit of {limit:,} ({share} of --max-session-memory)"
-            )
+    def _stop_batching(self, reason: str) -> None:
+        self._batching_refused = reason
+        self._log_error("batching stopped", reason)
 
     def _log_error(self, event: str, reason: str) -> None:
         log.error(event, extra={**self.supervisor.owner, "reason": reason})
+
+
+def _check_share(queued: int, size: int, limit: int, share: str) -> None:
+    if queued + size > limit:
+        raise ResourceExhausted(
+            f"{size:,} bytes, after {queued:,} that are queued for the model, "
+            f"pass the limit of {limit:,} (up to {share} of --max-session-memory)"
+        )

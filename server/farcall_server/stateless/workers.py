@@ -23,6 +23,7 @@ from farcall_server.workers.calls import (
     inline_payload,
 )
 from farcall_server.workers.supervisor import Supervisor
+from farcall_vm.errors import InvalidArgument
 
 # A client's secret and its number for the machine, or a kind of `Invoke` and a number to tell
 # its workers apart. Bytes never equal a string, so no client can name an `Invoke`'s worker.
@@ -110,7 +111,9 @@ class WarmWorkers:
                 await worker.load(load)
             loaded, worker.loaded = worker.loaded, None
             result = (await worker.ask(Request(call=call), take=inline_payload)).values
-            if loaded is not None and not (loaded.keeps_state or handles_in(result)):
+            if handles_in(result):
+                raise InvalidArgument("a stateless call cannot return a closure; use a session")
+            if loaded is not None and not loaded.keeps_state:
                 worker.loaded = loaded
             return result
 

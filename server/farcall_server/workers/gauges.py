@@ -22,7 +22,9 @@ class Gauge:
     QUEUED_CALLS = 9
     QUEUED_BYTES = 10
     SENDING = 11  # 1 while the client is yet to get a reply
-    DRAINING = 12  # the only one that the front writes
+    DRAINING = 12  # The front writes this one, and the next.
+    HELD_BACK = 13  # the last request id that found the pipe full
+    PATIENCE = 14  # the nanoseconds after which the running batch is overdue
     # How many requests started last, and then their ids. A batch has several.
     STARTED = 64
 

@@ -154,7 +154,9 @@ class Supervisor:
     def forward(self, frame: bytes, last_id: int) -> None:
         """Dispatch a `ClientFrame` of admitted requests, as it came."""
         self._last_dispatched = last_id
-        (self.worker or self.live_worker()).calls.write(frame)
+        (worker := self.worker or self.live_worker()).calls.write(frame)
+        if worker.calls.unsent:
+            worker.gauges[Gauge.HELD_BACK] = last_id
 
     def grant(self, credits: Iterable[Credit]) -> None:
         if self.worker is not None:
@@ -301,7 +303,7 @@ class Supervisor:
         job.receive(reply, frame)
 
     def _bury(self, worker: WorkerProcess, reason: Error) -> None:
-        """Fail the requests that had started, and give the others to a new worker."""
+        """Fail the requests that had started alone, and give the others to a new worker."""
         self._state.return_slot(worker.slot)
         if worker is not self.worker:
             return
@@ -315,6 +317,10 @@ class Supervisor:
         jobs = [job for i, job in self.backlog.jobs.items() if i <= self._last_dispatched]
         lost = {j for j in jobs if j.streaming or j.request.id in started or not came_up}
         for job in jobs:
+            # Only running a batch's calls alone shows whose fault it was.
+            if len(started) > 1 and job.request.id in started and job.stopped is None:
+                job.request.place.alone = True
+                lost.remove(job)
             if job not in lost:
                 self.dispatch(job)
         for job in jobs:

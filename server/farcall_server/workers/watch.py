@@ -39,15 +39,20 @@ def enforce_time(supervisor: "Supervisor", worker: WorkerProcess, settings: Sett
     if not running or (gauges[Gauge.LOADING] and not is_overdue):
         return
     stops = [stop for each in running if (stop := supervisor.stopped(each))]
-    if len(stops) < len(running):  # A batch counts as stopped only when all of its calls are.
-        if is_overdue:
-            limit = f"{settings.max_call_time:g} s (--max-call-time)"
-            for request_id in running:
-                supervisor.stop(request_id, Timeout(f"the call ran past the limit of {limit}"))
-        elif 0 < deadline < now:
+    is_wanted = len(stops) < len(running)
+    if is_wanted and is_overdue:
+        limit = f"{settings.max_call_time:g} s (--max-call-time)"
+        if len(running) > 1:  # Its calls run again alone, which shows whose fault it was.
+            return worker.kill(Timeout(f"a batch ran past the limit of {limit}"))
+        return supervisor.stop(running[0], Timeout(f"the call ran past the limit of {limit}"))
+    if not stops:
+        if 0 < deadline < now:
             supervisor.stop(running[0], Timeout("the call did not finish in time"))
         return
-    reason, stopped_at = max(stops, key=lambda stop: stop[1])
+    # A batch is stopped with the last of its calls, or with the first once it is overdue.
+    reason, stopped_at = (min if is_wanted else max)(stops, key=lambda stop: stop[1])
+    if is_wanted:
+        since += gauges[Gauge.PATIENCE]
     if now - max(since, stopped_at) > settings.kill_grace * 1e9:
         cause = "a timeout" if isinstance(reason, Timeout) else "being cancelled"
         ignored = f"a kernel did not stop within {settings.kill_grace:g} s of {cause}"

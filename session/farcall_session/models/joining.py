@@ -107,6 +107,14 @@ class Joiner:
             args[position].setflags(write=False)
         return args
 
+    def is_all_padding(self, part: Part) -> bool:
+        """Whether its padded inputs hold nothing else, so that more of it could not show."""
+        return all(
+            (part.args[at] == convert_data(value, part.args[at].dtype)).all()
+            for at, (_, value) in self.pads.items()
+            if at in part.stacked
+        )
+
     def _resolve(self, padding: Batching.Padding) -> tuple[int, tuple[int, Any]]:
         names = [spec.name for spec in self.inputs]
         if not padding.input or padding.input not in names:

@@ -1,27 +1,30 @@
-"""A model's queue: calls start in order, but one may join a batch that is further ahead."""
+"""A published model's scheduler: loads it, and runs what its queue gives, alone or joined."""
 
+import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeAlias
 
 from farcall_protos.v1.models_pb2 import ModelSpec
 from farcall_protos.v1.session_pb2 import Load, Reply
 from farcall_session.exchange import Exchange
 from farcall_session.executor import InOrder, Task
 from farcall_session.handles import HandleTable
-from farcall_session.models.batcher import Batcher, CannotBatch
+from farcall_session.models.batcher import Batcher, CannotBatch, CannotCheck
 from farcall_session.models.joining import Joiner, Part
+from farcall_session.models.model_queue import ModelQueue, Waiting
+from farcall_session.models.run_times import Kind, RunTimes, kind_of
 from farcall_session.models.spot_check import spot_check
 from farcall_session.operations import Steps, perform, take_keywords
 from farcall_session.workspace import Workspace, describe_machine
 from farcall_vm.context import CallContext
-from farcall_vm.errors import Cancelled, Error, InvalidArgument
+from farcall_vm.errors import Cancelled, Error, InvalidArgument, Timeout
 from farcall_vm.machine import VirtualMachine
 
-# A worker lists the calls that it is running in one page of shared memory.
-MAX_CALLS_IN_BATCH = 400
+_Member: TypeAlias = tuple[Task, Part | None]
+# A batch that has run this many times as long as usual may be held up by one of its calls.
+_PATIENCE = 3
 
 
 class _NoHandles(HandleTable):
@@ -34,90 +37,124 @@ class _NoHandles(HandleTable):
         raise InvalidArgument("a published model takes no handles; pass the value itself")
 
 
-@dataclass(slots=True)
-class _Batch:
-    """Calls that can be joined, and when they stop waiting for more."""
-
-    key: Hashable
-    due: float
-    members: list[tuple[Task, Part]] = field(default_factory=list)
-    rows: int = 0
-    queued: bool = False
-
-
 class Batching(InOrder):
-    """A published model's scheduler. A `Load` request loads the model, if no call has done so."""
+    """A published model's scheduler. What is in `ready` goes before the queue, and runs alone.
 
-    def __init__(self, workspace: Workspace, spec: ModelSpec) -> None:
+    A `Load` request loads the model, if no call has done so. A `Release` says that no more calls
+    are coming. A model that `was_served` runs its calls alone where a new one would be refused.
+    """
+
+    def __init__(self, workspace: Workspace, spec: ModelSpec, was_served: bool = False) -> None:
         super().__init__(workspace)
         workspace.handles = _NoHandles(0, {})
         self._spec = spec
+        self._was_served = was_served
         self._machine: VirtualMachine | None = None
         self._load_error: Error | None = None
         self._batcher: Batcher | None = None
+        self._batching_refused = ""
+        # Other threads append to these two.
         self._arrivals: deque[Task] = deque()
-        self._open: dict[Hashable, _Batch] = {}  # those with room for more
-        self._delayed: deque[_Batch] = deque()
-        self._queued: dict[Task, _Batch] = {}  # by the first member, which stands for it in `ready`
+        self._stopped: deque[Task] = deque()
+        self._times = RunTimes()
+        self._queue = ModelQueue(spec.batching, self._times, time.monotonic, self._refuse)
+        self._waiting: dict[Task, Waiting[_Member]] = {}
+        self._last_run: tuple[Task, Kind, float] | None = None  # yet to be timed
         self._results: dict[Exchange, Any] = {}  # of the last batch
 
     def add(self, task: Task) -> None:
-        if task.request.HasField("load"):
-            # Ahead of the calls: one that loaded the model would end the load by giving up.
-            self.ready.appendleft(task)
-        else:
+        if task.request.HasField("call"):
             self._arrivals.append(task)
+            return
+        if task.request.HasField("release"):
+            self._queue.stop_holding()
+        # Ahead of the calls: one that loaded the model would end the load by giving up.
+        self.ready.appendleft(task)
+
+    def resume(self, task: Task) -> None:
+        self._arrivals.append(task)
+
+    def stopping(self, task: Task) -> None:
+        self._stopped.append(task)
 
     def delay(self) -> float | None:
+        if self._last_run is not None:
+            task, kind, start = self._last_run
+            self._last_run = None
+            self._record(kind, time.monotonic() - start, not task.reply.HasField("failure"))
         # Calls are grouped by their signature, which is known only after the first has loaded it.
         while self._arrivals and (self._machine is not None or not self.ready):
-            self._place(self._arrivals.popleft())
-        delayed, now = self._delayed, time.monotonic()
-        while delayed and (delayed[0].queued or delayed[0].due <= now):
-            self._queue(delayed.popleft())
-        return 0 if self.ready else delayed[0].due - now if delayed else None
+            self._admit(self._arrivals.popleft())
+        while self._stopped:
+            if (waiting := self._waiting.pop(task := self._stopped.popleft(), None)) is not None:
+                self._queue.remove(waiting)
+                self.ready.append(task)
+        return 0 if self.ready else self._queue.delay()
 
     def take(self) -> Sequence[Task]:
         self._results.clear()
-        batch = self._queued.pop(self.ready[0], None)
-        if batch is None:
-            return super().take()
-        if self._open.get(batch.key) is batch:
-            del self._open[batch.key]
-        members, batch.members = batch.members, []
-        self.ready.popleft()
-        if self._run_together([each for each in members if each[0].context.stopped is None]):
-            return [task for task, _ in members]
-        # Without a result from the batch, each runs alone, next.
-        self.ready.extendleft(task for task, _ in reversed(members))
+        if not self.ready and (calls := self._queue.take()):
+            tasks = [call.call[0] for call in calls]
+            for task in tasks:
+                del self._waiting[task]
+            if len(calls) == 1:
+                _count_rows(*calls[0].call)
+            elif self._run_together(calls):
+                return tasks
+            # Without a result from the batch, each runs alone, next.
+            self.ready.extendleft(reversed(tasks))
+        task = self.ready[0]
+        if task.context.stopped is None and self._machine and task.request.HasField("call"):
+            self._last_run = task, kind_of(*self._measure(task)), time.monotonic()
         return super().take()
 
-    def _place(self, task: Task) -> None:
-        batching, part = self._spec.batching, self._as_part(task)
-        if part is None or part.rows > batching.max_batch:
+    def _admit(self, task: Task) -> None:
+        if self._machine is None or task.context.stopped is not None:
             return self.ready.append(task)
-        batch = self._open.get(part.key)
-        if batch is None or batch.rows + part.rows > batching.max_batch:
-            if batch is not None:
-                self._queue(batch)
-            batch = self._open[part.key] = _Batch(
-                part.key, task.arrived_ns / 1e9 + batching.max_delay
+        request, queue = task.request, self._queue
+        part = None if self._batcher is None or request.place.alone else self._as_part(task)
+        if not (queue.length or self.ready or self._arrivals or queue.max_delay):
+            _count_rows(task, part)
+            return self.ready.append(task)
+        place = request.place
+        arrived = (place.arrived_ns or task.arrived_ns) / 1e9
+        waiting = Waiting((task, part), place.client, *self._measure(task), arrived)
+        if request.HasField("timeout") and task.steps is None:  # A stream that has begun goes on.
+            waiting.timeout = request.timeout
+        if part is not None and part.rows <= self._spec.batching.max_batch:
+            waiting.key, waiting.rows = part.key, part.rows
+        self._waiting[task] = waiting
+        queue.add(waiting)
+
+    def _measure(self, task: Task) -> tuple[str, int]:
+        """Its function and the size of its arguments, by which its time is foreseen."""
+        assert self._machine is not None
+        request = task.request
+        function = request.call.function
+        if function not in self._machine.executable.function_indexes:
+            function = self._machine.executable.entry
+        return function, request.call.arguments.ByteSize() + request.payload.size
+
+    def _record(self, kind: Kind, seconds: float, is_whole: bool) -> None:
+        """A run that was cut short shows only that it takes at least that long."""
+        if is_whole or seconds > self._times.estimate(kind).usual:
+            self._times.record(kind, seconds)
+
+    def _refuse(self, waiting: Waiting[_Member], needs: float) -> None:
+        task = waiting.call[0]
+        seconds = time.monotonic() + needs - waiting.arrived
+        task.context.stop(
+            Timeout(
+                f"the call was refused: the model is busy, and would take about {seconds:.3g} s, "
+                f"which leaves too little of the timeout of {waiting.timeout:.3g} s"
             )
-        batch.members.append((task, part))
-        batch.rows += part.rows
-        full = batch.rows == batching.max_batch or len(batch.members) == MAX_CALLS_IN_BATCH
-        if full:
-            del self._open[part.key]
-        if full or not batching.max_delay:
-            self._queue(batch)
-        elif len(batch.members) == 1:
-            self._delayed.append(batch)
+        )
+        del self._waiting[task]
+        self.ready.append(task)
 
     def _as_part(self, task: Task) -> Part | None:
         call, batcher = task.request.call, self._batcher
-        if batcher is None or not task.request.HasField("call"):
-            return None
-        if call.function not in ("", batcher.joiner.info.name):
+        if batcher is None or call.function not in ("", batcher.joiner.info.name):
             return None
         if call.HasField("mode") or call.HasField("keep"):
             return None
@@ -127,44 +164,31 @@ class Batching(InOrder):
         except Exception:  # It fails again in its turn, and that is reported.
             return None
 
-    def _queue(self, batch: _Batch) -> None:
-        if not batch.queued:
-            batch.queued = True
-            self._queued[batch.members[0][0]] = batch
-            self.ready.append(batch.members[0][0])
-
-    def _run_together(self, members: list[tuple[Task, Part]]) -> bool:
-        """Say whether the members have their results."""
-        if self._batcher is None or self._machine is None or not members:
+    def _run_together(self, calls: list[Waiting[_Member]]) -> bool:
+        """Say whether the calls have their results."""
+        if self._batcher is None or self._machine is None:
             return False
-        tasks, parts = zip(*members, strict=True)
-        rows = sum(part.rows for part in parts)
-        if len(tasks) == 1:
-            tasks[0].news = Reply(batch_rows=rows)
-            return False
-        context, start = CallContext(), time.perf_counter_ns()
-
-        def stop_if_unwanted() -> None:
-            if all(task.context.stopped is not None for task in tasks):
-                context.stop(Cancelled("every call of the batch was stopped"))
-
-        self._workspace.host.starting(tasks)
-        for task in tasks:
-            task.context.interrupt = stop_if_unwanted
+        tasks = [call.call[0] for call in calls]
+        parts = [part for call in calls if (part := call.call[1]) is not None]
+        kind = kind_of(calls[0].function, sum(call.size for call in calls))
+        patience, host = _PATIENCE * self._times.estimate(kind).usual, self._workspace.host
+        host.expect_batch(patience)
+        host.starting(tasks)
+        start, results = time.monotonic(), None
         try:
-            stop_if_unwanted()
-            self._workspace.host.take_turn(self._machine.device, context)
-            self._results.update(zip(tasks, self._batcher.run(parts, context), strict=True))
+            with _SharedRun(tasks, start + patience) as context:
+                host.take_turn(self._machine.device, context)
+                results = self._batcher.run(parts, context)
         except CannotBatch as refusal:
             self._batcher, tasks[0].news = None, Reply(batching_refused=str(refusal))
-            return False
+            self._queue.stop_holding()
         except Exception:  # Running them alone shows whose fault it was.
+            self._record(kind, time.monotonic() - start, is_whole=False)
+        if results is None:
             return False
-        finally:
-            context.stopped = None  # Its traceback would keep the batch's tensors in a cycle.
-            for task in tasks:
-                task.context.interrupt = None
-        busy_ns = time.perf_counter_ns() - start
+        self._results.update(zip(tasks, results, strict=True))
+        self._last_run = tasks[0], kind, start
+        busy_ns, rows = int((time.monotonic() - start) * 1e9), sum(part.rows for part in parts)
         for task in tasks:
             task.news = Reply(busy_ns=busy_ns, batch_rows=rows if task is tasks[0] else 0)
         return True
@@ -173,9 +197,13 @@ class Batching(InOrder):
         if exchange in self._results:
             exchange.write([self._results.pop(exchange)], reply)
             return None
+        if exchange.request.HasField("release"):
+            exchange.write([], reply)
+            return None
         machine, call = self._machine or self._load(exchange.context), exchange.request.call
         if exchange.request.HasField("load"):
             reply.loaded.CopyFrom(describe_machine(machine))
+            reply.batching_refused = self._batching_refused
             return None
         if call.HasField("keep"):
             self._workspace.handles.export(None)
@@ -191,15 +219,67 @@ class Batching(InOrder):
         try:
             machine = self._workspace.load(load)
             if self._spec.HasField("batching"):
-                joiner = Joiner(machine.executable, self._spec.batching)
-                batcher = Batcher(
-                    machine, joiner, low_precision=load.precision not in ("", "float32")
-                )
-                spot_check(batcher, context)
-                self._batcher = batcher
+                self._start_batching(machine, load, context)
         except Error as error:
             if context.stopped is None:
                 self._load_error = error
             raise
         self._machine = machine
         return machine
+
+    def _start_batching(self, machine: VirtualMachine, load: Load, context: CallContext) -> None:
+        batching = self._spec.batching
+        batcher = Batcher(
+            machine,
+            Joiner(machine.executable, batching),
+            low_precision=load.precision not in ("", "float32"),
+            independent=batching.independent,
+        )
+        try:
+            spot_check(batcher, context)
+            self._batcher = batcher
+        except InvalidArgument as refusal:
+            if not (self._was_served or isinstance(refusal, CannotCheck)):
+                raise
+            self._batching_refused = str(refusal)
+
+
+class _SharedRun:
+    """The context of a batch. It stops with all of its calls, or with any once it is overdue."""
+
+    def __init__(self, tasks: Sequence[Task], overdue_at: float) -> None:
+        self._tasks = tasks
+        self._overdue_at = overdue_at
+        self._context = CallContext()
+        self._timer: threading.Timer | None = None
+
+    def __enter__(self) -> CallContext:
+        for task in self._tasks:
+            task.context.interrupt = self._reconsider
+        self._reconsider()
+        return self._context
+
+    def __exit__(self, *exception: object) -> None:
+        for task in self._tasks:
+            task.context.interrupt = None
+        if self._timer is not None:
+            self._timer.cancel()
+        self._context.stopped = None  # Its traceback would keep the batch's tensors in a cycle.
+
+    def _reconsider(self) -> None:
+        stopped = [task.context.stopped is not None for task in self._tasks]
+        if not any(stopped):
+            return
+        reason = Cancelled("the batch was stopped")
+        if all(stopped) or (seconds := self._overdue_at - time.monotonic()) <= 0:
+            self._context.stop(reason)
+        elif self._timer is None:
+            self._timer = threading.Timer(seconds, self._context.stop, [reason])
+            self._timer.daemon = True
+            self._timer.start()
+
+
+def _count_rows(task: Task, part: Part | None) -> None:
+    """A call that could have been joined counts as a batch of one."""
+    if part is not None:
+        task.news = Reply(batch_rows=part.rows)

@@ -35,7 +35,7 @@ def check_spec(spec: ModelSpec) -> None:
         return
     batching = spec.batching
     if not batching.max_batch:
-        raise InvalidArgument("max_delay and pad are for batching, so they need max_batch")
+        raise InvalidArgument("max_delay, pad and independent need max_batch")
     if not 0 <= batching.max_delay <= MAX_DELAY:
         raise InvalidArgument(f"max_delay is 0 to {MAX_DELAY:g} seconds, not {batching.max_delay}")
     if len({padding.input for padding in batching.pad}) < len(batching.pad):

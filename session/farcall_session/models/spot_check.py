@@ -1,11 +1,12 @@
 """Looks for signs that a function's rows are not independent, before any caller depends on it."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from farcall_session.models.batcher import Batcher, CannotBatch
+from farcall_session.models.batcher import Batcher, CannotBatch, CannotCheck
 from farcall_session.models.joining import Joiner, Part, may_have_rows
 from farcall_vm.bytecode.signature import ValueSpec
 from farcall_vm.context import CallContext
@@ -16,6 +17,7 @@ from farcall_vm.errors import Error, InvalidArgument, Timeout
 _PATIENCE = 10.0
 # The rows of each made-up call, and its lengths where inputs are padded. No two sizes are equal.
 _CALLS = ((1, 3), (2, 7), (1, 6))
+_LONGER_CALLS = ((1, 9), (2, 16), (1, 11))
 _FREE_SIZE = 5
 
 
@@ -27,8 +29,11 @@ def spot_check(batcher: Batcher, context: CallContext) -> None:
     context.interrupt = lambda: trial.stop(Timeout())
     timer.start()
     try:
-        for padded in (False, True) if batcher.joiner.pads else (False,):
-            _try_batch(batcher, trial, padded=padded)
+        _try_batch(batcher, trial, [(rows, _FREE_SIZE) for rows, _ in _CALLS])
+        for calls in (_CALLS, _LONGER_CALLS) if batcher.joiner.pads else ():
+            _try_batch(batcher, trial, calls)
+    except CannotCheck:
+        raise
     except CannotBatch as refusal:
         if any(spec.shape is None and not spec.has_default for spec in batcher.joiner.inputs):
             hint = "its inputs were guessed to be matrices, so declare them if they are not"
@@ -37,7 +42,7 @@ def spot_check(batcher: Batcher, context: CallContext) -> None:
     finally:
         timer.cancel()
         context.interrupt = None
-        batcher.forget()
+        batcher.end_trial()
     context.check()
 
 
@@ -46,19 +51,16 @@ def _check_signature(joiner: Joiner) -> None:
     if not any(map(may_have_rows, joiner.inputs)):
         inputs = ", ".join(map(str, joiner.inputs))
         raise CannotBatch(name, f"none of its inputs ({inputs}) has a free first axis")
-    for spec in joiner.signature.outputs if joiner.signature else ():
-        if spec.kind != "sequence" and not may_have_rows(spec):
-            raise CannotBatch(name, f"its result ({spec}) has no free first axis")
 
 
-def _try_batch(batcher: Batcher, context: CallContext, *, padded: bool) -> None:
+def _try_batch(batcher: Batcher, context: CallContext, calls: Sequence[tuple[int, int]]) -> None:
     joiner, random = batcher.joiner, np.random.default_rng(0)
     parts: list[Part] = []
-    for rows, length in _CALLS:
+    for rows, length in calls:
         args = []
         for position, spec in enumerate(joiner.inputs):
             axis = joiner.pads[position][0] if position in joiner.pads else None
-            args.append(_make_up(spec, rows, axis, length if padded else _FREE_SIZE, random))
+            args.append(_make_up(spec, rows, axis, length, random))
         try:
             if (part := joiner.prepare(args, {})) is None:
                 return
