@@ -44,7 +44,7 @@ GPU ?= .venv-gpu
 EMULATED ?= .venv-emulated-gpu
 ON_CUDA := -m pytest -p tests.support.on_cuda tests/devices tests/kernels/test_values.py \
 	tests/script/test_numpy.py tests/script/test_writes.py tests/script/test_language.py \
-	tests/script/test_generated.py -k 'not many'
+	tests/script/test_generated.py tests/script/test_library.py -k 'not many'
 
 # The two builds of ONNX Runtime write the same files, so the one for GPUs goes in last.
 $(GPU)/ready: pyproject.toml | $(BIN)/uv

@@ -9,14 +9,21 @@ import warnings
 import numpy as np
 
 import farcall
-from farcall_vm.kernels.library import LIBRARY
+from farcall_vm.kernels.library import LIBRARY, special
 from farcall_vm.kernels.registry import find_packed
 from farcall_vm.objects.values import ADT, Closure
 from tests.support.machines import load
 
 PLAIN = (np.generic, np.dtype, np.random.Generator, Closure, int, float, complex, str, bytes)
-PLAIN += (range, slice, type(None), type(...))
+PLAIN += (np.random.RandomState, range, slice, type(None), type(...))
 FORBIDDEN = ("open", "os.", "subprocess.", "ctypes.", "socket.", "mmap.", "pickle.", "exec")
+# scipy's ufuncs are all called in one way, and some loop for ever on senseless numbers.
+_ALIKE = {*" ".join(special.UFUNCS.values()).split()} - {"erf", "sici", "xlogy"}
+SWEPT = {
+    name: kernel
+    for name, kernel in LIBRARY.items()
+    if not (name.startswith(special.PREFIX) and name.removeprefix(special.PREFIX) in _ALIKE)
+}
 
 
 def nested(kind):
@@ -43,7 +50,7 @@ def check_result(name, result):
 def sweep(odd):
     usual = [np.eye(2), np.eye(2), np.array([1, 0]), 0, 1, None, "int8", (0,), ()]
     choose = random.Random(0)
-    for name, kernel in LIBRARY.items():
+    for name, kernel in SWEPT.items():
         print(name, flush=True)
         count = len(kernel.signature.parameters)
         # These two walk the whole of a nested value, as test_safety checks.

@@ -1,6 +1,8 @@
 """Any kernel may be called with any values."""
 
 import contextlib
+import copy
+import itertools
 import random
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import find_packed
 from farcall_vm.objects.values import ADT
+from tests.kernels.odd_arguments import SWEPT
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,7 +33,7 @@ def test_no_kernel_changes_a_read_only_tensor():
         tensor.setflags(write=False)
     pool = [*tensors, *tensors, 0, 1, -1, 2.5, None, "int8", (0,), tuple(tensors[:1]), ADT(1)]
     succeeded = set()
-    for name, kernel in LIBRARY.items():
+    for name, kernel in SWEPT.items():
         function = find_packed(name, np)
         for _ in range(60):
             args = choose.choices(pool, k=choose.randint(0, len(kernel.signature.parameters) + 1))
@@ -40,7 +43,101 @@ def test_no_kernel_changes_a_read_only_tensor():
                     succeeded.add(name)
                     result[...] = 7
         assert all(map(np.array_equal, tensors, originals)), name
-    assert len(succeeded) > 0.8 * len(LIBRARY)
+    assert len(succeeded) > 0.8 * len(SWEPT)
+
+
+def tensors_in(value):
+    if isinstance(value, tuple | list):
+        return [tensor for member in value for tensor in tensors_in(member)]
+    return [value] if isinstance(value, np.ndarray) else []
+
+
+def soil(sizes):
+    """Leave a pattern in the blocks that numpy hands out next."""
+    [np.full(size, 0xA5, np.uint8) for size in sizes for _ in range(8)]
+
+
+def check_traits(kernel, args):
+    """Whether the call succeeds. If so, it did what the compiler and a client are told."""
+    given = copy.deepcopy(args)
+    try:
+        results = tensors_in(call(kernel.name, *given))
+    except Exception:
+        return False
+    for position, (before, after) in enumerate(zip(args, given, strict=True)):
+        if position != kernel.writes:
+            assert repr(after) == repr(before), (kernel.name, args)
+            if kernel.shares == "new" or (kernel.shares == "view" and position):
+                pairs = itertools.product(results, tensors_in(after))
+                assert not any(np.shares_memory(*pair) for pair in pairs), (kernel.name, args)
+    given = copy.deepcopy(args)
+    soil(result.nbytes for result in results)
+    again = tensors_in(call(kernel.name, *given))
+    first, second = (repr([a.tolist() for a in each]) for each in (results, again))
+    assert first == second, (kernel.name, args)
+    return True
+
+
+@pytest.mark.slow
+def test_kernels_share_and_change_only_what_they_declare_and_show_nothing_unwritten():
+    choose, square = random.Random(0), np.array([[3.0, 1], [1, 2]])
+    tensors = [square, square, square[0], np.array([1, 0]), np.uint8([[1, 2]]), np.array(2.0)]
+    tensors += [np.zeros(0), np.zeros((2, 0)), np.zeros((0, 2), np.uint8), np.array([True, False])]
+    pool = [*tensors, 0, 1, 2, 3, -1, 0.5, (), (0,), (square, square), [square[0]], "add"]
+    kernels = [kernel for kernel in SWEPT.values() if kernel.outputs is not None]
+    succeeded = set()
+    for kernel in kernels:
+        choose.seed(kernel.name)
+        parameters = kernel.signature.parameters.values()
+        for _ in range(150):
+            args = [
+                choose.choice(pool) if p.default is p.empty or choose.random() < 0.3 else p.default
+                for p in parameters
+            ]
+            with warnings.catch_warnings(action="ignore"):
+                if check_traits(kernel, [copy.deepcopy(arg) for arg in args]):
+                    succeeded.add(kernel.name)
+    assert len(succeeded) > 0.9 * len(kernels)
+
+
+@pytest.mark.parametrize("name", ["irfft", "hfft", "irfft2", "irfftn"])
+def test_an_empty_spectrum_shows_no_memory(name):
+    sizes = [(2, 4), (0, 1)] if name[-1] in "2n" else [4]
+    assert call(f"fft.{name}", np.zeros((2, 0), complex), *sizes).tolist() == [[0] * 4] * 2
+
+
+@pytest.mark.parametrize("bounds", [(np.zeros(0, int), 5), (0, [])])
+def test_a_draw_between_no_bounds_shows_no_memory(bounds):
+    with pytest.raises(ValueError, match="empty"):
+        call("random.integers", 0, *bounds, 1)
+
+
+@pytest.mark.parametrize("name", ["r_", "c_"])
+@pytest.mark.parametrize("key", ["np", "key, key; key, key", ("r", 1), ("c", 1)])
+def test_no_variable_is_looked_up_by_name(name, key):
+    with pytest.raises(InvalidArgument, match=r"np\.matrix"):
+        call(name, key)
+
+
+@pytest.mark.parametrize(
+    "args", [("ufunc.at", "add", ..., 0, 1), ("ufunc.accumulate", "add", np.ones(2), 0, None, ...)]
+)
+def test_a_ufuncs_method_writes_to_no_constant_or_string(args):
+    for target in (np.broadcast_to(np.zeros(2), 2), np.array(["a", "b"], object)):
+        with pytest.raises((ValueError, InvalidArgument), match=r"read-only|string tensor"):
+            call(*[target if arg is ... else arg for arg in args])
+
+
+@pytest.mark.parametrize("name", ["cumsum", "numpy.cumprod", "nancumsum", "cumulative_sum"])
+def test_a_scan_into_a_single_number_does_not_crash(name):
+    with pytest.raises(ValueError, match="needs an axis"):
+        call(name, np.ones(2), 0, None, np.zeros(()))
+
+
+@pytest.mark.parametrize("args", [("factorial", 10**9), ("comb", 10**9, 10**8), ("perm", 10**9)])
+def test_a_huge_product_is_refused_at_once(args):
+    with pytest.raises(ResourceExhausted, match="bits"):
+        call(f"math.{args[0]}", *args[1:])
 
 
 @pytest.mark.parametrize("dtype", ["O", "V8", "i4,O", "U5", "(2,)f4", "M8[s]", [("a", "O")], 3])

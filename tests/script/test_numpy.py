@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from farcall_vm.kernels.library import LIBRARY, elementwise
-from farcall_vm.script.spellings import METHODS, kernel_of
+from farcall_vm.script.spellings import GATHERED, METHODS, kernel_of
 from tests.support.scripts import agrees, run_cell
 
 _rng = np.random.default_rng(0)
@@ -118,10 +118,12 @@ def positional(signature):
 
 def numpy_signatures():
     functions = {
-        name: getattr(np, name) for name in LIBRARY.keys() & vars(np).keys() - {"ufunc", "mgrid"}
+        name: operator.attrgetter(name)(np)
+        for name in LIBRARY.keys() - {"ufunc", *GATHERED}
+        if callable(vars(np).get(name)) or name.startswith(("linalg.", "fft."))
     }
-    functions |= {name: operator.attrgetter(name)(np) for name in LIBRARY if "linalg." in name}
-    functions |= {k: getattr(np.random.Generator, m) for m, k in METHODS.items() if "random." in k}
+    draws = vars(np.random.RandomState) | vars(np.random.Generator)
+    functions |= {k: draws[m] for m, k in METHODS.items() if "random." in k and k not in GATHERED}
     for name, function in functions.items():
         assert "random." in name or kernel_of(function) in (name, f"numpy.{name}")
         if not isinstance(function, np.ufunc | type):
@@ -135,13 +137,12 @@ def test_a_position_means_what_it_means_to_numpy():
     """Otherwise np.sum(x, 0, None, out) would take `out` for `keepdims`."""
     spelled_otherwise = {
         "clip",
-        "einsum",
         "atleast_1d",
         "atleast_2d",
+        "atleast_3d",
         "pad",
         "arange",
         "astype",
-        "meshgrid",
     }
     compared = 0
     for name, theirs in numpy_signatures():
@@ -150,4 +151,4 @@ def test_a_position_means_what_it_means_to_numpy():
             assert positional(ours)[1:] == positional(theirs)[1 : len(positional(ours))], name
             assert set(list(ours.parameters)[1:]) <= set(theirs.parameters), name
             compared += 1
-    assert compared > 80
+    assert compared > 250

@@ -16,7 +16,7 @@ from ml_dtypes import bfloat16
 from farcall_vm.devices.access import frozen, is_read_only, on_host
 from farcall_vm.dtypes import STRING
 from farcall_vm.errors import ExecutionError
-from farcall_vm.kernels.arguments import CONVERTERS
+from farcall_vm.kernels.arguments import CONVERTERS, MAX_DEPTH
 from farcall_vm.kernels.declaring import EXACT, LIBRARY, Function, LibraryKernel
 from farcall_vm.kernels.strict_cupy import REFUSALS, strict_cupy
 
@@ -24,8 +24,8 @@ from farcall_vm.kernels.strict_cupy import REFUSALS, strict_cupy
 _MAKERS = {"zeros", "ones", "full", "eye", "tri", "identity", "linspace", "arange", "array"}
 # These may give a 0-d array. So may views; all others give a scalar in its place.
 _KEEP_RANK = {*_MAKERS, "astype", "copy", "where", "tensordot", "pad", "roll", "tile", "op.getitem"}
-_KEEP_RANK |= {"zeros_like", "ones_like", "full_like", "isin", "cov"}
-_VIEWS_OR_SCALARS = {"cast", "round", "flip"}
+_KEEP_RANK |= {"zeros_like", "ones_like", "full_like", "isin", "cov", "broadcast_arrays"}
+_VIEWS_OR_SCALARS = {"cast", "round", "flip", "nan_to_num_over"}
 
 # Parameters that are read on the host, and have no say in where a kernel runs.
 _OPTIONS = {*CONVERTERS, "start", "stop", "step", "indices_or_sections", "pad_width", "kth"}
@@ -36,15 +36,17 @@ _GROUPS = {"arrays", "tup", "operands", "vectors", "inputs"}
 # Kernels of Python values that compute on tensors, and those that never read one's elements.
 _UNARY_OPERATORS = {"op.neg", "op.pos", "op.invert", "op.abs", "op.conjugate"}
 _METHODS = {"op.getitem": "getitem", "op.setitem": "setitem", "op.sort": "sort_in_place"}
-_BLIND = {"shape", "dtype_of", "op.len", "op.is", "op.is_absent", "op.check_bound"}
+_BLIND = {"nbytes", "itemsize", "result_type", "iscomplexobj", "isrealobj", "isscalar"}
+_BLIND |= {"shape", "dtype_of", "op.len", "op.is", "op.is_absent", "op.check_bound"}
 
 
 def build_for(kernel: LibraryKernel, xp: Any) -> tuple[Function, Function]:
     """Like `kernel.build(xp)`, for operands that may be on either side."""
     # A GPU has no use for numpy's way with narrow floats, which rounds after every addition.
     kernel = LIBRARY[kernel.name.removeprefix(EXACT)]
-    on_gpu, on_cpu = kernel.build(strict_cupy(xp)), kernel.build(np)
-    if on_gpu[0] is on_cpu[0]:
+    on_cpu = kernel.build(np)
+    on_gpu = on_cpu if kernel.on_gpu == 0 else kernel.build(strict_cupy(xp))
+    if on_gpu[0] is on_cpu[0] and kernel.on_gpu != 0:
         return _for_any_value(kernel, on_cpu[0], xp), on_cpu[1]
     call = _TensorCall(kernel, xp, on_gpu[0], on_cpu[0], kernel.writes)
     fill = _TensorCall(kernel, xp, on_gpu[1], on_cpu[1], -1)
@@ -65,6 +67,8 @@ class _TensorCall:
         parameters = list(enumerate(kernel.signature.parameters.values()))
         self._options = [at for at, each in parameters if each.name in _OPTIONS]
         self._operands = [(at, p) for at, p in parameters if p.name not in {*_OPTIONS, "key"}]
+        self._most = len(parameters) if kernel.on_gpu is None else kernel.on_gpu
+        self._most += (kernel.outputs or 0) if writes == -1 else 0
         self._makes = name in _MAKERS or name.startswith("random.")
         is_view = kernel.shares == "view" and name not in _VIEWS_OR_SCALARS
         self._keeps_rank = is_view or name in _KEEP_RANK
@@ -76,6 +80,8 @@ class _TensorCall:
             return self._by_numpy(given, written)
         if written is not None and is_read_only(written):
             raise ExecutionError(f"ValueError: {self._name} cannot write to a read-only tensor")
+        if len(args) > self._most:
+            return self._by_numpy(given, written)
         for position in self._options:
             if position < len(args) and args[position] is not written:
                 args[position] = _each(args[position], _option)
@@ -120,6 +126,11 @@ class _TensorCall:
                 copies[id(array)] = array, frozen(copy) if is_read_only(array) else copy
             return copies[id(array)][1]
 
+        def fetch(value: Any, depth: int = 0) -> Any:
+            if type(value) in (tuple, list) and depth < MAX_DEPTH:
+                return type(value)(fetch(member, depth + 1) for member in value)
+            return download(value)
+
         def upload(value: Any) -> Any:
             if type(value) is not np.ndarray or value is written:
                 return value
@@ -130,7 +141,7 @@ class _TensorCall:
             is_view = any(np.may_share_memory(value, copy) for _, copy in copies.values())
             return frozen(_uploaded(value, xp)) if is_view else _uploaded(value, xp)
 
-        result = self._on_cpu(*[download(v) if v is written else _each(v, download) for v in args])
+        result = self._on_cpu(*[v if v is written and type(v) is list else fetch(v) for v in args])
         # InvokePacked may have several outputs, which come last.
         for value in args if self._writes == -1 else [written]:
             if type(value) is xp.ndarray and not is_read_only(value):

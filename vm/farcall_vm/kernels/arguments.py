@@ -6,10 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from farcall_vm.devices.access import is_writable
 from farcall_vm.dtypes import STRING, DType, parse_dtype
 from farcall_vm.errors import InvalidArgument
 
 _READY = frozenset({bool, int, tuple})
+_ATOMS = frozenset({type(None), type(...), range, *np.ScalarType} - {memoryview})
+_WHOLE = (np.generic, np.dtype, np.random.Generator, np.random.RandomState)
+MAX_DEPTH = 64  # as many as a tensor has axes
 
 
 def is_array(value: object) -> bool:
@@ -22,6 +26,54 @@ def checked_elements(value: Any) -> Any:
     holds_objects = type(value) is np.ndarray and value.dtype.hasobject
     if holds_objects and not all(isinstance(item, str | bytes) for item in value.flat):
         raise InvalidArgument("a tensor holds numbers of at most 64 bits, or strings")
+    return value
+
+
+def check_plain(name: str, values: Any, depth: int = 0) -> None:
+    """Only tensors, numbers, text and sequences of them, so that numpy calls and hashes no more."""
+    if _ATOMS.issuperset(map(type, values)):
+        return
+    for value in values:
+        if isinstance(value, tuple | list) and depth < MAX_DEPTH:
+            check_plain(name, value, depth + 1)
+        elif type(value) is slice and depth < MAX_DEPTH:
+            check_plain(name, (value.start, value.stop, value.step), depth + 1)
+        elif isinstance(value, tuple | list | slice):
+            raise InvalidArgument(f"{name} cannot take values nested over {MAX_DEPTH} deep")
+        elif is_array(value):
+            checked_elements(value)
+        elif not (type(value) in _ATOMS or isinstance(value, _WHOLE)):
+            raise InvalidArgument(f"{name} cannot take a value of type {type(value).__name__}")
+
+
+def checked_results(value: Any) -> Any:
+    """`checked_elements`, for a result that may be a sequence of tensors."""
+    if isinstance(value, tuple | list):
+        for member in value:
+            checked_results(member)
+    return checked_elements(value)
+
+
+def numeric_target(a: Any) -> Any:
+    """`a`, unless writing to it could put arbitrary objects in a tensor."""
+    if not is_array(a):
+        raise InvalidArgument(f"a value of type {type(a).__name__} cannot be written to")
+    if a.dtype == STRING:
+        raise InvalidArgument("a string tensor cannot be written to")
+    return a
+
+
+def as_output(value: Any) -> Any:
+    """Not all of numpy's functions check that they may write to their output."""
+    if not is_writable(numeric_target(value)):
+        raise ValueError("output array is read-only")
+    return value
+
+
+def as_scan_output(value: Any) -> Any:
+    """A running sum into a tensor without axes crashes numpy."""
+    if not as_output(value).ndim:
+        raise ValueError("the output of a scan needs an axis")
     return value
 
 
@@ -71,6 +123,7 @@ _NUMBERS = "axis axis1 axis2 ddof decimals k keepdims largest n num offset N M"
 CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "dtype": as_dtype,
     **dict.fromkeys(["casting", "indexing", "kind", "mode", "norm", "order", "side"], as_choice),
+    "method": as_choice,
     **dict.fromkeys(_NUMBERS.split(), as_number),
     **dict.fromkeys(["axes", "reps", "shape", "size", "source", "destination"], as_numbers),
 }

@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -16,7 +16,14 @@ import ml_dtypes
 import numpy as np
 
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.kernels.arguments import CONVERTERS, checked_elements, is_array
+from farcall_vm.kernels.arguments import (
+    CONVERTERS,
+    as_output,
+    check_plain,
+    checked_elements,
+    checked_results,
+    is_array,
+)
 
 Function: TypeAlias = Callable[..., Any]
 # What a result may share with the arguments. "new": nothing. "view": the first one's memory.
@@ -75,6 +82,8 @@ class LibraryKernel:
     # The ufunc that gives its values and its dtypes, element by element or as a reduction.
     elementwise: np.ufunc | None = None
     reduces: np.ufunc | None = None
+    outputs: int | None = None  # the tensors in a tensor kernel's result; 0 if that is not fixed
+    on_gpu: int | None = None  # the most arguments that CuPy takes; with more, numpy does the work
 
     @property
     def is_operator(self) -> bool:
@@ -90,41 +99,84 @@ def declare(kernel: LibraryKernel) -> None:
     LIBRARY[kernel.name] = kernel
 
 
-def tensor_kernel(
-    name: str, *, outputs: int = 1, shares: Sharing = "new", writes: int | None = None
-) -> Callable[[F], F]:
+def _declare_tensors(
+    name: str,
+    find: Callable[[Any], Function],
+    signature: inspect.Signature,
+    *,
+    outputs: int = 1,
+    host_from: str | None = None,
+    converters: Mapping[str, Function | None] | None = None,
+    widens: bool = False,
+    **traits: Any,
+) -> None:
+    """`find` takes the array module, and gives the function.
+
+    `host_from` is the first parameter that CuPy is not trusted with. `converters` is for those that
+    are not read as their names are in other kernels; None leaves one as it is.
+    """
+    parameters = list(signature.parameters)
+    readers: dict[str, Function | None] = dict(CONVERTERS)
+    if "out" in parameters and traits.get("writes") is None:
+        traits["writes"], readers["out"] = parameters.index("out"), as_output
+    readers |= converters or {}
+    on_gpu = parameters.index(host_from) if host_from else None
+    bare = name.removeprefix(EXACT)
+    method = getattr(np.ndarray, bare) if bare in _ALSO_METHODS else None
+
+    def build(xp: Any) -> tuple[Function, Function]:
+        call = _by_position(bare, find(xp), signature, readers, method, on_gpu)
+        if widens:
+            call = _widening(call, signature)
+        return call, _filling(bare, call, outputs, xp)
+
+    declare(LibraryKernel(name, signature, build, outputs=outputs, on_gpu=on_gpu, **traits))
+
+
+def tensor_kernel(name: str, **traits: Any) -> Callable[[F], F]:
     """Declare a function whose first parameter is the array module."""
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
         signature = signature.replace(parameters=list(signature.parameters.values())[1:])
-
-        def build(xp: Any) -> tuple[Function, Function]:
-            call = _by_position(name, functools.partial(function, xp), signature)
-            return call, _filling(name, call, outputs, xp)
-
-        declare(LibraryKernel(name, signature, build, shares, writes))
+        _declare_tensors(name, lambda xp: functools.partial(function, xp), signature, **traits)
         return function
 
     return decorate
 
 
-def numpy_kernels(names: str, stub: Function, *, outputs: int = 1, shares: Sharing = "new") -> None:
+def numpy_kernels(names: str, stub: Function, **traits: Any) -> None:
     """Offer numpy's functions of these names, with only the parameters that `stub` has."""
     signature = inspect.signature(stub)
-
-    def build(name: str, widens: bool, xp: Any) -> tuple[Function, Function]:
-        method = getattr(np.ndarray, name) if name in _ALSO_METHODS else None
-        call = _by_position(name, operator.attrgetter(name)(xp), signature, method)
-        if widens:
-            call = _widening(call, signature)
-        return call, _filling(name, call, outputs, xp)
-
     for name in names.split():
-        widens, ufunc = name in _IN_FLOAT32, _REDUCTIONS.get(name)
+        widens, find = name in _IN_FLOAT32, operator.attrgetter(name)
         for spelling, widening in {EXACT * widens + name: False, name: widens}.items():
-            builder = functools.partial(build, name, widening)
-            declare(LibraryKernel(spelling, signature, builder, shares, reduces=ufunc))
+            _declare_tensors(
+                spelling, find, signature, widens=widening, reduces=_REDUCTIONS.get(name), **traits
+            )
+
+
+def host_kernels(
+    names: str,
+    stub: Function,
+    find: Callable[[str], Function] = lambda name: operator.attrgetter(name)(np),
+    **traits: Any,
+) -> None:
+    """Like `numpy_kernels`, but a GPU leaves them to the host. `find` is called at load."""
+    signature = inspect.signature(stub)
+    traits["host_from"] = next(iter(signature.parameters))
+    for name in names.split():
+        _declare_tensors(name, lambda _, name=name: find(name), signature, **traits)  # type: ignore[misc]
+
+
+def host_kernel(name: str, **traits: Any) -> Callable[[F], F]:
+    """Declare a function of numpy's arrays."""
+
+    def decorate(function: F) -> F:
+        host_kernels(name, function, lambda _: function, **traits)
+        return function
+
+    return decorate
 
 
 def value_kernel(
@@ -147,7 +199,12 @@ def value_kernel(
 
 
 def _by_position(
-    name: str, function: Function, signature: inspect.Signature, method: Function | None = None
+    name: str,
+    function: Function,
+    signature: inspect.Signature,
+    converters: Mapping[str, Function | None],
+    method: Function | None,
+    on_gpu: int | None,
 ) -> Function:
     """`method` does the same as `function` for a numpy array, without numpy's own wrapper."""
     parameters = list(signature.parameters.values())
@@ -155,9 +212,9 @@ def _by_position(
     # By the number of arguments: the position, keyword, default and converter of each that is
     # optional or converted.
     special = [
-        (position, p.name, p.default, CONVERTERS.get(p.name))
+        (position, p.name, p.default, converters.get(p.name))
         for position, p in enumerate(parameters)
-        if position >= required or p.name in CONVERTERS
+        if position >= required or converters.get(p.name)
     ]
     plans = {
         count: [entry for entry in special if entry[0] < count]
@@ -183,7 +240,13 @@ def _by_position(
                     keywords[keyword] = value
         return checked_elements(run(*leading, **keywords))
 
-    return call
+    def guarded(*args: Any) -> Any:
+        if on_gpu is None or len(args) <= on_gpu:
+            return call(*args)
+        check_plain(name, args)
+        return checked_results(call(*args))
+
+    return call if on_gpu is None else guarded
 
 
 def _widening(call: Function, signature: inspect.Signature) -> Function:
@@ -193,7 +256,8 @@ def _widening(call: Function, signature: inspect.Signature) -> Function:
         dtype = getattr(args[0], "dtype", None) if args else None
         if dtype is None or dtype.type not in _ML_FLOATS:
             return call(*args)
-        if dict(zip(signature.parameters, args, strict=False)).get("dtype") is not None:
+        given = dict(zip(signature.parameters, args, strict=False))
+        if given.get("dtype") is not None or given.get("out") is not None:
             return call(*args)
         result = call(args[0].astype(np.float32), *args[1:])
         return result.astype(dtype) if result.dtype == np.float32 else result

@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 
 from farcall_vm.devices.access import frozen
 from farcall_vm.kernels.declaring import Function
+from farcall_vm.kernels.library.elementwise import HOST_BINARY, HOST_UNARY
 
 # How CuPy says that it lacks something, or that arguments are wrong. CUDA's errors are not here.
 REFUSALS = (
@@ -56,9 +57,11 @@ _CONDITIONS: dict[str, Function] = {
     **dict.fromkeys(["mean", "nanmean", "std", "var"], _is_inexact),
     **dict.fromkeys(["split", "array_split"], lambda a, n, **_: np.ndim(n) or n > 0),
     **dict.fromkeys(["degrees", "radians", "round"], lambda x, *_, **__: x.dtype != bfloat16),
+    **dict.fromkeys(f"{HOST_UNARY} {HOST_BINARY}".split(), lambda *_, **__: False),
     "convolve": lambda a, v, **_: a.ndim == v.ndim == 1,
     "digitize": lambda x, bins, **_: _is_rising(bins),
     "kron": lambda a, b: a.ndim and b.ndim,
+    "pad": lambda a, width, mode, **_: mode in ("constant", "edge", "reflect", "symmetric", "wrap"),
     "percentile": lambda a, q, **_: _has_quantiles(a, np.divide(q, 100)),
     "power": _no_negative_integers,
     "quantile": lambda a, q, **_: _has_quantiles(a, q),

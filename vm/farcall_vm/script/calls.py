@@ -12,16 +12,17 @@ from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.streaming import entry_yields
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import PackedFunction, packed_signature
-from farcall_vm.script import expressions, linking, loops
+from farcall_vm.script import expressions, linking, loops, numpy_calls
 from farcall_vm.script.body import Body
 from farcall_vm.script.captures import dtype_text, is_user_function
 from farcall_vm.script.ir import Function, Known, Operand
-from farcall_vm.script.spellings import KEYWORD_SYNONYMS, METHODS, kernel_of
+from farcall_vm.script.left_out import why_left_out
+from farcall_vm.script.spellings import METHODS, called_kernel, kernel_of
 
 # These read their argument to its end, so it may be a generator expression.
 _CONSUMERS = {
     *(f"op.{name}" for name in "all any extend list max min sorted sum tuple".split()),  # noqa: SIM905
-    "math.prod",
+    *("fromiter", "math.fsum", "math.prod"),
 }
 _KEYED = ("op.max", "op.min", "op.sort", "op.sorted")
 _REASONS: list[tuple[object, str]] = [
@@ -120,7 +121,7 @@ def call(body: Body, node: ast.Call, *, delegating: bool = False) -> Operand:
 
 
 def _known_call(body: Body, node: ast.Call, callee: Any, name: str) -> Operand:
-    kernel = kernel_of(callee)
+    kernel = called_kernel(callee)
     if isinstance(callee, PackedFunction):
         return _kernel(body, callee.name, name, _arguments(body, node))
     if kernel in ("op.any", "op.all") and [type(arg) for arg in node.args] == [ast.GeneratorExp]:
@@ -134,11 +135,6 @@ def _known_call(body: Body, node: ast.Call, callee: Any, name: str) -> Operand:
         body.refuse("sum takes no *tuple after a generator expression")
     if kernel:
         return _spelled(body, callee, kernel, name, _arguments(body, node, kernel))
-    ufunc = getattr(callee, "__self__", None)
-    if isinstance(ufunc, np.ufunc) and callee.__name__ == "outer" and (kernel := kernel_of(ufunc)):
-        arguments = _arguments(body, node)
-        arguments.positional.insert(0, Known(kernel))
-        return _kernel(body, "ufunc.outer", name, arguments)
     if isinstance(callee, type) and issubclass(callee, np.generic):
         arguments = _arguments(body, node)
         arguments.keywords["dtype"] = Known(callee)
@@ -155,8 +151,7 @@ def _known_call(body: Body, node: ast.Call, callee: Any, name: str) -> Operand:
             return _apply(body, body.produce("closure", detail=function), arguments, function)
         return body.produce("call", _bind(body, function.parameters, name, arguments), function)
     reason = next((reason for function, reason in _REASONS if function is callee), None)
-    if reason is None and name.startswith(("np.random.", "numpy.random.")):
-        reason = "draw from a generator made by np.random.default_rng(seed)"
+    reason = reason or why_left_out(callee)
     reason = reason or "it is not a Python function or a kernel; farcall.register_func can add one"
     body.refuse(f"a script cannot call {name}: {reason}")
 
@@ -173,19 +168,10 @@ def _spelled(body: Body, callee: Any, kernel: str, name: str, arguments: Argumen
             body.refuse(f"{name}: {error}")
     if kernel in ("op.min", "op.max"):
         _one_or_all(body, arguments, 0)
-    elif isinstance(callee, np.ufunc) and {"dtype", "where"} & arguments.keywords.keys():
-        if "where" in arguments.keywords and "out" not in arguments.keywords:
-            body.refuse(f"{name} with where= needs out=, or part of its result is unwritten")
-        kernel, arguments.positional = "ufunc", [Known(kernel), arguments.gather(body)]
-    elif kernel in ("einsum", "meshgrid"):
-        operands = arguments.gather(body, int(kernel == "einsum"))
-        arguments.positional.append(operands)
-    elif kernel == "where" and count == 1:
-        kernel = "nonzero"
     elif kernel == "op.slice" and count == 1:
         arguments.positional.insert(0, Known(None))
-    elif kernel == "clip":
-        arguments.keywords = {KEYWORD_SYNONYMS.get(k, k): v for k, v in arguments.keywords.items()}
+    elif not kernel.startswith("op."):
+        kernel = numpy_calls.respell(body, callee, kernel, name, arguments)
     return _kernel(body, kernel, name, arguments)
 
 
@@ -211,6 +197,7 @@ def _method(body: Body, node: ast.Call, receiver: Operand, name: str) -> Operand
     arguments.positional.insert(0, receiver)
     if name in ("reshape", "transpose"):
         _one_or_all(body, arguments, 1)
+    numpy_calls.respell_method(body, name, arguments)
     return _kernel(body, METHODS[name], f".{name}", arguments)
 
 

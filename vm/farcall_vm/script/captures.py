@@ -121,11 +121,11 @@ def _is_number_type(value: object) -> bool:
 
 
 def is_user_function(value: object) -> bool:
-    """Whether it is compiled from its source. numpy's and the standard library's are not."""
+    """Whether it is compiled from its source. numpy's, scipy's and Python's own are not."""
     if not isinstance(value, FunctionType):
         return False
     package = (value.__module__ or "").partition(".")[0]
-    return package != "numpy" and package not in sys.stdlib_module_names
+    return package not in ("numpy", "scipy") and package not in sys.stdlib_module_names
 
 
 def _why_not(name: str, value: object) -> str:

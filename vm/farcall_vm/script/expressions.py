@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from farcall_vm.script import calls, loops, statements
+from farcall_vm.script import calls, loops, numpy_calls, statements
 from farcall_vm.script.body import Body
 from farcall_vm.script.captures import is_data, is_literal
 from farcall_vm.script.ir import Known, Label, Operand
@@ -215,8 +215,8 @@ def _fixed(operands: list[Operand]) -> tuple[object, ...] | None:
 
 
 def item(body: Body, container: Operand, key: Operand, key_node: ast.expr) -> Operand:
-    if isinstance(container, Known) and container.value is np.mgrid:
-        return body.kernel("mgrid", key)
+    if (built := numpy_calls.index(body, container, key)) is not None:
+        return built
     if isinstance(container, Known) and isinstance(key, Known) and is_literal(key.value):
         name = f"{container.name}[{key.value!r}]"
         if isinstance(container.value, tuple | list | dict):

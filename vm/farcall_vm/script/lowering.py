@@ -84,8 +84,9 @@ def _reuse_storage(block: Block, dying: dict[Op, set[int | None]]) -> None:
         if name not in _ARITHMETIC:
             unshared -= {*op.args, op.dst}
             kernel = LIBRARY.get(name or "")
-            if not (kernel and kernel.writes == len(op.args) and not kernel.name.startswith("op.")):
-                continue  # It is not a ufunc without an output.
+            is_fresh = kernel and kernel.shares == "new" and kernel.writes == len(op.args)
+            if not (kernel and is_fresh and not kernel.is_operator):
+                continue  # It is not a kernel whose output was left out.
         elif op.args[0] in unshared and op.args[0] in dying[op] | {op.dst}:
             op.detail = f"{name}_over" if f"{name}_over" in LIBRARY else name
         unshared.add(op.dst)

@@ -169,7 +169,9 @@ class _Analysis:
         if kernel is None:  # a plugin, which may return what it was given
             return self._part(_holder(args))
 
-        result = _CONTAINER if name in _NEW_CONTAINERS else _NOTHING
+        result = (
+            _CONTAINER if name in _NEW_CONTAINERS or kernel.outputs not in (None, 1) else _NOTHING
+        )
         if name in _JOINS:
             if _JOINS[name](value.container for value in args):
                 result = Value(members=_join(args).members, container=True)

@@ -6,26 +6,38 @@ callback or strides, and none returns memory that it has not written.
 
 from farcall_vm.kernels.declaring import LIBRARY
 from farcall_vm.kernels.library import (
+    algebra,
     calling,
     containers,
     control,
     creation,
     elementwise,
+    grids,
+    kinds,
     layout,
+    numbers,
     operators,
     reductions,
     sampling,
+    special,
+    statistics,
 )
 
 __all__ = [
     "LIBRARY",
+    "algebra",
     "calling",
     "containers",
     "control",
     "creation",
     "elementwise",
+    "grids",
+    "kinds",
     "layout",
+    "numbers",
     "operators",
     "reductions",
     "sampling",
+    "special",
+    "statistics",
 ]

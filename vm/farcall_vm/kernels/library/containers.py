@@ -9,6 +9,7 @@ import numpy as np
 from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.kernels.arguments import checked_elements, is_array
 from farcall_vm.kernels.declaring import Syntax, value_kernel
+from farcall_vm.kernels.library.grids import Flat
 from farcall_vm.kernels.library.layout import numeric_target
 
 value_kernel("op.len", lambda obj: ...)(len)
@@ -109,7 +110,7 @@ def get_item(container: Any, key: Any) -> Any:
 
 @value_kernel("op.setitem", writes=0, syntax=_SET)
 def set_item(container: Any, key: Any, value: Any) -> None:
-    (container if type(container) is list else numeric_target(container))[key] = value
+    (container if type(container) in (list, Flat) else numeric_target(container))[key] = value
 
 
 @value_kernel("op.contains")

@@ -8,18 +8,31 @@ import numpy as np
 from farcall_vm.devices.access import on_host
 from farcall_vm.dtypes import STRING
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.kernels.arguments import as_number, is_array
-from farcall_vm.kernels.declaring import numpy_kernels, tensor_kernel
+from farcall_vm.kernels.arguments import as_dtype, as_number, is_array
+from farcall_vm.kernels.declaring import host_kernels, numpy_kernels, tensor_kernel, value_kernel
 
-numpy_kernels("zeros ones", lambda shape, dtype=None: ...)
-numpy_kernels("full", lambda shape, fill_value, dtype=None: ...)
-numpy_kernels("zeros_like ones_like", lambda a, dtype=None, *, shape=None: ...)
-numpy_kernels("full_like", lambda a, fill_value, dtype=None, *, shape=None: ...)
+numpy_kernels("zeros ones", lambda shape, dtype=None, *, order="C": ...)
+numpy_kernels("full", lambda shape, fill_value, dtype=None, order="C": ...)
+numpy_kernels("zeros_like ones_like", lambda a, dtype=None, *, shape=None, order="K": ...)
+numpy_kernels("full_like", lambda a, fill_value, dtype=None, *, shape=None, order="K": ...)
 numpy_kernels("eye tri", lambda N, M=None, k=0, dtype=None: ...)
 numpy_kernels("identity", lambda n, dtype=None: ...)
-numpy_kernels("linspace", lambda start, stop, num=50, endpoint=True, *, dtype=None: ...)
+numpy_kernels(
+    "linspace",
+    lambda start, stop, num=50, endpoint=True, *, dtype=None, retstep=False, axis=0: ...,
+    host_from="retstep",
+)
+host_kernels("geomspace", lambda start, stop, num=50, endpoint=True, dtype=None, axis=0: ...)
+host_kernels(
+    "logspace", lambda start, stop, num=50, endpoint=True, base=10.0, dtype=None, axis=0: ...
+)
+host_kernels("bartlett blackman hamming hanning", lambda M: ...)
+host_kernels("kaiser", lambda M, beta: ...)
+host_kernels("vander", lambda x, N=None, increasing=False: ...)
+host_kernels("diagflat", lambda v, k=0: ...)
 numpy_kernels("copy", lambda a, order="K": ...)
-numpy_kernels("ascontiguousarray", lambda a, dtype=None: ..., shares="view")
+numpy_kernels("ascontiguousarray asfortranarray", lambda a, dtype=None: ..., shares="view")
+host_kernels("asarray_chkfinite", lambda a, dtype=None, order=None: ..., shares="view")
 
 
 def _supported(array: Any) -> Any:
@@ -28,13 +41,24 @@ def _supported(array: Any) -> Any:
 
 
 @tensor_kernel("array")
-def array(xp: Any, object: Any, dtype: Any = None, *, ndmin: int = 0, copy: Any = True) -> Any:
-    return _supported(xp.array(object, dtype, ndmin=ndmin, copy=copy))
+def array(
+    xp: Any, object: Any, dtype: Any = None, *, ndmin: int = 0, copy: Any = True, order: str = "K"
+) -> Any:
+    return _supported(xp.array(object, dtype, ndmin=ndmin, copy=copy, order=order))
 
 
 @tensor_kernel("asarray", shares="view")
-def asarray(xp: Any, a: Any, dtype: Any = None) -> Any:
-    return _supported(xp.asarray(a, dtype))
+def asarray(xp: Any, a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
+    if copy is None:
+        return _supported(xp.asarray(a, dtype, order))
+    return _supported(xp.array(a, dtype, order=order or "K", copy=copy))
+
+
+@value_kernel("fromiter")
+def from_items(iter: Any, dtype: Any, count: Any = -1) -> Any:
+    if dtype is None:
+        raise InvalidArgument("fromiter needs a dtype")
+    return np.fromiter(iter, as_dtype(dtype), count)
 
 
 @tensor_kernel("arange")

@@ -1,4 +1,4 @@
-"""Arithmetic, comparison, logic and products."""
+"""Arithmetic, comparison and logic, and the methods of numpy's ufuncs."""
 
 import functools
 import inspect
@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.kernels.arguments import is_array
+from farcall_vm.kernels.arguments import as_output, as_scan_output, is_array, numeric_target
 from farcall_vm.kernels.declaring import (
     Function,
     LibraryKernel,
     declare,
+    host_kernel,
+    host_kernels,
     numpy_kernels,
     tensor_kernel,
 )
@@ -61,61 +63,127 @@ for _name in ("maximum", "minimum"):
 _ufuncs(UNARY, lambda x, out=None: ...)
 _ufuncs(BINARY, lambda x1, x2, out=None: ...)
 
-_UFUNCS = (*UNARY.split(), *BINARY.split(), "maximum", "minimum")
+HOST_UNARY, HOST_BINARY = "bitwise_count spacing", "ldexp logaddexp2 matvec nextafter vecmat"
+host_kernels(f"{HOST_UNARY} fix isneginf isposinf", lambda x, out=None: ...)
+host_kernels(HOST_BINARY, lambda x1, x2, out=None: ...)
+host_kernels("vecdot", lambda x1, x2, out=None, *, axis=-1: ...)
+host_kernels("frexp modf", lambda x: ..., outputs=2)
+host_kernels("divmod", lambda x1, x2: ..., outputs=2)
+
+UFUNCS = {*f"{UNARY} {BINARY} {HOST_UNARY} {HOST_BINARY} maximum minimum".split()}
 
 
-@tensor_kernel("ufunc", outputs=0, writes=2)
+def _named(xp: Any, name: Any, kernel: str) -> Any:
+    if not isinstance(name, str) or name not in UFUNCS:
+        raise InvalidArgument(f"{kernel} takes the name of an elementwise kernel")
+    return getattr(xp, name)
+
+
+@tensor_kernel("ufunc", outputs=0, writes=2, host_from="casting")
 def ufunc(
-    xp: Any, name: str, inputs: Any, out: Any = None, dtype: Any = None, where: Any = True
+    xp: Any,
+    name: str,
+    inputs: Any,
+    out: Any = None,
+    dtype: Any = None,
+    where: Any = True,
+    casting: Any = None,
 ) -> Any:
     """An elementwise kernel, with the options that its bare form has no place for."""
-    if not isinstance(name, str) or name not in _UFUNCS:
-        raise InvalidArgument("ufunc takes the name of an elementwise kernel")
+    function = _named(xp, name, "ufunc")
     if where is not True and not is_array(out):
         raise InvalidArgument(f"{name}: `where` needs `out`, or part of the result is unwritten")
     options = {} if where is True else {"where": where}
-    return getattr(xp, name)(*inputs, out=out, dtype=dtype, **options)
+    options |= {} if casting is None else {"casting": casting}
+    return function(*inputs, out=out, dtype=dtype, **options)
 
 
-@tensor_kernel("ufunc.outer")
-def ufunc_outer(xp: Any, name: str, a: Any, b: Any) -> Any:
+@tensor_kernel("ufunc.outer", host_from="out")
+def ufunc_outer(xp: Any, name: str, a: Any, b: Any, *, out: Any = None, dtype: Any = None) -> Any:
     """An elementwise kernel for every pair of elements, as in `np.add.outer`."""
-    if not isinstance(name, str) or name not in _UFUNCS or name == "matmul":
+    function = _named(xp, name, "ufunc.outer")
+    if getattr(np, name).signature:
         raise InvalidArgument("ufunc.outer takes the name of an elementwise kernel")
     a, b = xp.asarray(a), xp.asarray(b)
-    return getattr(xp, name)(a[(..., *[None] * b.ndim)], b)
+    return function(a[(..., *[None] * b.ndim)], b, out=out, dtype=dtype)
+
+
+def _ufunc_method(kernel: str) -> Function:
+    method = kernel.removeprefix("ufunc.")
+    return lambda name, *args, **options: getattr(_named(np, name, kernel), method)(
+        *args, **options
+    )
+
+
+host_kernels(
+    "ufunc.reduce",
+    lambda name, array, axis=0, dtype=None, out=None, keepdims=False, initial=None, where=True: ...,
+    _ufunc_method,
+)
+host_kernels(
+    "ufunc.accumulate",
+    lambda name, array, axis=0, dtype=None, out=None: ...,
+    _ufunc_method,
+    converters={"out": as_scan_output},
+)
+host_kernels(
+    "ufunc.reduceat",
+    lambda name, array, indices, axis=0, dtype=None, out=None: ...,
+    _ufunc_method,
+    converters={"out": as_scan_output},
+)
+
+
+@host_kernel("ufunc.at", outputs=0, writes=1)
+def ufunc_at(name: str, a: Any, indices: Any, b: Any = None) -> None:
+    function = _named(np, name, "ufunc.at")
+    if function.signature:
+        raise InvalidArgument("ufunc.at takes the name of an elementwise kernel")
+    function.at(as_output(a), indices, *([] if b is None else [b]))
 
 
 numpy_kernels("real imag", lambda val: ..., shares="view")
-numpy_kernels("round", lambda a, decimals=0: ..., shares="view")
+numpy_kernels("round", lambda a, decimals=0, out=None: ..., shares="view", host_from="out")
 numpy_kernels("nan_to_num", lambda x, *, nan=0.0, posinf=None, neginf=None: ...)
 numpy_kernels("isclose allclose", lambda a, b, rtol=1e-05, atol=1e-08, equal_nan=False: ...)
 numpy_kernels("array_equal", lambda a1, a2, equal_nan=False: ...)
-numpy_kernels("isin", lambda element, test_elements, *, invert=False: ...)
+numpy_kernels(
+    "isin",
+    lambda element, test_elements, *, invert=False, assume_unique=False, kind=None: ...,
+    host_from="assume_unique",
+)
 numpy_kernels("where", lambda condition, x, y: ...)
-numpy_kernels("cross dot inner outer vdot kron linalg.solve", lambda a, b: ...)
-numpy_kernels("linalg.inv linalg.det linalg.cholesky", lambda a: ...)
-numpy_kernels("linalg.pinv", lambda a: ...)
-numpy_kernels("linalg.qr linalg.eigh", lambda a: ..., outputs=0)
-numpy_kernels("linalg.svd", lambda a, full_matrices=True, compute_uv=True: ..., outputs=0)
-numpy_kernels("fft.fft fft.ifft fft.rfft fft.irfft", lambda a, n=None, axis=-1, norm=None: ...)
-numpy_kernels("convolve", lambda a, v, mode="full": ...)
-numpy_kernels("interp", lambda x, xp, fp, left=None, right=None: ...)
+numpy_kernels(
+    "interp", lambda x, xp, fp, left=None, right=None, period=None: ..., host_from="period"
+)
+host_kernels("array_equiv", lambda a1, a2: ...)
+host_kernels("i0 iscomplex isreal sinc", lambda x: ...)
+host_kernels("angle", lambda z, deg=False: ...)
+host_kernels("real_if_close", lambda a, tol=100: ..., shares="view")
+host_kernels("unwrap", lambda p, discont=None, axis=-1, *, period=2 * np.pi: ...)
+host_kernels("select", lambda condlist, choicelist, default=0: ...)
+host_kernels("packbits", lambda a, axis=None, bitorder="big": ...)
+
+
+@host_kernel("unpackbits")
+def unpackbits(a: Any, axis: Any = None, count: Any = None, bitorder: Any = "big") -> Any:
+    bits = np.unpackbits(a, axis, count, bitorder)
+    # numpy leaves the padding of an empty tensor unwritten.
+    return bits if np.size(a) else np.zeros_like(bits)
+
+
+@tensor_kernel("nan_to_num_over", shares="view", writes=0)
+def nan_to_num_over(
+    xp: Any, x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    """`nan_to_num`, which changes `x` itself unless `copy` is true."""
+    result = xp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+    if copy or not is_array(x):
+        return result
+    numeric_target(x)[...] = result
+    return x if x.ndim else result
 
 
 @tensor_kernel("clip", writes=3)
 def clip(xp: Any, a: Any, min: Any = None, max: Any = None, out: Any = None) -> Any:
     return xp.clip(a, min, max, out)
-
-
-@tensor_kernel("tensordot")
-def tensordot(xp: Any, a: Any, b: Any, axes: Any = 2) -> Any:
-    # numpy hashes the axes, which overflows the C stack if they are deeply nested tuples.
-    if isinstance(axes, tuple | list):
-        axes = [np.asarray(side).tolist() for side in axes]
-    return xp.tensordot(a, b, axes)
-
-
-@tensor_kernel("einsum", shares="any")
-def einsum(xp: Any, subscripts: str, operands: Any, *, optimize: Any = False) -> Any:
-    return xp.einsum(subscripts, *operands, optimize=optimize)

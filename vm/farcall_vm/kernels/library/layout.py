@@ -4,42 +4,75 @@ from typing import Any
 
 import numpy as np
 
-from farcall_vm.dtypes import STRING
+from farcall_vm.devices.access import frozen
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.kernels.arguments import as_number, is_array
-from farcall_vm.kernels.declaring import numpy_kernels, tensor_kernel, value_kernel
+from farcall_vm.kernels.arguments import (
+    as_choice,
+    as_number,
+    as_numbers,
+    as_output,
+    checked_results,
+)
+from farcall_vm.kernels.arguments import numeric_target as numeric_target
+from farcall_vm.kernels.declaring import (
+    host_kernel,
+    host_kernels,
+    numpy_kernels,
+    tensor_kernel,
+    value_kernel,
+)
 
 numpy_kernels("ndim", lambda a: ...)
 numpy_kernels("size", lambda a, axis=None: ...)
 
-numpy_kernels("reshape", lambda a, shape, order="C": ..., shares="view")
+numpy_kernels(
+    "reshape", lambda a, shape, order="C", *, copy=None: ..., shares="view", host_from="copy"
+)
 numpy_kernels("ravel", lambda a, order="C": ..., shares="view")
 numpy_kernels("swapaxes", lambda a, axis1, axis2: ..., shares="view")
 numpy_kernels("moveaxis", lambda a, source, destination: ..., shares="view")
 numpy_kernels("expand_dims", lambda a, axis: ..., shares="view")
 numpy_kernels("squeeze flip", lambda a, axis=None: ..., shares="view")
 numpy_kernels("fliplr flipud", lambda m: ..., shares="view")
-numpy_kernels("atleast_1d atleast_2d", lambda a: ..., shares="view")
+numpy_kernels("atleast_1d atleast_2d atleast_3d", lambda a: ..., shares="view")
 numpy_kernels("broadcast_to", lambda array, shape: ..., shares="view")
 numpy_kernels("diagonal", lambda a, offset=0, axis1=0, axis2=1: ..., shares="view")
 numpy_kernels("diag", lambda v, k=0: ..., shares="view")
+numpy_kernels(
+    "rollaxis", lambda a, axis, start=0: ..., shares="view", converters={"start": as_number}
+)
+numpy_kernels("rot90", lambda m, k=1, axes=(0, 1): ..., shares="view")
+numpy_kernels("hsplit vsplit dsplit", lambda ary, indices_or_sections: ..., outputs=0, shares="any")
 numpy_kernels("tril triu", lambda m, k=0: ...)
 numpy_kernels(
     "split array_split", lambda ary, indices_or_sections, axis=0: ..., outputs=0, shares="any"
 )
 
-numpy_kernels("concatenate stack", lambda arrays, axis=0, *, dtype=None: ...)
-numpy_kernels("hstack vstack dstack column_stack", lambda tup: ...)
+numpy_kernels(
+    "concatenate stack",
+    lambda arrays, axis=0, *, dtype=None, out=None, casting="same_kind": ...,
+    host_from="out",
+)
+numpy_kernels(
+    "hstack vstack", lambda tup, *, dtype=None, casting="same_kind": ..., host_from="dtype"
+)
+numpy_kernels("dstack column_stack", lambda tup: ...)
+host_kernels("block", lambda arrays: ...)
+host_kernels("resize", lambda a, new_shape: ...)
+host_kernels("choose", lambda a, choices, out=None, mode="raise": ...)
+host_kernels("compress", lambda condition, a, axis=None, out=None: ...)
+host_kernels("extract", lambda condition, arr: ...)
 numpy_kernels("append", lambda arr, values, axis=None: ...)
 numpy_kernels("insert", lambda arr, obj, values, axis=None: ...)
 numpy_kernels("delete", lambda arr, obj, axis=None: ...)
 numpy_kernels("tile", lambda A, reps: ...)
 numpy_kernels("repeat", lambda a, repeats, axis=None: ...)
 numpy_kernels("roll", lambda a, shift, axis=None: ...)
-numpy_kernels("take", lambda a, indices, axis=None, *, mode="raise": ...)
+numpy_kernels("take", lambda a, indices, axis=None, *, mode="raise", out=None: ..., host_from="out")
 
 # numpy's mode "empty" would show memory that nothing wrote.
-_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+_PAD_MODES = ["constant", "edge", "reflect", "symmetric", "wrap"]
+_PAD_MODES += ["linear_ramp", "maximum", "mean", "median", "minimum"]
 
 
 @value_kernel("shape")
@@ -52,24 +85,73 @@ def transpose(xp: Any, a: Any, axes: Any = None) -> Any:
     return a.transpose(axes) if type(a) is np.ndarray else xp.transpose(a, axes)
 
 
-@tensor_kernel("pad")
+@tensor_kernel("pad", host_from="end_values")
 def pad(
-    xp: Any, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
+    xp: Any,
+    array: Any,
+    pad_width: Any,
+    mode: str = "constant",
+    *,
+    constant_values: Any = 0,
+    end_values: Any = None,
+    stat_length: Any = None,
+    reflect_type: Any = None,
 ) -> Any:
     if mode not in _PAD_MODES:
         raise InvalidArgument(f"pad: the mode is one of {', '.join(_PAD_MODES)}")
-    options = {"constant_values": constant_values} if mode == "constant" else {}
+    given = {"end_values": end_values, "stat_length": stat_length, "reflect_type": reflect_type}
+    options = {name: value for name, value in given.items() if value is not None}
+    options |= {"constant_values": constant_values} if mode == "constant" else {}
     return xp.pad(array, pad_width, mode, **options)
 
 
-@tensor_kernel("meshgrid", outputs=0)
-def meshgrid(xp: Any, vectors: Any, *, indexing: str = "xy") -> Any:
-    return xp.meshgrid(*vectors, indexing=indexing)
+@tensor_kernel("matrix_transpose", shares="view")
+def matrix_transpose(xp: Any, x: Any) -> Any:
+    if xp.ndim(x) < 2:
+        raise ValueError(f"Input array must be at least 2-dimensional, but it is {xp.ndim(x)}")
+    return xp.swapaxes(x, -1, -2)
 
 
-@tensor_kernel("mgrid")
-def mgrid(xp: Any, slices: Any) -> Any:
-    return xp.asarray(np.mgrid[slices])
+@tensor_kernel("unstack", outputs=0, shares="any")
+def unstack(xp: Any, x: Any, *, axis: Any = 0) -> Any:
+    if not x.ndim:
+        raise ValueError("Input array must be at least 1-d.")
+    return tuple(xp.moveaxis(x, axis, 0))
+
+
+@tensor_kernel("broadcast_arrays", outputs=0, shares="any")
+def broadcast_arrays(xp: Any, arrays: Any) -> Any:
+    """Those that are stretched are read-only, as numpy means to make them."""
+    arrays = checked_results([xp.asarray(each) for each in arrays])
+    shape = np.broadcast_shapes(*(each.shape for each in arrays))
+    return tuple(a if a.shape == shape else xp.broadcast_to(a, shape) for a in arrays)
+
+
+@host_kernel("broadcast_shapes", outputs=0)
+def broadcast_shapes(shapes: Any) -> Any:
+    return np.broadcast_shapes(*shapes)
+
+
+@tensor_kernel("trim_zeros", shares="any")
+def trim_zeros(xp: Any, filt: Any, trim: str = "fb") -> Any:
+    return xp.trim_zeros(filt, as_choice(trim))
+
+
+@tensor_kernel("sliding_window_view", shares="view")
+def sliding_window_view(xp: Any, x: Any, window_shape: Any, axis: Any = None) -> Any:
+    x = numeric_target(xp.asarray(x))
+    windows = xp.lib.stride_tricks.sliding_window_view(x, as_numbers(window_shape), axis)
+    return frozen(_based_on(x, windows) if xp is np and windows.size else windows)
+
+
+def _based_on(array: Any, view: Any) -> Any:
+    """The view, with the `base` that tells a machine whose memory it is. numpy's hides that."""
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    memory = owner.ravel("K")
+    if not np.may_share_memory(memory, owner):
+        raise InvalidArgument("windows need a tensor that is dense in memory; pass a .copy()")
+    offset = view.ctypes.data - memory.ctypes.data
+    return np.ndarray(view.shape, view.dtype, memory.view(np.uint8), offset, view.strides)
 
 
 @tensor_kernel("take_along_axis")
@@ -98,15 +180,6 @@ def slice_axis(xp: Any, a: Any, start: Any, stop: Any, step: Any = 1, axis: int 
     return a[_slice_index(a, (start, stop, step), axis)]
 
 
-def numeric_target(a: Any) -> Any:
-    """`a`, unless writing to it could put arbitrary objects in a tensor."""
-    if not is_array(a):
-        raise InvalidArgument(f"a value of type {type(a).__name__} cannot be written to")
-    if a.dtype == STRING:
-        raise InvalidArgument("a string tensor cannot be written to")
-    return a
-
-
 @tensor_kernel("assign_slice", shares="view", writes=0)
 def assign_slice(
     xp: Any, a: Any, value: Any, start: Any, stop: Any, step: Any = 1, axis: int = 0
@@ -123,6 +196,16 @@ def put_along_axis(xp: Any, arr: Any, indices: Any, values: Any, axis: Any) -> N
 @tensor_kernel("copyto", outputs=0, writes=0)
 def copyto(xp: Any, dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     xp.copyto(numeric_target(dst), src, casting=casting, where=where)
+
+
+def _writing(name: str) -> Any:
+    return lambda target, *args, **options: getattr(np, name)(as_output(target), *args, **options)
+
+
+host_kernels("fill_diagonal", lambda a, val, wrap=False: ..., _writing, outputs=0, writes=0)
+host_kernels("put", lambda a, ind, v, mode="raise": ..., _writing, outputs=0, writes=0)
+host_kernels("putmask", lambda a, mask, values: ..., _writing, outputs=0, writes=0)
+host_kernels("place", lambda arr, mask, vals: ..., _writing, outputs=0, writes=0)
 
 
 @tensor_kernel("fill", outputs=0, writes=0)

@@ -2,45 +2,119 @@
 
 from typing import Any
 
+import numpy as np
+
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.kernels.declaring import numpy_kernels, tensor_kernel
+from farcall_vm.kernels.arguments import as_output, as_scan_output
+from farcall_vm.kernels.declaring import host_kernel, host_kernels, numpy_kernels, tensor_kernel
 from farcall_vm.kernels.library.creation import astype
 
 numpy_kernels(
     "sum prod nansum",
-    lambda a, axis=None, dtype=None, *, keepdims=False, initial=None, where=True: ...,
+    lambda a, axis=None, dtype=None, *, keepdims=False, initial=None, where=True, out=None: ...,
+    host_from="out",
 )
-numpy_kernels("mean nanmean", lambda a, axis=None, dtype=None, *, keepdims=False, where=True: ...)
-numpy_kernels("std var", lambda a, axis=None, dtype=None, *, ddof=0, keepdims=False: ...)
-numpy_kernels("max min", lambda a, axis=None, *, keepdims=False, initial=None, where=True: ...)
 numpy_kernels(
-    "nanmax nanmin argmax argmin nanargmax nanargmin all any median ptp count_nonzero",
-    lambda a, axis=None, *, keepdims=False: ...,
+    "mean nanmean",
+    lambda a, axis=None, dtype=None, *, keepdims=False, where=True, out=None: ...,
+    host_from="out",
 )
-numpy_kernels("cov", lambda m, y=None, rowvar=True: ...)
-numpy_kernels("corrcoef", lambda x, y=None, rowvar=True: ...)
-numpy_kernels("digitize", lambda x, bins, right=False: ...)
-numpy_kernels("quantile percentile", lambda a, q, axis=None, *, keepdims=False: ...)
-numpy_kernels("average", lambda a, axis=None, weights=None, *, keepdims=False: ...)
-numpy_kernels("linalg.norm", lambda x, ord=None, axis=None, keepdims=False: ...)
-numpy_kernels("trace", lambda a, offset=0, axis1=0, axis2=1, dtype=None: ...)
-numpy_kernels("cumsum cumprod", lambda a, axis=None, dtype=None: ...)
-numpy_kernels("diff", lambda a, n=1, axis=-1: ..., shares="view")
 numpy_kernels(
-    "histogram", lambda a, bins=10, range=None, density=None, weights=None: ..., outputs=0
+    "std var",
+    lambda a, axis=None, dtype=None, *, ddof=0, keepdims=False, out=None, where=True, mean=None: (
+        ...
+    ),
+    host_from="out",
 )
-numpy_kernels("bincount", lambda x, weights=None, minlength=0: ...)
+numpy_kernels(
+    "max min",
+    lambda a, axis=None, *, keepdims=False, initial=None, where=True, out=None: ...,
+    host_from="out",
+)
+numpy_kernels(
+    "nanmax nanmin",
+    lambda a, axis=None, *, keepdims=False, out=None, initial=None, where=True: ...,
+    host_from="out",
+)
+numpy_kernels(
+    "all any", lambda a, axis=None, *, keepdims=False, out=None, where=True: ..., host_from="out"
+)
+numpy_kernels(
+    "argmax argmin nanargmax nanargmin median ptp",
+    lambda a, axis=None, *, keepdims=False, out=None: ...,
+    host_from="out",
+)
+numpy_kernels("count_nonzero", lambda a, axis=None, *, keepdims=False: ...)
+numpy_kernels(
+    "trace", lambda a, offset=0, axis1=0, axis2=1, dtype=None, out=None: ..., host_from="out"
+)
+host_kernels(
+    "nanprod",
+    lambda a, axis=None, dtype=None, out=None, keepdims=False, initial=None, where=True: ...,
+)
+host_kernels(
+    "nanstd nanvar",
+    lambda a, axis=None, dtype=None, out=None, ddof=0, keepdims=False, *, where=True, mean=None: (
+        ...
+    ),
+)
+host_kernels("nanmedian", lambda a, axis=None, out=None, *, keepdims=False: ...)
+
+numpy_kernels(
+    "cumsum cumprod",
+    lambda a, axis=None, dtype=None, out=None: ...,
+    host_from="out",
+    converters={"out": as_scan_output},
+)
+numpy_kernels(
+    "diff",
+    lambda a, n=1, axis=-1, prepend=None, append=None: ...,
+    shares="view",
+    host_from="prepend",
+)
+host_kernels(
+    "nancumsum nancumprod",
+    lambda a, axis=None, dtype=None, out=None: ...,
+    converters={"out": as_scan_output},
+)
+host_kernels(
+    "cumulative_sum cumulative_prod",
+    lambda x, *, axis=None, dtype=None, out=None, include_initial=False: ...,
+    converters={"out": as_scan_output},
+)
+host_kernels("ediff1d", lambda ary, to_end=None, to_begin=None: ...)
+host_kernels("trapezoid", lambda y, x=None, dx=1.0, axis=-1: ...)
 
 numpy_kernels("sort argsort", lambda a, axis=-1, kind=None, *, stable=None: ...)
 numpy_kernels("partition argpartition", lambda a, kth, axis=-1: ...)
-numpy_kernels("searchsorted", lambda a, v, side="left": ...)
+numpy_kernels("searchsorted", lambda a, v, side="left", sorter=None: ..., host_from="sorter")
 numpy_kernels(
     "unique",
-    lambda ar, return_index=False, return_inverse=False, return_counts=False, axis=None: ...,
-)
+    lambda ar, return_index=False, return_inverse=False, return_counts=False, axis=None,
+    *, equal_nan=True: ...,
+    host_from="equal_nan",
+)  # fmt: skip
 numpy_kernels("flatnonzero argwhere", lambda a: ...)
 numpy_kernels("nonzero", lambda a: ..., outputs=0)
-numpy_kernels("unravel_index", lambda indices, shape: ..., outputs=0)
+host_kernels("lexsort", lambda keys, axis=-1: ...)
+host_kernels("sort_complex", lambda a: ...)
+host_kernels("unique_values", lambda x: ...)
+host_kernels("unique_all unique_counts unique_inverse", lambda x: ..., outputs=0)
+host_kernels("union1d", lambda ar1, ar2: ...)
+host_kernels("setdiff1d setxor1d", lambda ar1, ar2, assume_unique=False: ...)
+host_kernels(
+    "intersect1d", lambda ar1, ar2, assume_unique=False, return_indices=False: ..., outputs=0
+)
+
+
+@host_kernel("gradient", outputs=0)
+def gradient(f: Any, spacings: Any = (), *, axis: Any = None, edge_order: Any = 1) -> Any:
+    return np.gradient(f, *spacings, axis=axis, edge_order=edge_order)
+
+
+@host_kernel("partition_over", outputs=0, writes=0)
+def partition_over(a: Any, kth: Any, axis: Any = -1) -> None:
+    as_output(a).partition(kth, axis)
 
 
 def _is_narrow_float(a: Any) -> bool:

@@ -70,7 +70,7 @@ class _Reduction:
 def _reduce(name: str, path: Path, *args: Value) -> Array | Scalar:
     kernel = LIBRARY[name]
     given = dict(zip(kernel.signature.parameters, args, strict=False))
-    if "initial" in given:
+    if "initial" in given or "out" in given:
         raise Unsupported("it has such options")
     ufunc = kernel.reduces
     assert ufunc is not None
@@ -131,7 +131,10 @@ def _variance(
     return reduction.divided(reduction.shaped(reduction.reduce(np.add, squares, kind)))
 
 
-rule("std numpy.std", passes=True)(lambda path, *args: apply(path, np.sqrt, _variance(path, *args)))
+@rule("std numpy.std", passes=True)
+@functools.wraps(_variance)  # for its parameters
+def _deviation(path: Path, *args: Value) -> Operand:
+    return apply(path, np.sqrt, _variance(path, *args))
 
 
 @rule("linalg.norm", passes=True)
