@@ -8,6 +8,7 @@ import pytest
 import farcall
 from farcall_vm.formats.fasm import assemble
 from farcall_vm.importers.onnx_model import import_model
+from tests.support.commands import succeeds
 from tests.support.onnx_models import dense_layer, parse, random_floats
 from tests.support.scripts import assert_same
 
@@ -35,6 +36,24 @@ def test_a_model_is_linked_once_however_it_is_reached(session):
     assert_same(session.load(outer)(X), outer.__wrapped__(X))
     assert len(outer.kernels) == 1
     assert stored_bytes(outer) < 1.1 * WEIGHT.nbytes
+
+
+def test_a_model_is_named_after_its_variable(session, tmp_path):
+    encoder, tanh, head = (import_model(dense_layer(WEIGHT * n)) for n in (1, 2, 3))
+    heads = {"a b": head}
+
+    @farcall.script
+    def pipeline(x):
+        return [heads["a b"]][0](np.tanh(tanh(*[encoder(x)])))
+
+    names = ["encoder", "tanh.1", "heads.a.b"]
+    assert sorted(pipeline.kernels) == sorted(names)
+    pipeline.save(path := tmp_path / "pipeline.fcx")
+    for shown in (succeeds("inspect", path), str(session.load(pipeline).profile("pipeline", X))):
+        assert all(name in shown for name in names)
+        assert "main" not in shown
+    with pytest.raises(farcall.InvalidArgument, match="encoder: input 'x'"):
+        pipeline(X[0])
 
 
 def test_a_captured_array_is_stored_once_as_it_was():

@@ -127,12 +127,21 @@ class Builder:
         entry.kernel, entry.signature = kernel, signature
         return index
 
-    def link(self, other: Executable) -> int:
-        """Add another executable's functions, once, and give the index of its default entry."""
+    def link(self, other: Executable, name: str = "") -> int:
+        """Add another executable's functions, once, and give the index of its default entry.
+
+        `name` replaces that entry's name if it is `main`, which would say nothing here.
+        """
         if other.digest not in self._linked:
             verify(other)
-            self._linked[other.digest] = self._copy_from(other)
+            index = self._linked[other.digest] = self._copy_from(other)
+            if name and (entry := self._entries[index]).renamable and entry.name == "main":
+                entry.name = name
         return self._linked[other.digest]
+
+    def name_of(self, index: int) -> str:
+        """A function's name, without the suffix that it gets if that turns out to be taken."""
+        return self._entries[index].name
 
     def build(self, entry: int | str | None = None) -> Executable:
         """The default entry is `entry`, else `main`, else the first function with a body."""

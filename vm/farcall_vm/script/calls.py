@@ -143,6 +143,7 @@ def _known_call(body: Body, node: ast.Call, callee: Any, name: str) -> Operand:
         shown = expressions.evaluate(body, node.args[0])
         return body.kernel("op.format", shown, Known(""), Known("s"))
     if isinstance(callee, Executable) or is_user_function(callee):
+        linking.link_as(body, callee, name)
         arguments = _arguments(body, node)
         if linking.is_linked(callee) and arguments.spliced is None:
             return linking.call(body, callee, arguments.positional, arguments.keywords)

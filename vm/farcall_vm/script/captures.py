@@ -14,6 +14,7 @@ from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import as_dtype
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.objects.values import ADT
+from farcall_vm.script import linking
 from farcall_vm.script.ir import Known
 from farcall_vm.script.spellings import kernel_of
 
@@ -109,6 +110,7 @@ def _build(body: Body, known: Known) -> int:
     if kernel := kernel_of(value):
         return body.produce("closure", detail=kernel)
     if isinstance(value, Executable) or is_user_function(value):
+        linking.link_as(body, value, name)
         function = body.program.function_for(body, value)
         if function.is_generator:
             body.refuse(f"{name} is a generator, which a script can only call with `yield from`")

@@ -1,14 +1,21 @@
 """Calls of other executables, which are linked in once however often they are called."""
 
+from __future__ import annotations
+
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import FunctionType
+from typing import TYPE_CHECKING
 
 from farcall_vm.bytecode.executable import Executable, FuncKind, VMFuncInfo
 from farcall_vm.bytecode.signature import NO_DEFAULT, Signature, ValueSpec, bind
 from farcall_vm.dtypes import dtype_name
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.script.body import Body
 from farcall_vm.script.ir import Known, Operand
+
+if TYPE_CHECKING:
+    from farcall_vm.script.body import Body
 
 
 def waiting_source(callee: object) -> tuple[FunctionType, Mapping[str, ValueSpec]] | None:
@@ -20,11 +27,19 @@ def is_linked(callee: object) -> bool:
     return isinstance(callee, Executable) and not waiting_source(callee)
 
 
+def link_as(body: Body, callee: object, spelling: str) -> None:
+    """Name a model after the variable that holds it: `models['a']` becomes `models.a`."""
+    if isinstance(callee, Executable) and is_linked(callee):
+        body.program.builder.link(callee, ".".join(re.findall(r"\w+", spelling)))
+
+
 def entry_of(body: Body, executable: Executable) -> tuple[VMFuncInfo, Sequence[ValueSpec]]:
     info = executable.functions[executable.function_indexes[executable.entry]]
     if info.num_args < 0:
         body.refuse(f"{info.name} does not say how many arguments it takes, so it takes no *tuple")
-    if signature := executable.signatures.get(info.name):
+    signature, builder = executable.signatures.get(info.name), body.program.builder
+    info = replace(info, name=builder.name_of(builder.link(executable)))
+    if signature:
         return info, signature.inputs
     names = info.param_names or [f"arg{position}" for position in range(info.num_args)]
     return info, tuple(map(ValueSpec, names))
