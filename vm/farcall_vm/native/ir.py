@@ -55,6 +55,8 @@ class Module:
 
 # Loads marked INPUT never read what stores marked OUTPUT write, except to give it its new value.
 INPUT, OUTPUT = ", !noalias !2", ", !alias.scope !2"
+# That holds for one pass. This keeps LLVM from applying it to two turns of a loop around the pass.
+BARRIER = 'fence syncscope("singlethread") seq_cst'
 _METADATA = """
 !0 = distinct !{!0}
 !1 = distinct !{!1, !0}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from farcall_vm.native import elements
-from farcall_vm.native.ir import INPUT, OUTPUT, Code, Word, double
+from farcall_vm.native.ir import BARRIER, INPUT, OUTPUT, Code, Word, double
 from farcall_vm.native.numpy_loops import call_loop
 from farcall_vm.native.values import (
     LLVM_TYPES,
@@ -81,6 +81,7 @@ class Nest:
         self._root, self._out, self._reduction, self._split = settled(root), out, reduction, split
         self._nodes = nodes([root])
         self._bounds = [caller.bound(axis.extent) for axis in axes]
+        self.code.emit(BARRIER)
         self._limit = self._argument("%frame", "ptr")
         self._axes = [
             Axis(
