@@ -13,7 +13,7 @@ from farcall.client import Client, LoadedMachine, check_seconds
 from farcall.handles import Held
 from farcall.transport.pending import Pending, Repeat
 from farcall_protos.v1.session_pb2 import Call, Loaded
-from farcall_session.layouts import kinds_of
+from farcall_session.holes import kinds_of
 from farcall_vm.bytecode.executable import FuncKind
 from farcall_vm.bytecode.signature import Signature
 from farcall_vm.errors import InvalidArgument, NotFound
@@ -75,7 +75,10 @@ class Callee:
     def _plain_request(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Pending:
         """Like `_request`. A call that repeats another's dtypes and shapes reuses its encoding."""
         values, client = (*args, *kwargs.values()) if kwargs else args, self._client
-        if (kinds := kinds_of(values)) is None or not client.connection.takes_repeats:
+        if (kinds := kinds_of(values)) is None:
+            values = [each.reference(client) if isinstance(each, Held) else each for each in values]
+            kinds = kinds_of(values)
+        if kinds is None or not client.connection.takes_repeats:
             return self._request(args, kwargs)
         if self._key is None:
             self._key = self._template.SerializeToString(), self._timeout

@@ -17,7 +17,7 @@ import numpy.typing as npt
 from farcall.handles import Held
 from farcall.transport.connection import Connection
 from farcall.transport.interruption import interruptible
-from farcall.transport.pending import Pending
+from farcall.transport.pending import Pending, Repeated
 from farcall.transport.uploads import progress_bar
 from farcall.waiters import Blocking, Decode, Future
 from farcall_protos.v1.session_pb2 import (
@@ -92,7 +92,9 @@ class Client:
     def values(self, reply: Reply, payload: memoryview | None) -> list[Any]:
         return decode_values(reply.values, payload, self._adopt, _ANY_DEPTH, writable=True)
 
-    def value(self, reply: Reply, payload: memoryview | None) -> Any:
+    def value(self, reply: Reply | Repeated, payload: memoryview | None) -> Any:
+        if isinstance(reply, Repeated):
+            return reply.value(self._adopt)
         return decode_values(reply.values, payload, self._adopt, _ANY_DEPTH, writable=True)[0]
 
     def decode(self, message: Values, payload: memoryview | None) -> Any:

@@ -15,8 +15,8 @@ from farcall_protos.v1.session_pb2 import Reply
 from farcall_session.failures import error_from
 from farcall_vm.errors import Cancelled, Error, ResourceExhausted, Timeout
 
-# Turns a successful reply into what the caller gets.
-Decode: TypeAlias = Callable[[Reply, memoryview | None], Any]
+# Turns a successful `Reply`, or a repeated call's `Repeated`, into what the caller gets.
+Decode: TypeAlias = Callable[[Any, memoryview | None], Any]
 
 # How many streamed values the server may send ahead of the reader.
 STREAM_WINDOW = 64
@@ -29,9 +29,7 @@ class _Outcome:
     _decode: Decode
 
     def take(self, reply: Reply | Repeated, payload: memoryview | None) -> None:
-        if isinstance(reply, Repeated):
-            return self._succeed(reply.value, False)
-        if reply.HasField("failure"):
+        if isinstance(reply, Reply) and reply.HasField("failure"):
             return self.fail(error_from(reply.failure.kind, reply.failure.message))
         try:
             value = self._decode(reply, payload)
@@ -77,7 +75,7 @@ class Blocking(_Outcome):
         connection.check_may_wait()
         try:
             if (reply := connection.send_and_read(pending)) is not None:
-                return reply.value
+                return self._decode(reply, None)
             self._done.acquire()
         except BaseException:
             connection.cancel(pending, Cancelled("the call was interrupted"))

@@ -19,25 +19,15 @@ from farcall_vm.wire.tensors import Payload
 from farcall_vm.wire.values import decode_values, encode_values, refuse_value
 
 
-class Kept:
-    """A value that is to be sent as a handle."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-
 class Exchange:
     """A request with its payload, and the reply being written for it.
 
-    A call that came in a known `layout` has its `args` read already, and shares its `request` with
-    the others of that layout. Its reply may be `encoded` without a `frame`.
+    A call that came in a known `layout` has its arguments in `holes`, and shares its `request`
+    with the others of that layout. Its reply may be `encoded` without a `frame`.
     """
 
     layout: Layout | None = None
-    args: list[Any]
-    padded_id: int
+    holes: tuple[Any, ...]
     encoded: bytes | None = None
     frame: ServerFrame
     reply = Reply()  # the frame's only one
@@ -74,6 +64,13 @@ class Exchange:
         max_nesting = self.workspace.limits.max_nesting
         encode_values(values, message, self.outgoing, self._convert, max_nesting)
 
+    def keep(self, value: object) -> Handle:
+        """The handle that stands for the value in the reply that has been begun."""
+        if self.incoming is not None:
+            value = map_host_tensors(value, self._out_of_payload)
+        self._exported.append(handle := self.workspace.handles.export(value))
+        return handle
+
     def fail(self, error: BaseException) -> Reply:
         """Replace the reply, and take back the handles that the client will now never see."""
         for handle in vars(self).get("_exported", ()):
@@ -83,12 +80,10 @@ class Exchange:
         return reply
 
     def _convert(self, value: object) -> Array | Handle:
-        if isinstance(value, Kept | Closure):
-            value = value.value if isinstance(value, Kept) else value
-            if self.incoming is not None:
-                value = map_host_tensors(value, self._out_of_payload)
-            self._exported.append(self.workspace.handles.export(value))
-            return self._exported[-1]
+        if isinstance(value, Handle):
+            return value
+        if isinstance(value, Closure):
+            return self.keep(value)
         for device in self.workspace.devices.values():
             if device.holds(value):
                 return device.to_host(value)  # type: ignore[arg-type]

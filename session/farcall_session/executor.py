@@ -9,7 +9,8 @@ from typing import Any, Self, TypeAlias
 
 from farcall_protos.v1.session_pb2 import Reply, Request
 from farcall_session.exchange import Exchange
-from farcall_session.layouts import Layout, unpadded
+from farcall_session.holes import unpadded
+from farcall_session.layouts import Layout
 from farcall_session.operations import Steps, perform
 from farcall_session.repeats import repeat
 from farcall_session.workspace import Workspace
@@ -45,8 +46,7 @@ class Task(Exchange):
     ) -> Self:
         """The call in a frame of that layout."""
         task = cls(workspace, unpadded(holes[0]), layout.request, None)
-        task.send, task.layout, task.args = send, layout, layout.tensors(holes, 1)
-        task.padded_id = holes[0]
+        task.send, task.layout, task.holes = send, layout, holes
         return task
 
 
@@ -147,7 +147,7 @@ class Executor:
                 if task.context.stopped is not None:
                     raise task.context.stopped
                 if task.layout is not None:
-                    repeat(task, start)
+                    repeat(task, task.layout, start)
                 elif task.steps is None:
                     task.steps = self._scheduler.perform(task, task.begin_reply())
                 else:

@@ -1,4 +1,4 @@
-"""Frames that differ only in their ids and in their small tensors' bytes.
+"""Frames that differ only in their ids, their numbers and their small tensors' bytes.
 
 Such a frame is worked out once, and then written by filling holes and read by comparing the rest.
 Its numbers are padded to a fixed width, which protobuf allows, so it is an ordinary frame to
@@ -7,71 +7,51 @@ whoever does not know its layout.
 
 import itertools
 import struct
-from collections.abc import Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Sequence
+from operator import call
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from farcall_protos.v1.session_pb2 import ClientFrame, ServerFrame
-from farcall_protos.v1.values_pb2 import NDArray, Values
-from farcall_vm.dtypes import STRING, Array, DType
+from farcall_protos.v1.values_pb2 import Handle, Value, Values
+from farcall_session.holes import EXTREMES, Kinds, fill, hole_for, kinds_of
+from farcall_vm.dtypes import STRING
 from farcall_vm.errors import Error
-from farcall_vm.wire.tensors import decode_tensor
+from farcall_vm.wire.values import decode_values
 
 Frame: TypeAlias = ClientFrame | ServerFrame
-Kinds: TypeAlias = tuple[tuple[DType, tuple[int, ...]], ...]  # each tensor's dtype and shape
 
 _MOST_LAYOUTS = 256
 _MOST_OF_A_LENGTH = 8
-_MOST_TENSORS = 64
+_MOST_VALUES = 64
 _LARGEST_FRAME = 64 << 10
-
-
-@lru_cache(maxsize=4)  # A request's id is soon the next one's `acknowledged`.
-def padded(number: int) -> bytes:
-    """A number below 2**56 as a varint of 8 bytes."""
-    number = number & 0xFFFFFFF | (number & 0xFFFFFFF0000000) << 4
-    number = number & 0x3FFF00003FFF | (number & 0xFFFC0000FFFC000) << 2
-    number = number & 0x7F007F007F007F | (number & 0x3F803F803F803F80) << 1
-    return (number | 0x80808080808080).to_bytes(8, "little")
-
-
-def unpadded(varint: int) -> int:
-    """The number in those 8 bytes, read as a little-endian integer."""
-    varint = varint & 0x7F007F007F007F | varint >> 1 & 0x3F803F803F803F80
-    varint = varint & 0x3FFF00003FFF | varint >> 2 & 0xFFFC0000FFFC000
-    return varint & 0xFFFFFFF | varint >> 4 & 0xFFFFFFF0000000
-
-
-def kinds_of(values: Sequence[Any]) -> Kinds | None:
-    """None unless they are all plain arrays."""
-    kinds = []
-    for value in values:
-        if type(value) is not np.ndarray:
-            return None
-        kinds.append((value.dtype, value.shape))
-    return tuple(kinds)
+_FLAT = ("tensor", "handle", "real", "integer", "boolean", "none")
 
 
 class Layout:
     """The frame of a plain call or of its reply, with holes.
 
-    A call's are its id, its tensors and the frame's `acknowledged`. A reply's are its id, its
-    `busy_ns` and its tensors. `template % holes` writes a frame, and `holes.unpack` reads one.
+    A call's are its id, its values and the frame's `acknowledged`. A reply's are its id, its
+    `busy_ns` and its values. `template % holes` writes a frame, and `holes.unpack` reads one.
     """
 
-    def __init__(self, frame: Frame, tensors: list[NDArray]) -> None:
-        """The frame and its tensors become the layout's own."""
+    def __init__(self, frame: Frame, table: Sequence[Value], values: Sequence[Any]) -> None:
+        """The frame becomes the layout's own. `table` is where it holds the values."""
         self.frame = frame
-        self.kinds: Kinds = tuple(
-            (t.dtype, t.shape) for t in (decode_tensor(t, None) for t in tensors)
-        )
+        self.kinds = kinds_of(values)
+        self.arrays = [at for at, value in enumerate(values) if type(value) is np.ndarray]
+        self._handles = [at for at, value in enumerate(values) if type(value) is Handle]
+        kinds = [hole_for(value) for value in values]
+        self.writers = [hole.write for hole in kinds]
+        self._readers = [hole.read for hole in kinds]
+        self._first = 1 if isinstance(frame, ClientFrame) else 2
         # The holes are where two frames differ that have no byte of theirs in common.
-        low, high = (
-            _filled(frame, tensors, *each) for each in ((2**49, b"\0"), (2**56 - 1, b"\xff"))
-        )
+        low, high = _filled(frame, table, 0), _filled(frame, table, 1)
         edges = np.flatnonzero(np.diff(low != high, prepend=False, append=False)).tolist()
+        for at, hole in enumerate(kinds, self._first):
+            if hole.is_empty:
+                edges[2 * at : 2 * at] = [edges[2 * at - 1]] * 2
         data = low.tobytes()
         holes = list(zip(edges[::2], edges[1::2], strict=True))
         self.fixed = tuple(
@@ -89,61 +69,81 @@ class Layout:
             self.reply = frame.replies[0]
             self.is_tuple = bool(self.reply.values.roots)
 
-    def tensors(self, holes: tuple[Any, ...], first: int) -> list[Array]:
-        """Read-only, from the holes that begin at that position."""
-        arrays = []
-        for dtype, shape in self.kinds:
-            arrays.append(np.ndarray(shape, dtype, holes[first]))
-            first += 1
-        return arrays
+    def values(self, holes: tuple[Any, ...], resolve: Callable[[Handle], object]) -> list[Any]:
+        """Its arrays are read-only."""
+        values = list(map(call, self._readers, holes[self._first :]))
+        for at in self._handles:
+            values[at] = resolve(values[at])
+        return values
 
     @classmethod
     def of(cls, frame: Frame) -> Self | None:
-        """None for a frame that holds anything else, such as a handle, a string or a payload."""
+        """None for a frame that holds anything else, such as a list, a string or a payload."""
         if frame.ByteSize() > _LARGEST_FRAME:
             return None
         plain: Frame
         if isinstance(frame, ClientFrame) and len(frame.requests) == 1:
             request = frame.requests[0]
             plain = ClientFrame(acknowledged=frame.acknowledged)
-            call = plain.requests.add(id=request.id).call
-            call.machine, call.function = request.call.machine, request.call.function
-            call.keywords.extend(request.call.keywords)
+            copy = plain.requests.add(id=request.id).call
+            copy.machine, copy.function = request.call.machine, request.call.function
+            copy.keywords.extend(request.call.keywords)
+            if request.call.HasField("keep"):
+                copy.keep.CopyFrom(request.call.keep)
             if request.HasField("timeout"):
                 plain.requests[0].timeout = request.timeout
-            tensors = _copy_tensors(request.call.arguments, call.arguments)
+            source, message = request.call.arguments, copy.arguments
         elif isinstance(frame, ServerFrame) and len(frame.replies) == 1:
             reply, plain = frame.replies[0], ServerFrame()
-            values = plain.replies.add(id=reply.id, busy_ns=reply.busy_ns).values
-            tensors = _copy_tensors(reply.values, values)
-            if reply.values.roots or len(tensors) != 1:
-                values.table.add().adt.fields.extend(range(len(tensors)))
-                values.roots.append(len(tensors))
+            plain.replies.add(id=reply.id, busy_ns=reply.busy_ns)
+            source, message = reply.values, plain.replies[0].values
         else:
             return None
+        if source.table:
+            message.CopyFrom(source)
         try:
-            layout = cls(plain, tensors) if tensors and plain == frame else None
-        except Error:  # Whoever decodes the frame reports that.
+            values = _flatten(message, isinstance(frame, ServerFrame)) if plain == frame else None
+        except (Error, IndexError):  # Whoever decodes the frame reports that.
             return None
-        return None if layout is None or any(kind[0] == STRING for kind in layout.kinds) else layout
+        return None if values is None else cls(plain, message.table[: len(values)], values)
 
 
-def _copy_tensors(source: Values, destination: Values) -> list[NDArray]:
-    copies = []
-    for entry in source.table[:_MOST_TENSORS]:
-        if (tensor := entry.tensor).data:
-            copy = NDArray(dtype=tensor.dtype, shape=tensor.shape, data=tensor.data)
-            copies.append(destination.table.add(tensor=copy).tensor)
-    return copies
+def _flatten(message: Values, is_result: bool) -> list[Any] | None:
+    """Give each value, or each field of a result that is a tuple, an entry of its own, in order."""
+    table = message.table
+    positions: Sequence[int] = message.roots or range(len(table))
+    if is_result and len(positions) != 1:
+        return None
+    if is_tuple := is_result and table[positions[0]].HasField("adt"):
+        if (adt := table[positions[0]].adt).tag:
+            return None
+        positions = adt.fields
+    if len(positions) > _MOST_VALUES:
+        return None
+    entries = [table[position] for position in positions]
+    if sum(entry.ByteSize() for entry in entries) > _LARGEST_FRAME or not all(
+        entry.WhichOneof("kind") in _FLAT for entry in entries
+    ):
+        return None
+    flat = Values(table=entries)
+    values = decode_values(flat, None, lambda handle: handle)
+    if kinds_of(values) is None or any(getattr(each, "dtype", 0) is STRING for each in values):
+        return None
+    if is_tuple:
+        flat.table.add(adt={"fields": range(len(values))})
+        flat.roots.append(len(values))
+    if flat.table:
+        message.CopyFrom(flat)
+    return values
 
 
-def _filled(frame: Frame, tensors: list[NDArray], number: int, byte: bytes) -> Any:
+def _filled(frame: Frame, table: Sequence[Value], extreme: int) -> Any:
     if isinstance(frame, ClientFrame):
-        frame.requests[0].id = frame.acknowledged = number
+        frame.requests[0].id = frame.acknowledged = EXTREMES[extreme]
     else:
-        frame.replies[0].id = frame.replies[0].busy_ns = number
-    for tensor in tensors:
-        tensor.data = byte * len(tensor.data)
+        frame.replies[0].id = frame.replies[0].busy_ns = EXTREMES[extreme]
+    for entry in table:
+        fill(entry, extreme)
     return np.frombuffer(frame.SerializeToString(), np.uint8)
 
 

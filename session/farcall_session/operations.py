@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from farcall_protos.v1.session_pb2 import Call, Reply, TargetRequest
-from farcall_session.exchange import Exchange, Kept
+from farcall_session.exchange import Exchange
 from farcall_session.measuring import Invocation, measure
 from farcall_session.profiling import profile
 from farcall_session.workspace import describe_machine
@@ -47,9 +47,7 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
         if context.stopped is not None:  # while the executable was loaded again
             raise context.stopped
     args = exchange.read(call.arguments)
-    if workspace.has_gpu and machine.device.device_type == CPU:
-        args = rebuild(args, _fetched)
-    kwargs = take_keywords(call, args) if call.keywords else {}
+    args, kwargs = arguments_for(machine, exchange, args)
     mode = call.WhichOneof("mode")
     if mode == "measure":
         invocation = Invocation(machine, function, args, kwargs, context)
@@ -68,6 +66,15 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
         next(steps)
         return steps
     return None
+
+
+def arguments_for(
+    machine: VirtualMachine, exchange: Exchange, args: list[Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    call = exchange.request.call
+    if exchange.workspace.has_gpu and machine.device.device_type == CPU:
+        args = rebuild(args, _fetched)
+    return args, take_keywords(call, args) if call.keywords else {}
 
 
 def _fetched(array: Array) -> Array:
@@ -106,19 +113,19 @@ def _stream(
 
 
 def _write_result(exchange: Exchange, result: Any, reply: Reply) -> None:
-    call = exchange.request.call
-    if call.HasField("keep"):
-        result = _mark_kept(result, list(call.keep.fields))
+    if exchange.request.call.HasField("keep"):
+        result = with_handles(exchange, result)
     exchange.write([result], reply)
 
 
-def _mark_kept(result: Any, flags: list[bool]) -> object:
-    if not flags:
-        return Kept(result)
+def with_handles(exchange: Exchange, result: Any) -> Any:
+    """The result, with handles for what the call asks to keep."""
+    if not (flags := exchange.request.call.keep.fields):
+        return exchange.keep(result)
     results = result if type(result) is tuple else (result,)
     if len(flags) != len(results):
         raise InvalidArgument(f"keep has {len(flags)} flags, but there are {len(results)} results")
-    marked = tuple(Kept(v) if keep else v for v, keep in zip(results, flags, strict=True))
+    marked = tuple(exchange.keep(v) if flag else v for v, flag in zip(results, flags, strict=True))
     return marked if type(result) is tuple else marked[0]
 
 
@@ -136,14 +143,14 @@ def _put(exchange: Exchange, reply: Reply) -> None:
     put = exchange.request.put
     device = exchange.workspace.device(put.target)
     values = exchange.read(put.value)
-    exchange.write([Kept(value) for value in map_host_tensors(values, device.copy_in)], reply)
+    exchange.write(list(map(exchange.keep, map_host_tensors(values, device.copy_in))), reply)
 
 
 def _allocate(exchange: Exchange, reply: Reply) -> None:
     allocate = exchange.request.allocate
     device = exchange.workspace.device(allocate.target)
     tensor = device.empty(tuple(allocate.tensor.shape), dtype_from_proto(allocate.tensor.dtype))
-    exchange.write([Kept(tensor)], reply)
+    exchange.write([exchange.keep(tensor)], reply)
 
 
 def _write(exchange: Exchange, reply: Reply) -> None:
@@ -194,7 +201,7 @@ def _unpack(exchange: Exchange, reply: Reply) -> None:
         raise InvalidArgument(f"a {type_key(value)} has no fields")
     if (highest := max(unpack.indices, default=-1)) >= len(fields):
         raise InvalidArgument(f"there is no field {highest}: the value has {len(fields)}")
-    exchange.write([Kept(fields[index]) for index in unpack.indices], reply)
+    exchange.write([exchange.keep(fields[index]) for index in unpack.indices], reply)
 
 
 def _release(exchange: Exchange, reply: Reply) -> None:

@@ -1,12 +1,13 @@
 """Calls that came in a known layout, whose checks and bindings are worked out once."""
 
 import time
-
-import numpy as np
+from operator import call
+from typing import Any
 
 from farcall_session.exchange import Exchange
-from farcall_session.layouts import WrittenLayouts, kinds_of, padded
-from farcall_session.operations import check_keywords
+from farcall_session.holes import kinds_of, padded
+from farcall_session.layouts import Layout, WrittenLayouts
+from farcall_session.operations import arguments_for, check_keywords, with_handles
 
 _MOST_PLANS = 256
 _BRIEF_NS = 500_000
@@ -15,43 +16,61 @@ _BRIEF_NS = 500_000
 class Plan:
     """How to run the calls of one layout on their machine, and to write their results."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        call = exchange.request.call
-        machine = exchange.workspace.machine(call.machine)
+    def __init__(self, exchange: Exchange, layout: Layout) -> None:
+        request, workspace = exchange.request.call, exchange.workspace
+        self._machine = machine = workspace.machine(request.machine)
         exchange.context.check()  # Its executable may have had to be loaded again.
-        check_keywords(call, len(exchange.args))
-        self._device = machine.device
-        self._run = machine.plan(call.function, exchange.args, list(call.keywords))
+        self._layout, self._function = layout, request.function
+        self._resolve = workspace.handles.resolve
+        self._keeps = request.HasField("keep")
         self._results = WrittenLayouts()
-        self._brief_ns = _BRIEF_NS if machine.is_bounded(call.function) else 0
+        self._run, self._brief_ns = None, 0
         self.is_brief = False  # Nobody would have had time to stop its last call.
+        # A layout does not say what a handle stands for, and a number's value may be checked.
+        if len(layout.arrays) == len(layout.writers):
+            args = layout.values(exchange.holes, self._resolve)
+            check_keywords(request, len(args))
+            self._run = machine.plan(request.function, args, list(request.keywords))
+            if machine.is_bounded(request.function) and not self._keeps:
+                self._brief_ns = _BRIEF_NS
 
     def perform(self, exchange: Exchange, start: int) -> None:
         """Leave the reply `encoded`, or else in the frame, as any other call does."""
-        exchange.workspace.host.take_turn(self._device, exchange.context)
-        result = self._run(exchange.context, exchange.args)
+        machine, context = self._machine, exchange.context
+        args = self._layout.values(exchange.holes, self._resolve)
+        exchange.workspace.host.take_turn(machine.device, context)
+        result: Any
+        if self._run is not None:
+            result = self._run(context, args)
+        else:
+            result = machine.invoke(
+                self._function, *arguments_for(machine, exchange, args), context
+            )
         busy_ns = time.perf_counter_ns() - start
         self.is_brief = busy_ns < self._brief_ns
-        arrays = result if type(result) is tuple else (result,)
-        kinds = kinds_of(arrays)
-        key = kinds, arrays is result
+        if self._keeps:
+            exchange.begin_reply()
+            result = with_handles(exchange, result)
+        values = result if type(result) is tuple else (result,)
+        kinds = kinds_of(values)
+        key = kinds, values is result
         if (layout := self._results.by_key.get(key)) is not None:
             exchange.encoded = layout.template % (
-                exchange.padded_id.to_bytes(8, "little"),
+                exchange.holes[0].to_bytes(8, "little"),
                 padded(busy_ns),
-                *map(np.ndarray.tobytes, arrays),
+                *map(call, layout.writers, values),
             )
             return
-        exchange.write([result], exchange.begin_reply())
+        exchange.write([result], exchange.reply if self._keeps else exchange.begin_reply())
         if kinds is not None:
             self._results.learn(key, kinds, exchange.frame)
 
 
-def repeat(exchange: Exchange, start: int) -> None:
+def repeat(exchange: Exchange, layout: Layout, start: int) -> None:
     plans = exchange.workspace.plans
-    if (plan := plans.get(exchange.layout)) is None:
-        plan = Plan(exchange)
+    if (plan := plans.get(layout)) is None:
+        plan = Plan(exchange, layout)
         if len(plans) >= _MOST_PLANS:
             plans.clear()
-        plans[exchange.layout] = plan
+        plans[layout] = plan
     plan.perform(exchange, start)

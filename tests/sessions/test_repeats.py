@@ -13,7 +13,9 @@ from hypothesis.extra import numpy as arrays
 
 import farcall
 from farcall_protos.v1.session_pb2 import ClientFrame
-from farcall_session.layouts import Layout, ReadLayouts, padded, unpadded
+from farcall_protos.v1.values_pb2 import Handle
+from farcall_session.holes import kinds_of, padded, unpadded
+from farcall_session.layouts import Layout, ReadLayouts
 from farcall_vm.wire.values import decode_values, encode_values
 from tests.support.onnx_models import counting_loop, parse
 from tests.support.workbench import WORKBENCH, holding
@@ -22,6 +24,13 @@ from tests.support.workbench import WORKBENCH, holding
 TIMES = 7
 DTYPES = st.sampled_from(["bool", "uint8", "int64", "float16", "float32", "complex128"])
 TENSORS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, max_dims=3))
+NUMBERS = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-(2**55), 2**55 - 1),
+    st.floats(),
+    DTYPES.flatmap(lambda name: arrays.from_dtype(np.dtype(name)).map(np.dtype(name).type)),
+)
 IDS = st.integers(1, 2**56 - 1)
 
 
@@ -45,26 +54,44 @@ def by_content(x):
     return x[x[0]]
 
 
+def same(value):
+    return value
+
+
 def frame_of(request_id, acknowledged, tensors, function="main"):
     frame = ClientFrame(acknowledged=acknowledged)
     call = frame.requests.add(id=request_id, call={"machine": 1, "function": function}).call
-    encode_values(tensors, call.arguments)
+    encode_values(tensors, call.arguments, convert=same)
     return frame
 
 
-@given(st.lists(TENSORS, min_size=1, max_size=3), IDS, IDS, st.text(max_size=4))
-def test_protobuf_reads_what_a_layout_writes(tensors, request_id, acknowledged, function):
-    layout = Layout.of(frame_of(1, 0, [np.zeros_like(t) for t in tensors], function))
-    data = layout.template % (
-        padded(request_id),
-        *(t.tobytes() for t in tensors),
-        padded(acknowledged),
-    )
-    assert ClientFrame.FromString(data) == frame_of(request_id, acknowledged, tensors, function)
-    holes = layout.holes.unpack(data)
+def blank(value):
+    if isinstance(value, Handle):
+        return Handle(id=1, generation=value.generation)
+    if isinstance(value, np.ndarray):
+        return np.zeros_like(value)
+    return value if value is None or type(value) is bool else type(value)(0)
+
+
+HANDLES = st.builds(Handle, id=IDS, generation=st.integers(0, 2**64 - 1))
+
+
+@given(st.lists(TENSORS | NUMBERS | HANDLES, max_size=5), IDS, IDS, st.text(max_size=4))
+def test_protobuf_reads_what_a_layout_writes(values, request_id, acknowledged, function):
+    layout = Layout.of(frame_of(1, 0, list(map(blank, values)), function))
+    assert layout.kinds == kinds_of(values)
+    filling = [write(value) for write, value in zip(layout.writers, values, strict=True)]
+    data = layout.template % (padded(request_id), *filling, padded(acknowledged))
+    frame, holes = ClientFrame.FromString(data), layout.holes.unpack(data)
+    (request,) = frame.requests
+    assert (request.id, frame.acknowledged) == (request_id, acknowledged)
     assert (unpadded(holes[0]), unpadded(holes[-1])) == (request_id, acknowledged)
-    for read, sent in zip(layout.tensors(holes, 1), tensors, strict=True):
-        np.testing.assert_array_equal(read, sent, strict=True)
+    assert request.call.function == function
+    for read in decode_values(request.call.arguments, None, same), layout.values(holes, same):
+        for found, sent in zip(read, values, strict=True):
+            assert (type(found), repr(found)) == (type(sent), repr(sent))
+            if isinstance(sent, np.ndarray):
+                assert found.tobytes() == sent.tobytes()
 
 
 def test_a_frame_that_differs_outside_the_holes_is_not_taken_for_the_layout():
@@ -78,7 +105,7 @@ def test_a_frame_that_differs_outside_the_holes_is_not_taken_for_the_layout():
         request, layout = ClientFrame.FromString(each).requests[0], known.find(each)
         holes = layout.holes.unpack(each)
         assert unpadded(holes[0]) == request.id
-        assert np.array_equal(layout.tensors(holes, 1), decode_values(request.call.arguments))
+        assert np.array_equal(layout.values(holes, same), decode_values(request.call.arguments))
 
 
 def test_each_repeat_gets_its_own_answer_to_keep(session, vm):
@@ -111,6 +138,46 @@ def test_a_lookalike_keeps_its_values(x):
             result = echo(argument)
             assert result.shape == argument.shape
             assert result.tolist() == argument.tolist()
+
+
+def test_numbers_keep_their_types_and_values(vm):
+    lookalikes = [1, True, 1.0, np.float64(1), np.float32(1), np.array(1.0), None, False, -0.0]
+    lookalikes += [-(2**55), -(2**55) - 1, 2**55 - 1, 2**55, 2**70, np.str_("a"), (), (1, 1.0)]
+    for value in lookalikes:
+        sent = repr(value.item() if isinstance(value, str) else value)
+        assert {repr(vm["echo"](value)) for _ in range(TIMES)} == {sent}
+
+
+@farcall.script
+def step(state, rate, times):
+    return state + rate * times, float(state[0])
+
+
+def test_a_loop_on_handles_reuses_its_plan(session):
+    advance, state = session.load(step).options(keep=(True, False)), session.put(np.zeros(2))
+    for n in range(3 * TIMES):
+        state, before = advance(state, 0.5, times=n)
+        assert (state.shape, state.dtype, before) == ((2,), np.float64, n * (n - 1) / 4)
+    assert any(session._client.layouts.by_key.values())
+    # The layout is the same, and what the handle stands for is not.
+    other, _ = advance(session.put(np.ones(3, np.float32)), 0.5, times=2)
+    assert repr(other.numpy()) == repr(np.full(3, 2, np.float32)) and other.shape == (3,)
+    with pytest.raises(farcall.ExecutionError, match="TypeError"):
+        advance(session.put([1.0]), 0.5, times=2)
+    state.free()
+    with pytest.raises(farcall.NotFound, match="freed"):
+        advance(state, 0.5, times=2)
+
+
+def test_repeated_results_are_released_once_each(remote, server):
+    vm = remote.load(WORKBENCH)
+    echo, kept = vm["echo"].options(keep=True), remote.put(np.ones(2))
+    twins = [echo(kept) for _ in range(TIMES)] + [echo(n / 2) for n in range(TIMES)]
+    del twins[1:], kept
+    assert twins[0].numpy().tolist() == [1, 1]
+    assert server.status_of(vm).handles == 1
+    del twins
+    assert server.status_of(vm).handles == 0
 
 
 def test_keywords_and_one_array_twice(session):

@@ -1,14 +1,14 @@
 """A request on its way, and whoever awaits it."""
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from operator import call
+from typing import TYPE_CHECKING, Any, Protocol
 
 from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
-from farcall_session.layouts import Layout, padded, unpadded
-from farcall_vm.dtypes import Array
+from farcall_protos.v1.values_pb2 import Handle
+from farcall_session.holes import padded, unpadded
+from farcall_session.layouts import Layout
 from farcall_vm.errors import Error
 from farcall_vm.wire.tensors import Payload
 
@@ -63,23 +63,28 @@ class Pending:
 class Repeat(Pending):
     """A call in a known layout, whose `frame` it shares and must not change."""
 
-    def __init__(self, layout: Layout, args: Sequence[Array]) -> None:
+    def __init__(self, layout: Layout, args: Sequence[Any]) -> None:
         self.frame = layout.frame  # type: ignore[assignment]
         self.layout = layout
-        self.tensors = tuple(map(np.ndarray.tobytes, args))
+        self._filling = tuple(map(call, layout.writers, args))
 
     def encode(self, acknowledged: int) -> bytes:
-        return self.layout.template % (padded(self.id), *self.tensors, padded(acknowledged))
+        return self.layout.template % (padded(self.id), *self._filling, padded(acknowledged))
 
 
 class Repeated:
-    """The reply in a frame of a known layout: a call's result, ready for its caller."""
+    """The reply in a frame of a known layout: a call's result."""
 
-    __slots__ = ("id", "value")
+    __slots__ = ("_holes", "_layout", "id")
     more = False
 
     def __init__(self, layout: Layout, data: bytes) -> None:
-        holes = layout.holes.unpack(data)
-        self.id = unpadded(holes[0])
-        arrays = layout.tensors(holes, 2)
-        self.value = tuple(map(np.ndarray.copy, arrays)) if layout.is_tuple else arrays[0].copy()
+        self._layout, self._holes = layout, layout.holes.unpack(data)
+        self.id = unpadded(self._holes[0])
+
+    def value(self, adopt: Callable[[Handle], object]) -> Any:
+        layout = self._layout
+        values = layout.values(self._holes, adopt)
+        for at in layout.arrays:
+            values[at] = values[at].copy()
+        return tuple(values) if layout.is_tuple else values[0]

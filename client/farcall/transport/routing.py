@@ -12,7 +12,7 @@ from farcall.transport.pending import Pending, Repeat, Repeated
 from farcall.transport.shared_memory import SharedMemory
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit
 from farcall_session.failures import failure_from
-from farcall_session.layouts import padded
+from farcall_session.holes import padded
 from farcall_vm.errors import Error
 
 

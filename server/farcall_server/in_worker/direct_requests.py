@@ -18,7 +18,8 @@ from farcall_session.arena import CLIENT_HALF, Allocator, Arena, warm_size
 from farcall_session.executor import Executor, Task
 from farcall_session.failures import refusal
 from farcall_session.frames import MAX_FRAME_ENTRIES, READ_SIZE, FrameSplitter, check_entries
-from farcall_session.layouts import ReadLayouts, unpadded
+from farcall_session.holes import unpadded
+from farcall_session.layouts import ReadLayouts
 from farcall_session.workspace import Workspace
 from farcall_vm.errors import Cancelled, Error, InvalidArgument
 

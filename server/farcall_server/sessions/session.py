@@ -37,7 +37,8 @@ from farcall_session.frames import (
     bare_chunk,
     check_entries,
 )
-from farcall_session.layouts import Layout, ReadLayouts, unpadded
+from farcall_session.holes import unpadded
+from farcall_session.layouts import Layout, ReadLayouts
 from farcall_session.outbox import Outbox
 from farcall_vm.errors import (
     Cancelled,

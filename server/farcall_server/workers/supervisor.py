@@ -37,7 +37,8 @@ from farcall_server.workers.watch import enforce_memory, enforce_time
 from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
 from farcall_session.failures import blame, failure_from, refusal
 from farcall_session.frames import EVERY_ID
-from farcall_session.layouts import ReadLayouts, unpadded
+from farcall_session.holes import unpadded
+from farcall_session.layouts import ReadLayouts
 from farcall_vm.errors import Error, Unavailable
 
 log = logging.getLogger(__name__)
