@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from farcall_protos.v1.session_pb2 import ServerDescription
@@ -57,6 +59,22 @@ class ServerState:
                 f"{added:,} bytes, after {total - added:,} that are queued, pass the server's "
                 f"limit of {self.settings.max_queued_bytes:,} (--max-queued-bytes)"
             )
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Count bytes that lie in this process against the server's limit."""
+        if size > self.settings.max_session_memory:
+            raise ResourceExhausted(
+                f"{size:,} bytes pass the limit of {self.settings.max_session_memory:,} "
+                "(--max-session-memory)"
+            )
+        self.queued_bytes += size
+        try:
+            if size:
+                self.check_queued_bytes(size)
+            yield
+        finally:
+            self.queued_bytes -= size
 
     def drain(self) -> None:
         """From now on, new calls are refused."""

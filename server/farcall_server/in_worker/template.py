@@ -22,6 +22,7 @@ import psutil
 import threadpoolctl
 
 from farcall_protos.v1.worker_pb2 import TemplateReady
+from farcall_server.in_worker.converter import serve_conversions
 from farcall_server.in_worker.process import Descriptors, Worker
 from farcall_server.workers.memory import private_memory
 from farcall_server.workers.template_messages import MESSAGE, Command, Report
@@ -89,7 +90,7 @@ def _serve(front: socket.socket) -> None:
             signal.set_wakeup_fd(-1)  # Its socket is about to close.
             return
         command, number, _ = MESSAGE.unpack(message)
-        if command == Command.START:
+        if command != Command.KILL:
             try:
                 parent, pid = os.getpid(), os.fork()
             except OSError as error:  # Were this process to end, every worker would go with it.
@@ -102,7 +103,7 @@ def _serve(front: socket.socket) -> None:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 for inherited in (front, wake_reader, wake_writer):
                     inherited.close()
-                _become_worker(parent, Descriptors(*descriptors))
+                _become_worker(parent, command, descriptors)
             workers[number] = pid
             front.send(MESSAGE.pack(Report.STARTED, number, pid))
             for descriptor in descriptors:
@@ -119,7 +120,7 @@ def _reap(workers: dict[int, int], front: socket.socket) -> None:
             front.send(MESSAGE.pack(Report.ENDED, number, os.waitstatus_to_exitcode(status)))
 
 
-def _become_worker(parent: int, descriptors: Descriptors) -> NoReturn:
+def _become_worker(parent: int, command: int, descriptors: list[int]) -> NoReturn:
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == parent:
@@ -128,7 +129,10 @@ def _become_worker(parent: int, descriptors: Descriptors) -> NoReturn:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
             threading.excepthook = _end_worker
-            Worker(descriptors).run()
+            if command == Command.START_CONVERTER:
+                serve_conversions(*descriptors)
+            else:
+                Worker(Descriptors(*descriptors)).run()
     except ConnectionError:
         pass
     except BaseException:

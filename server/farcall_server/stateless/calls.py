@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
 
 from farcall_protos.v1.session_pb2 import Load, Release, Reply, Request
 from farcall_protos.v1.stateless_pb2 import StatelessRequest, StatelessResponse
@@ -15,7 +15,7 @@ from farcall_server.stateless.workers import Key, WarmWorker, WarmWorkers
 from farcall_server.workers.calls import Pieces, copy_bytes, handles_in
 from farcall_session.failures import failure_from
 from farcall_session.frames import CHUNK_SIZE, PROTOCOL_VERSION, bare_chunk, chunk_header
-from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
+from farcall_vm.errors import Error, InvalidArgument, Unavailable
 
 _SECRET_SIZES = range(16, 65)
 # The event loop keeps only weak references to tasks.
@@ -52,7 +52,7 @@ class StatelessCall:
         if not request.payload.size:
             request.ClearField("payload")
         with ExitStack() as unqueued:
-            unqueued.enter_context(self._holding(request.payload.size))
+            unqueued.enter_context(self._state.holding(request.payload.size))
             chunks = _used_up(deque([c async for c in self._chunks(request.payload.size)]))
             if request.call.HasField("model"):
                 return await self._call_model(request, chunks, head.client_secret)
@@ -83,7 +83,7 @@ class StatelessCall:
                 """A copy, since a model's worker never waits for one client to read."""
                 copy = None
                 if result is not None:
-                    unsent.enter_context(self._holding(len(result)))
+                    unsent.enter_context(self._state.holding(len(result)))
                     await copy_bytes(copy := memoryview(bytearray(len(result))), [result])
                 answers.append((reply, copy))
 
@@ -153,23 +153,6 @@ class StatelessCall:
         if message is None:
             raise InvalidArgument("the stream ended before the call had all that it needs")
         return message
-
-    @contextmanager
-    def _holding(self, size: int) -> Iterator[None]:
-        """Count bytes that lie in this process against the server's limit."""
-        state, settings = self._state, self._state.settings
-        if size > settings.max_session_memory:
-            raise ResourceExhausted(
-                f"{size:,} bytes pass the limit of {settings.max_session_memory:,} "
-                "(--max-session-memory)"
-            )
-        state.queued_bytes += size
-        try:
-            if size:
-                state.check_queued_bytes(size)
-            yield
-        finally:
-            state.queued_bytes -= size
 
     def _check_open(self) -> None:
         if self._state.draining:

@@ -68,9 +68,9 @@ class Spawner:
         self._loop.add_reader(self._socket, self._read_report)
         self._send_commands()
 
-    def start(self, child: Child, descriptors: Sequence[int]) -> int:
+    def start(self, child: Child, descriptors: Sequence[int], how: Command = Command.START) -> int:
         number = next(self._numbers)
-        self._command(Command.START, number, [os.dup(descriptor) for descriptor in descriptors])
+        self._command(how, number, [os.dup(descriptor) for descriptor in descriptors])
         self._children[number] = child
         return number
 

@@ -12,6 +12,7 @@ class Command(IntEnum):
 
     START = 0  # comes with the worker's descriptors
     KILL = 1
+    START_CONVERTER = 2  # comes with its socket
 
 
 class Report(IntEnum):

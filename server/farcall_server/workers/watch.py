@@ -12,14 +12,14 @@ from farcall_vm.errors import ResourceExhausted, Timeout
 if TYPE_CHECKING:
     from farcall_server.workers.supervisor import Supervisor
 
-_INTERPRETER_MEMORY = 16 << 20
+INTERPRETER_MEMORY = 16 << 20
 
 
 def enforce_memory(supervisor: "Supervisor", worker: WorkerProcess, settings: Settings) -> None:
     # Without these allowances, storing what the allocator permits, or fetching it, would kill.
     warm = sum(min(bytes_in_use(each), supervisor.warm_size) for each in supervisor.descriptors)
     memory = supervisor.measure_memory()
-    if memory > settings.max_session_memory + warm + _INTERPRETER_MEMORY:
+    if memory > settings.max_session_memory + warm + INTERPRETER_MEMORY:
         worker.kill(
             ResourceExhausted(
                 f"the worker was killed for using {memory:,} bytes of memory; the limit "
