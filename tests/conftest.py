@@ -30,8 +30,8 @@ def ctrl_c_raises():
 
 @pytest.fixture(scope="session")
 def server():
-    """Shared by all tests, with default settings and tests/support/plugin.py."""
-    with Server() as running:
+    """Shared by all tests, with default settings, an HTTP port and tests/support/plugin.py."""
+    with Server(http_port=0) as running:
         yield running
 
 

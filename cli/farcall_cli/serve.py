@@ -39,6 +39,10 @@ def _size(text: str) -> Any:
 def serve(
     host: Annotated[str, _flag("The address to listen on.")] = _DEFAULT.host,
     port: Annotated[int, _flag("0 picks a free port.")] = _DEFAULT.port,
+    http_port: Annotated[int | None, _flag("Also serve published models here, over HTTP.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, _flag("A web origin whose pages may call that port; may be repeated.")
+    ] = None,
     health_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Also serve health here, without TLS.")
     ] = None,
@@ -99,6 +103,7 @@ def serve(
     values = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
     values.update(
         targets=_rejoin(target or []) or _DEFAULT.targets,
+        allowed_origins=tuple(allow_origin or ()),
         plugins=tuple(plugin or ()),
         token=find_token(token_file),
         publish_token=find_token(publish_token_file, "FARCALL_PUBLISH_TOKEN"),

@@ -18,6 +18,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from farcall_protos.v1 import service_pb2
 from farcall_protos.v1.session_pb2 import ServerDescription
 from farcall_server.kserve import service as kserve
+from farcall_server.kserve.inference import Inference
 from farcall_server.models.catalog import Catalog
 from farcall_server.models.model_store import ModelStore
 from farcall_server.rpc.handlers import service_handler
@@ -42,6 +43,7 @@ from farcall_vm.target.target import Target
 log = logging.getLogger(__name__)
 
 _FARCALL = service_pb2.DESCRIPTOR.services_by_name["Farcall"]
+_MOST_PENDING = 1 << 20
 
 
 def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
@@ -77,13 +79,15 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
 
         service = FarcallService(state, models, sessions, links, port)
         server.add_generic_rpc_handlers([service_handler(_FARCALL, service, service.UNPARSED)])
-        inference = kserve.InferenceService(models)
+        inference = Inference(models)
+        triton = kserve.InferenceService(inference)
         server.add_generic_rpc_handlers(
-            [service_handler(kserve.DESCRIPTOR, inference, name=kserve.PUBLIC_NAME)]
+            [service_handler(kserve.DESCRIPTOR, triton, triton.UNPARSED, n) for n in kserve.NAMES]
         )
         health_service = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-        await health_service.set(_FARCALL.full_name, health_pb2.HealthCheckResponse.SERVING)
+        for name in (_FARCALL.full_name, *kserve.NAMES):
+            await health_service.set(name, health_pb2.HealthCheckResponse.SERVING)
         enable_reflection(server)
 
         if settings.metrics_port is not None:
@@ -92,6 +96,14 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
             stack.enter_context(
                 serving_metrics(settings.host, settings.metrics_port, models, sessions)
             )
+        if settings.http_port is not None:
+            from farcall_server.http.listener import serving_http  # slow to import
+
+            sockets = _listening_sockets(settings.host, settings.http_port)
+            state.description.http_port = sockets[0].getsockname()[1]
+            await stack.enter_async_context(serving_http(sockets, inference))
+            address = _address(settings.host, state.description.http_port)
+            log.info("serving HTTP", extra={"address": address})
         # A worker cannot end TLS without the server's key, which it is not given.
         if settings.direct and credentials is None:
             state.description.direct_port = links.listen_tcp(_direct_sockets(settings))
@@ -173,6 +185,9 @@ def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
         ("grpc.max_receive_message_length", MAX_FRAME_SIZE),
+        # Or gRPC would cancel, with no reason, calls that come faster than the front takes them.
+        ("grpc.server.max_pending_requests", _MOST_PENDING),
+        ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING),
         ("grpc.keepalive_time_ms", keepalive_ms),
         ("grpc.keepalive_timeout_ms", 2 * keepalive_ms),
         ("grpc.http2.ping_timeout_ms", 2 * keepalive_ms),

@@ -25,6 +25,8 @@ class Settings:
     port: int = 9090
     health_port: int | None = None
     metrics_port: int | None = None
+    http_port: int | None = None
+    allowed_origins: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()  # none: the CPU, and then every GPU
     store: Path | None = None
     plugins: tuple[str, ...] = ()

@@ -31,9 +31,9 @@ _LENGTH = struct.Struct("<I")
 _CHUNK_TAG = 15 << 3 | 2
 
 
-def chunk_header(size: int) -> bytes:
+def chunk_header(size: int, tag: int = _CHUNK_TAG) -> bytes:
     """Put before `size` bytes, this makes a frame's `chunk` field without protobuf's copies."""
-    header = bytearray([_CHUNK_TAG])
+    header = bytearray([tag])
     while size >= 0x80:
         header.append(size & 0x7F | 0x80)
         size >>= 7

@@ -2,7 +2,13 @@ import secrets
 
 import pytest
 
+from tests.support.http_client import Http
 from tests.support.served import remove_models
+
+
+@pytest.fixture(scope="session")
+def http(server):
+    return Http(server)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ triton = pytest.importorskip("tritonclient.grpc")
 from tritonclient.grpc import service_pb2, service_pb2_grpc  # noqa: E402
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype  # noqa: E402
 
+SERVICE = "GRPCInferenceService"
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 SUM_AND_PRODUCT = """g (float[N, 3] a, float[N, 3] b) => (float[N, 3] sum, float[N, 3] product) {
     sum = Add(a, b)
@@ -58,14 +59,23 @@ def inputs(**arrays):
 
 
 def test_every_message_matches_the_clients_own():
-    def layout(message):
-        return {
-            f.name: (f.number, f.type, f.is_repeated, f.message_type and layout(f.message_type))
-            for f in message.fields
-        }
+    def layout(field):
+        values = field.enum_type and [(v.name, v.number) for v in field.enum_type.values]
+        return field.number, field.type, field.is_repeated, values
 
-    for name, ours in kserve_pb2.DESCRIPTOR.message_types_by_name.items():
-        assert layout(ours) == layout(service_pb2.DESCRIPTOR.message_types_by_name[name]), name
+    def compare(ours, theirs):
+        for field in ours.fields:
+            other = theirs.fields_by_name[field.name]
+            assert layout(field) == layout(other)
+            if field.message_type:
+                compare(field.message_type, other.message_type)
+
+    ours, theirs = (m.DESCRIPTOR.services_by_name[SERVICE] for m in (kserve_pb2, service_pb2))
+    for method in ours.methods:
+        other = theirs.methods_by_name[method.name]
+        assert method.server_streaming == other.server_streaming
+        compare(method.input_type, other.input_type)
+        compare(method.output_type, other.output_type)
 
 
 def test_liveness_readiness_and_metadata(client):

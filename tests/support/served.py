@@ -5,6 +5,12 @@ import numpy as np
 import farcall
 from tests.support.servers import wait_until
 
+# As skl2onnx exports a classifier by default: its probabilities are a list of maps.
+CLASSIFIER = """g (float[N, 2] x) => (int64[N] label, seq(map(int64, float)) probability) {
+    label = ArgMax <axis = 1, keepdims = 0> (x)
+    probability = ai.onnx.ml.ZipMap <classlabels_int64s = [7, 9]> (x)
+}"""
+
 
 @farcall.script
 def add(x, y):

@@ -1,106 +1,108 @@
-"""The protocol's tensors, to and from arrays."""
+"""The protocol's datatypes and raw tensors, to and from arrays."""
 
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
 
-from farcall_protos.v1.kserve_pb2 import (
-    ModelInferRequest,
-    ModelInferResponse,
-    ModelMetadataResponse,
-)
-from farcall_vm.bytecode.signature import ValueSpec, convert_data
+from farcall_server.kserve.effort import Effort
+from farcall_server.kserve.interface import Interface
+from farcall_vm.bytecode.signature import convert_data
 from farcall_vm.dtypes import STRING, Array, DType, dtype_name
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.wire.tensors import count_bytes, pack_strings, unpack_strings
+from farcall_vm.wire.tensors import count_bytes, pack_strings, raw_bytes, unpack_strings
 
-# Each datatype's dtype, and its field of `InferTensorContents`.
-_DATATYPES: dict[str, tuple[DType, str | None]] = {
-    "BOOL": (np.dtype(bool), "bool_contents"),
-    **{f"INT{bits}": (np.dtype(f"int{bits}"), "int_contents") for bits in (8, 16, 32)},
-    "INT64": (np.dtype(np.int64), "int64_contents"),
-    **{f"UINT{bits}": (np.dtype(f"uint{bits}"), "uint_contents") for bits in (8, 16, 32)},
-    "UINT64": (np.dtype(np.uint64), "uint64_contents"),
-    "FP16": (np.dtype(np.float16), None),
-    "BF16": (np.dtype(ml_dtypes.bfloat16), None),
-    "FP32": (np.dtype(np.float32), "fp32_contents"),
-    "FP64": (np.dtype(np.float64), "fp64_contents"),
-    "BYTES": (STRING, "bytes_contents"),
+T = TypeVar("T")
+
+_DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype(bool),
+    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "FP16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "FP32": np.dtype(np.float32),
+    "FP64": np.dtype(np.float64),
+    "BYTES": STRING,
 }
-_NAMES = {dtype: name for name, (dtype, _) in _DATATYPES.items()}
+DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-def describe(name: str, spec: ValueSpec) -> ModelMetadataResponse.TensorMetadata:
-    return ModelMetadataResponse.TensorMetadata(
-        name=name,
-        datatype="" if spec.dtype is None else _NAMES.get(spec.dtype, ""),
-        shape=[size if isinstance(size, int) else -1 for size in spec.shape or ()],
-    )
-
-
-def read_inputs(request: ModelInferRequest) -> dict[str, Array]:
-    raw = request.raw_input_contents
-    if raw and len(raw) != len(request.inputs):
-        raise InvalidArgument(f"{len(request.inputs)} inputs came with {len(raw)} raw contents")
+def read_inputs(tensors: Iterable[tuple[str, T]], read: Callable[[T], Array]) -> dict[str, Array]:
     inputs = {}
-    for position, tensor in enumerate(request.inputs):
+    for name, tensor in tensors:
         try:
-            if tensor.name in inputs:
+            if name in inputs:
                 raise InvalidArgument("it came twice")
-            inputs[tensor.name] = _read(tensor, raw[position] if raw else None)
+            inputs[name] = read(tensor)
         except InvalidArgument as error:
-            raise InvalidArgument(f"input {tensor.name!r:.200}: {error}") from None
+            raise InvalidArgument(f"input {name!r:.200}: {error}") from None
     return inputs
 
 
-def _read(tensor: ModelInferRequest.InferInputTensor, raw: bytes | None) -> Array:
-    if tensor.datatype not in _DATATYPES:
-        raise InvalidArgument(
-            f"the datatype {tensor.datatype!r:.80} is none of {', '.join(_DATATYPES)}"
-        )
-    (dtype, field), shape = _DATATYPES[tensor.datatype], tuple(tensor.shape)
-    size, kind = count_bytes(dtype, shape), f"{tensor.datatype} of shape {list(shape)}"
-    if raw is not None:
-        if tensor.contents.ListFields():
-            raise InvalidArgument("it has both raw and typed contents")
-        if dtype is STRING:
-            return _as_text(unpack_strings(raw, shape, as_text=False))
-        if len(raw) != size:
-            raise InvalidArgument(f"{kind} takes {size} bytes, but {len(raw)} came")
-        return np.ndarray(shape, dtype, raw)
-    if field is None:
-        raise InvalidArgument(f"{tensor.datatype} must be sent in raw_input_contents")
-    elements = getattr(tensor.contents, field)
-    if len(elements) != (count := size // dtype.itemsize):
-        raise InvalidArgument(f"{kind} takes {count} {field}, but {len(elements)} came")
+def dtype_of(datatype: str) -> DType:
+    if datatype not in _DTYPES:
+        raise InvalidArgument(f"the datatype {datatype!r:.80} is none of {', '.join(_DTYPES)}")
+    return _DTYPES[datatype]
+
+
+def from_raw(
+    dtype: DType, shape: tuple[int, ...], raw: bytes | memoryview, effort: Effort
+) -> Array:
+    size = count_bytes(dtype, shape)
     if dtype is STRING:
-        return _as_text(np.array(list(elements), STRING).reshape(shape))
-    try:
-        return np.array(list(elements), dtype).reshape(shape)
-    except OverflowError as error:
-        raise InvalidArgument(str(error)) from None
+        effort.spend(len(raw))
+        return as_text(unpack_strings(raw, shape, as_text=False))
+    if len(raw) != size:
+        raise InvalidArgument(
+            f"{DATATYPES[dtype]} of shape {list(shape)} takes {size} bytes, but {len(raw)} came"
+        )
+    return np.ndarray(shape, dtype, raw)
 
 
-def _as_text(array: Array) -> Array:
+def check_elements(dtype: DType, shape: tuple[int, ...], came: int, what: str) -> None:
+    if came != (count := count_bytes(dtype, shape) // dtype.itemsize):
+        raise InvalidArgument(
+            f"{DATATYPES[dtype]} of shape {list(shape)} takes {count} {what}, but {came} came"
+        )
+
+
+def as_text(array: Array) -> Array:
     """The protocol has one datatype for both text and bytes, and ONNX's strings are text."""
     with suppress(UnicodeDecodeError):
         return np.array([item.decode() for item in array.ravel()], STRING).reshape(array.shape)
     return array
 
 
-def write_output(response: ModelInferResponse, name: str, value: Any) -> None:
+def as_tensor(name: str, value: Any, interface: Interface, effort: Effort) -> Array:
+    """An output as an array of one of the protocol's datatypes."""
     array = value
     if not isinstance(value, np.ndarray | np.generic):
+        effort.spend_on_writing(value)
+        spec = interface.outputs.get(name) if interface.is_declared else None
         try:
-            array = convert_data(value, None)
-        except (TypeError, ValueError, OverflowError):
-            raise InvalidArgument(
-                f"output {name!r} is a {type(value).__name__}, not a tensor"
-            ) from None
-    if array.dtype not in _NAMES:
-        raise InvalidArgument(f"output {name!r} is {dtype_name(array.dtype)}, which KServe lacks")
-    response.outputs.add(name=name, datatype=_NAMES[array.dtype], shape=array.shape)
-    data = pack_strings(array)[1] if array.dtype == STRING else array.tobytes()
-    response.raw_output_contents.append(data)
+            array = convert_data(value, None if spec is None else spec.dtype)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InvalidArgument(f"output {name!r:.200} {_why_no_tensor(value, error)}") from None
+    if array.dtype not in DATATYPES:
+        raise InvalidArgument(
+            f"output {name!r:.200} is {dtype_name(array.dtype)}, which KServe lacks"
+        )
+    return np.asarray(array)
+
+
+def _why_no_tensor(value: Any, error: Exception) -> str:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return (
+            "is a list of maps, and KServe has only tensors. Ask for the other outputs alone, or "
+            "use generate over HTTP. skl2onnx makes a tensor with the option zipmap=False"
+        )
+    return f"is a {type(value).__name__}, not a tensor: {error}"
+
+
+def to_raw(array: Array, effort: Effort) -> memoryview:
+    if array.dtype is not STRING:
+        return raw_bytes(array)
+    effort.spend_on_writing(array)
+    return memoryview(pack_strings(array)[1])

@@ -22,6 +22,7 @@ class ModelCall(WorkerCall):
         self, models: Catalog, request: Request, recorder: Recorder | None, client: Hashable = ""
     ) -> None:
         self._recorder = recorder
+        self._busy_ns = 0
         self._arrived_ns = time.monotonic_ns()
         try:
             self.version = models.find(request.call.model)
@@ -52,9 +53,11 @@ class ModelCall(WorkerCall):
 
     def _receive(self, reply: Reply, frame: bytes) -> None:
         self.version.note(reply)
+        self._busy_ns += reply.busy_ns
         super()._receive(reply, frame)
 
     def _record(self, reply: Reply) -> None:
+        self.version.statistics.note(reply, self._arrived_ns, self._busy_ns)
         if self._recorder is not None:
             tally, number = self._supervisor.tally, self.version.number
             self._recorder.record(self._request, reply, self._arrived_ns, tally, number)

@@ -9,6 +9,7 @@ from pathlib import Path
 from farcall_protos.v1.models_pb2 import ModelSpec, ModelStatus
 from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Release, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
+from farcall_server.models.statistics import Statistics
 from farcall_server.monitoring.journal import Tally
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Receive
@@ -35,6 +36,7 @@ class Version:
         self.blob_folder = blob_folder
         self.loaded: Loaded | None = None
         self.failure: Failure | None = None
+        self.statistics = Statistics()
         self._calls = 0
         self._batching_refused = ""
         self._max_memory = state.settings.max_session_memory

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from farcall_session.failures import failure_from
@@ -37,18 +37,27 @@ def service_handler(
     unparsed: Collection[str] = (),
     name: str = "",
 ) -> grpc.GenericRpcHandler:
-    """Methods have their names from the .proto. The `unparsed` ones read and write bytes."""
+    """Methods have their names from the .proto. The `unparsed` ones read and write bytes.
+
+    Every method with a stream is one of those.
+    """
     handlers = {}
     for method in service.methods:
-        codecs = (
-            GetMessageClass(method.input_type).FromString,
-            GetMessageClass(method.output_type).SerializeToString,
-        )
-        handlers[method.name] = HANDLER_KINDS[method.client_streaming, method.server_streaming](
-            _with_status(getattr(implementation, method.name)),
-            *(() if method.name in unparsed else codecs),
-        )
+        function = getattr(implementation, method.name)
+        if method.name not in unparsed:
+            function = _parsing(function, GetMessageClass(method.input_type))
+        kind = HANDLER_KINDS[method.client_streaming, method.server_streaming]
+        handlers[method.name] = kind(_with_status(function))
     return grpc.method_handlers_generic_handler(name or service.full_name, handlers)
+
+
+def _parsing(method: Method, request_type: type[Message]) -> Method:
+    """gRPC's own parsing would report a bad message as UNKNOWN, and log a traceback."""
+
+    async def handle(data: bytes, context: Context) -> Any:
+        return (await method(request_type.FromString(data), context)).SerializeToString()
+
+    return handle
 
 
 def _with_status(method: Method) -> Method:

@@ -62,22 +62,30 @@ def check_exposure(settings: Settings) -> None:
         )
 
 
-def tls_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
     cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
     if not (cert or key or client_ca):
         return None
     if not (cert and key):
         raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
-    # gRPC would report a bad file only as a failure to bind.
-    checker = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     files = f"{cert} and {key}"
     try:
-        checker.load_cert_chain(cert, key, password="")
+        context.load_cert_chain(cert, key, password="")
         if client_ca:
             files = str(client_ca)
-            checker.load_verify_locations(client_ca)
+            context.load_verify_locations(client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
     except OSError as error:
         raise InvalidArgument(f"cannot use {files} for TLS: {error}") from None
+    return context
+
+
+def tls_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    # gRPC would report a bad file only as a failure to bind.
+    if not (tls_context(settings) and cert and key):
+        return None
     return grpc.ssl_server_credentials(
         [(key.read_bytes(), cert.read_bytes())],
         client_ca.read_bytes() if client_ca else None,

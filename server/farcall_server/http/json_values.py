@@ -1,0 +1,96 @@
+"""JSON text and its arrays, to and from tensors. No conversion changes a value in silence."""
+
+import math
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pydantic_core
+
+from farcall_server.kserve.effort import Effort
+from farcall_vm.bytecode.signature import convert_data
+from farcall_vm.dtypes import STRING, Array, DType, dtype_name
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.objects.values import ADT
+from farcall_vm.wire.tensors import MAX_RANK
+
+# JSON has no such numbers. These are the spellings of protobuf's JSON and of JavaScript's Number().
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_KINDS = {dict: "an object", list: "an array", str: "a string", type(None): "null"}
+
+
+def parse_object(text: memoryview, effort: Effort) -> dict[str, Any]:
+    """The parser refuses what is nested more than about 200 deep. No text is an empty object."""
+    effort.spend(len(text))
+    try:
+        value = pydantic_core.from_json(bytes(text) or b"{}")
+    except ValueError as error:
+        reason = str(error).replace("recursion limit exceeded", "it is nested too deeply")
+        raise InvalidArgument(f"the body is not JSON: {reason}") from None
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"the body must be a JSON object, not {kind_of(value)}")
+    return value
+
+
+def kind_of(value: object) -> str:
+    return _KINDS.get(type(value)) or f"{value!r:.80}".lower()
+
+
+def flatten(data: object) -> tuple[tuple[int, ...], list[Any], set[type]]:
+    """As far as nested arrays are of equal lengths: their shape, their items, and those's types."""
+    shape: list[int] = []
+    items: list[Any] = [data]
+    while (types := set(map(type, items))) == {list} and len(shape) < MAX_RANK:
+        if len(lengths := set(map(len, items))) > 1:
+            break
+        shape.append(lengths.pop())
+        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+    return tuple(shape), items, types
+
+
+def to_array(data: object, dtype: DType | None) -> Array:
+    """Without a dtype it is bool, int64, float64 or string."""
+    shape, items, types = flatten(data)
+    if list in types:
+        raise InvalidArgument(f"its arrays differ in length, or pass {MAX_RANK} dimensions")
+    if dtype is None:
+        dtype = _natural_dtype(types)
+    is_real = not dtype_name(dtype).startswith(("int", "uint", "bool", "string"))
+    if is_real and str in types:
+        items = [_NOT_FINITE.get(item, item) if type(item) is str else item for item in items]
+        types = set(map(type, items))
+    if wrong := types - ({str} if dtype == STRING else {bool, int, float}):
+        item = next(item for item in items if type(item) in wrong)
+        raise InvalidArgument(f"{dtype_name(dtype)} cannot hold {kind_of(item)}")
+    try:
+        if dtype == STRING:
+            return np.array(items, STRING).reshape(shape)
+        numbers = np.array(items, np.float64) if is_real else items
+        return convert_data(numbers, dtype).reshape(shape)
+    except (TypeError, OverflowError):
+        raise InvalidArgument(f"{dtype.name} cannot hold a number that large") from None
+    except ValueError as error:
+        raise InvalidArgument(str(error)) from None
+
+
+def _natural_dtype(types: set[type]) -> DType:
+    if types == {str}:
+        return STRING
+    return np.dtype(bool if types == {bool} else np.int64 if types == {int} else np.float64)
+
+
+def write_json(value: Any, effort: Effort) -> bytes:
+    """One line. Tensors become nested arrays."""
+    effort.spend_on_writing(value)
+    try:
+        return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=_plain)
+    except ValueError as error:
+        raise InvalidArgument(f"the result cannot be written as JSON: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, ADT):
+        return {"tag": value.tag, "fields": value.fields}
+    raise ValueError(f"it holds a {type(value).__name__}")

@@ -1,0 +1,177 @@
+"""Calls of published models with inputs and outputs by name, for the gRPC and HTTP codecs."""
+
+import asyncio
+import io
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+from farcall_protos.v1.session_pb2 import ModelName, Reply
+from farcall_server.kserve.effort import ON_THE_LOOP, Effort, TooMuch
+from farcall_server.kserve.interface import Interface
+from farcall_server.kserve.questions import Pieces, Question, write_answer
+from farcall_server.models.calls import ModelCall
+from farcall_server.models.catalog import Catalog
+from farcall_server.models.version import Version
+from farcall_server.workers.calls import check_message_size
+from farcall_server.workers.converters import Converters
+from farcall_session.failures import error_from
+from farcall_session.frames import CHUNK_SIZE, READ_SIZE
+from farcall_vm.errors import Cancelled, Error, InvalidArgument
+
+T = TypeVar("T")
+
+# How many values a generator may make ahead of those that its reader has been sent.
+_STREAM_WINDOW = 16
+
+
+class Caller(NamedTuple):
+    """Whose turn a call takes, and when it is due on the monotonic clock."""
+
+    client: Hashable
+    deadline: float | None
+
+
+class Answer(NamedTuple):
+    """A whole message for the client."""
+
+    data: bytes
+    head_size: int | None  # what comes before its raw tensors, if it has any
+    version: int
+
+
+class Inference:
+    """The published models of a server, as KServe's clients see them."""
+
+    def __init__(self, models: Catalog) -> None:
+        self.models = models
+        self._state = models.state
+        self._converters = Converters(models.state.spawner, models.state.settings)
+        self._interfaces: WeakKeyDictionary[Version, Interface] = WeakKeyDictionary()
+
+    async def interface(self, model: ModelName) -> Interface:
+        """That of the version which is served as this returns. It waits for one that loads."""
+        while (interface := self._interfaces.get(version := self.models.find(model))) is None:
+            try:
+                await self._interface_of(version)
+            except Error:
+                if version is self.models.find(model):
+                    raise
+        return interface
+
+    def holding(self, size: int) -> AbstractContextManager[None]:
+        """Count a message against the server's limit. A small one is never refused."""
+        return self._state.holding(size) if size > READ_SIZE else nullcontext()
+
+    async def convert(self, codec: Callable[..., T], size: int, *args: object) -> T:
+        """Run a codec here if it has little to do, or else in a converter. It gets an `Effort`."""
+        try:
+            return codec(*args, Effort(ON_THE_LOOP))
+        except TooMuch:
+            pass
+        with self.holding(size):
+            return await self._converters.run(codec, *args, Effort())
+
+    async def answer(self, question: Question, caller: Caller) -> Answer:
+        answers: list[Answer] = []
+
+        async def take(reply: Reply, payload: memoryview | None) -> None:
+            answers.append(await self._write(question, call.version, reply, payload))
+
+        call = self._call(question, caller)
+        if call.version.loaded is not None and call.version.loaded.entry_yields:
+            call.cancel(
+                InvalidArgument("the model yields values: use generate_stream or ModelStreamInfer")
+            )
+        await call.run(question.take_payload(), take)
+        return answers.pop()
+
+    async def stream(
+        self, question: Question, caller: Caller, send: Callable[[Answer], Awaitable[None]]
+    ) -> int:
+        """Send each value that a generator yields, and give the model's version.
+
+        Values wait here for a slow reader, since a model's worker never waits for one client.
+        """
+        unsent: asyncio.Queue[tuple[Answer, ExitStack] | None] = asyncio.Queue()
+
+        async def take(reply: Reply, payload: memoryview | None) -> None:
+            if reply.more:
+                answer, held = (
+                    await self._write(question, call.version, reply, payload),
+                    ExitStack(),
+                )
+                held.enter_context(self.holding(len(answer.data)))
+                unsent.put_nowait((answer, held))
+
+        async def forward() -> None:
+            sent = 0
+            while (item := await unsent.get()) is not None:
+                with item[1]:
+                    await send(item[0])
+                if (sent := sent + 1) % (_STREAM_WINDOW // 2) == 0:
+                    call.grant(sent + _STREAM_WINDOW)
+
+        question.request.call.stream.credit = _STREAM_WINDOW
+        call = self._call(question, caller)
+        forwarding = asyncio.create_task(forward())
+        forwarding.add_done_callback(lambda _: call.cancel(Cancelled("the reader has left")))
+        try:
+            try:
+                await call.run(question.take_payload(), take)
+            except Exception:  # The values that came before it are still due.
+                unsent.put_nowait(None)
+                await forwarding
+                raise
+            unsent.put_nowait(None)
+            await forwarding
+        finally:
+            forwarding.cancel()
+            while not unsent.empty():
+                if (item := unsent.get_nowait()) is not None:
+                    item[1].close()
+        return call.version.number
+
+    def _call(self, question: Question, caller: Caller) -> ModelCall:
+        request, timeout = question.request, question.timeout
+        if caller.deadline is not None:
+            left = max(caller.deadline - time.monotonic(), 0)
+            timeout = left if timeout is None else min(timeout, left)
+        if timeout is not None:
+            request.timeout = timeout
+        recorder = self._state.journal.unary_recorder(question.id)
+        call = ModelCall(self.models, request, recorder, caller.client)
+        if (problem := question.problem) is not None:
+            call.cancel(error_from(problem.kind, problem.message))
+        return call
+
+    async def _interface_of(self, version: Version) -> Interface:
+        if version not in self._interfaces:
+            loaded = version.loaded or await version.described()
+            self._interfaces.setdefault(version, Interface.of(loaded))
+        return self._interfaces[version]
+
+    async def _write(
+        self, question: Question, version: Version, reply: Reply, payload: memoryview | None
+    ) -> Answer:
+        check_message_size(reply.payload.size)
+        interface = self._interfaces.get(version) or await self._interface_of(version)
+        pieces = await self.convert(
+            write_answer, 0, question.form, interface, version.number, reply.values, payload
+        )
+        size = sum(map(len, pieces))
+        data = b"".join(pieces) if size <= CHUNK_SIZE else await _join(pieces)
+        return Answer(data, len(pieces[0]) if len(pieces) > 1 else None, version.number)
+
+
+async def _join(pieces: Pieces) -> bytes:
+    """A chunk at a time, so that other clients are served meanwhile."""
+    check_message_size(sum(map(len, pieces)) - CHUNK_SIZE)  # It allows for the head.
+    joined = io.BytesIO()  # Its `getvalue` makes no copy.
+    for piece in pieces:
+        for start in range(0, len(piece), CHUNK_SIZE):
+            joined.write(piece[start : start + CHUNK_SIZE])
+            await asyncio.sleep(0)
+    return joined.getvalue()

@@ -1,0 +1,201 @@
+"""Flat JSON and server-sent events."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis.extra import numpy as arrays
+
+import farcall
+from farcall_server.http.json_values import parse_object, to_array, write_json
+from farcall_server.kserve.effort import Effort
+from farcall_vm.importers.onnx_model import import_model
+from tests.support.onnx_models import parse
+from tests.support.served import CLASSIFIER, count_to, identity, remove_models, spin
+from tests.support.servers import wait_until
+
+
+@farcall.script(
+    inputs={"f": "float32", "i": "int8[n]", "s": "string[n]"}, outputs=["f", "i", "s", "more"]
+)
+def typed(f=0, i=(0,), s=("",), more=None):
+    return f, i, s, more
+
+
+@farcall.script(outputs="quotient")
+def divide_down(n):
+    while True:
+        yield 6 // n
+        n -= 1
+
+
+@pytest.fixture(scope="module")
+def owner(server):
+    with server.connect() as session:
+        for name, script in {"echo": identity, "typed": typed, "count": count_to}.items():
+            session.publish(name, script)
+        session.publish("divide", divide_down)
+        yield session
+        remove_models(session)
+
+
+pytestmark = pytest.mark.usefixtures("owner")
+
+
+def test_inputs_are_converted_by_the_signature(http):
+    inputs = {"f": [[0.1, "NaN"], [10**20, "-Infinity"]], "i": [1.0, True], "s": ["é\n", ""]}
+    answer = http.call("typed", inputs)
+    assert (answer.status, answer.headers["Farcall-Model-Version"]) == (200, "1")
+    assert answer.body == {
+        "f": [[float(np.float32(0.1)), "NaN"], [float(np.float32(1e20)), "-Infinity"]],
+        "i": [1, 1],
+        "s": ["é\n", ""],
+        "more": None,
+    }
+    assert http.call("typed", None).body == {"f": 0, "i": [0], "s": [""], "more": None}
+
+
+@settings(max_examples=150)
+@given(
+    arrays.arrays(
+        arrays.boolean_dtypes()
+        | arrays.integer_dtypes(endianness="=")
+        | arrays.unsigned_integer_dtypes(endianness="=")
+        | arrays.floating_dtypes(endianness="="),
+        arrays.array_shapes(min_dims=0),
+    )
+)
+def test_any_tensor_survives_json(array):
+    data = parse_object(memoryview(write_json({"x": array}, Effort())), Effort())["x"]
+    np.testing.assert_array_equal(to_array(data, array.dtype), array, strict=True)
+
+
+def test_undeclared_inputs_keep_their_values(http, owner, name):
+    for value in (2**70, "text", None, [], [[1], [2, 3]], [1, "a", {"k": [0.5]}], [True, 2]):
+        assert json.dumps(http.call("typed", {"more": value}).body["more"]) == json.dumps(value)
+
+    @farcall.script
+    def double(x):
+        return 2 * x, x.ndim
+
+    owner.publish(name, double)
+    assert http.call(name, {"x": [[1, 2]]}).body == {"output0": [[2, 4]], "output1": 2}
+
+
+def test_a_dicts_keys_name_the_outputs(http, owner, name):
+    assert http.call("echo", {"x": {"a": 1, "b": [2]}}).body == {"a": 1, "b": [2]}
+    owner.publish(name, farcall.script(identity.__wrapped__, outputs={"b": "int64", "a": None}))
+    assert http.call(name, {"x": {"a": 1, "b": [2]}}).body == {"b": [2], "a": 1}
+    for value, message in [
+        ({"a": 1}, "declares the outputs b, a, but gave the keys a"),
+        (7, "but gave 1"),
+        ({"a": 1, "b": [0.5]}, "declares output 'b' as int64, but gave float64"),
+    ]:
+        answer = http.call(name, {"x": value})
+        assert answer.status == 422 and message in answer.body["error"]
+
+
+def test_a_list_of_maps(http, owner, name):
+    owner.publish(name, import_model(parse(CLASSIFIER)))
+    answer = http.call(name, {"x": [[0.25, 0.75]]})
+    assert answer.body == {"label": [1], "probability": [{"7": 0.25, "9": 0.75}]}
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        ({"i": [128]}, 400, "input 'i' must be int8[n]: int8 cannot hold 128"),
+        ({"i": [0.5]}, 400, "int8 cannot hold 0.5"),
+        ({"i": ["1"]}, 400, "int8 cannot hold a string"),
+        ({"i": [None]}, 400, "int8 cannot hold null"),
+        ({"i": None}, 400, "but None came"),
+        ({"i": 1}, 400, "must be int8[n], but int8[] came"),
+        ({"f": 1e300}, 400, "float32 cannot hold 1e+300"),
+        ({"f": 10**400}, 400, "float32 cannot hold a number that large"),
+        ({"f": [[1], [2, 3]]}, 400, "its arrays differ in length"),
+        ({"s": ["a", 1]}, 400, "string cannot hold 1"),
+        ({"more": [2**63, -1]}, 400, "int64 cannot hold"),
+        ({"other": 1}, 400, "none is named 'other'"),
+        ([1], 400, "must be a JSON object, not an array"),
+        ("{", 400, "the body is not JSON"),
+        (b'{"more": "\xff"}', 400, "the body is not JSON"),
+        ('{"more": "\\ud800"}', 400, "the body is not JSON"),
+        ('{"more": ' + "[" * 100_000, 400, "nested too deeply"),
+        ('{"more": %s}' % ("[" * 150 + "]" * 150), 429, "nested deeper than the limit of 100"),
+        ({"more": list(map(str, range(70_000)))}, 429, "declare them as tensors"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_requests_are_refused(http, body, status, message):
+    answer = http.call("typed", body)
+    assert answer.status == status and message in answer.body["error"]
+
+
+def test_paths_methods_and_versions(http):
+    for (method, path), status in {
+        ("POST", "/v2/models/typed/versions/1/generate"): 200,
+        ("POST", "/v2/models/typed/versions/2/generate"): 404,
+        ("POST", "/v2/models/typed/versions/one/generate"): 404,
+        ("POST", "/v2/models/absent/generate"): 404,
+        ("POST", "/v2/models/typed/generate?timeout=soon"): 400,
+        ("POST", "/v2/models/count/generate"): 400,
+        ("GET", "/v2/models/typed/generate"): 405,
+        ("DELETE", "/v2/models/typed"): 405,
+        ("GET", "/v2/models/%ff%00"): 400,
+        ("GET", "/"): 404,
+    }.items():
+        answer = http.ask(method, path)
+        assert (answer.status, "error" in answer.body) == (status, status != 200), path
+
+
+def test_a_result_that_doubles_at_each_level_is_refused(http, owner, name):
+    @farcall.script
+    def doubling(n):
+        pair = 0
+        for _ in range(n):
+            pair = pair, pair
+        return pair
+
+    owner.publish(name, doubling)
+    for action, body in {
+        "generate": {"n": 60},
+        "infer": {"inputs": [{"name": "n", "datatype": "INT8", "shape": [], "data": [60]}]},
+    }.items():
+        assert "passes the limit" in http.call(name, body, action).body["error"]
+
+
+def test_a_timeout_or_leaving_stops_the_call(http, server, owner, name):
+    owner.publish(name, spin)
+    assert http.call(name, {"n": 10**15}, "generate?timeout=0.05").status == 504
+    with http.connect() as connection:
+        connection.sendall(
+            b"POST /v2/models/%b/generate HTTP/1.1\r\nHost: localhost\r\n" % name.encode()
+            + b'Content-Length: 11\r\n\r\n{"n": 1e99}'
+        )
+        wait_until(lambda: any(model.queued_calls for model in server.status().models))
+    assert http.call(name, {"n": 3}).body == {"output0": 3}
+
+
+def test_each_yielded_value_is_an_event(http):
+    answer = http.call("count", {"n": 100}, "generate_stream")
+    assert answer.headers["Content-Type"] == "text/event-stream"
+    assert answer.body == b"".join(b'data: {"output0":%d}\n\n' % i for i in range(100))
+    assert http.call("count", {"n": 0}, "generate_stream")[:2] == (200, b"")
+    assert http.call("echo", {"x": "\n"}, "generate_stream").body == b'data: {"output0":"\\n"}\n\n'
+
+
+def test_an_error_is_a_status_at_first_and_later_the_last_event(http):
+    assert http.call("divide", {}, "generate_stream").status == 400
+    assert http.call("divide", {"n": 0}, "generate_stream").status == 422
+    *values, last, rest = http.call("divide", {"n": 2}, "generate_stream").body.split(b"\n\n")
+    assert (values, rest) == ([b'data: {"quotient":3}', b'data: {"quotient":6}'], b"")
+    assert "zero" in json.loads(last.removeprefix(b"event: error\ndata: "))["error"]
+
+
+def test_leaving_a_stream_stops_the_generator(http, server):
+    with http.open("POST", "/v2/models/count/generate_stream", {"n": 10**15}) as response:
+        assert response.readline() == b'data: {"output0":0}\n'
+        assert any(model.queued_calls for model in server.status().models)
+        assert http.call("count", {"n": 1}, "generate_stream").status == 200
+    wait_until(lambda: not any(model.queued_calls for model in server.status().models))
