@@ -75,6 +75,7 @@ def serve(
     max_session_memory: Annotated[int, _size("Engines' included.")] = _DEFAULT.max_session_memory,
     max_sessions: int = _DEFAULT.max_sessions,
     max_models: int = _DEFAULT.max_models,
+    keep_versions: Annotated[int, _flag("Of a model, on disk.")] = _DEFAULT.keep_versions,
     max_queued_calls: Annotated[int, _flag("In one session or model.")] = _DEFAULT.max_queued_calls,
     max_queued_bytes: Annotated[int, _size("In all sessions.")] = _DEFAULT.max_queued_bytes,
     max_call_time: Annotated[float, _flag("Seconds.")] = _DEFAULT.max_call_time,

@@ -25,6 +25,7 @@ from farcall.models import (
     list_models,
     publish,
     remove_model,
+    rollback,
 )
 from farcall.transport.channels import TLS
 from farcall.transport.connection import Connection
@@ -264,6 +265,9 @@ class Session(farcall.session.SessionState):
 
     async def models(self) -> list[ModelInfo]:
         return await _in_thread(self._client, list_models, self._client)
+
+    async def rollback(self, name: str, version: int | None = None) -> ModelInfo:
+        return await _in_thread(self._client, rollback, self._client, name, version)
 
     async def remove_model(self, name: str) -> None:
         await _in_thread(self._client, remove_model, self._client, name)

@@ -32,13 +32,21 @@ class Callee:
         signature: Signature | None = None,
         timeout: float | None = None,
     ) -> None:
-        self.signature = signature
+        self._signature = signature
         self._client = client
         self._template = template
         # Raises once the function has been freed, and keeps it alive until then.
         self._check = check
         self._timeout = timeout
         self._key: Hashable = None  # all that its requests have in common, once it is called
+
+    @property
+    def signature(self) -> Signature | None:
+        """A published model's is asked for each time, since it may have been replaced."""
+        if not self._template.HasField("model"):
+            return self._signature
+        loaded = self._client.model_status(self._template.model).loaded
+        return signatures_of(loaded).get(self._template.function or loaded.entry)
 
     def options(
         self, *, keep: bool | Sequence[bool] | None = None, timeout: float | None = None
@@ -104,10 +112,7 @@ class FunctionTable(Callee):
         self.entry = loaded.entry
         self.targets = tuple(map(target_from_proto, loaded.targets))
         self.functions = tuple(info_from_proto(function.info) for function in loaded.functions)
-        self._signatures = {
-            f.info.name: signature_from_proto(f.signature) if f.HasField("signature") else None
-            for f in loaded.functions
-        }
+        self._signatures = signatures_of(loaded)
         self._machine = machine
         template = Call(machine=machine.number)
         super().__init__(client, template, machine.check, self._signatures.get(self.entry))
@@ -137,6 +142,13 @@ class FunctionTable(Callee):
             )
         template = self._with(Call(function=name))._template
         return kind(self._client, template, self._check, self._signatures[name], self._timeout)
+
+
+def signatures_of(loaded: Loaded) -> dict[str, Signature | None]:
+    return {
+        f.info.name: signature_from_proto(f.signature) if f.HasField("signature") else None
+        for f in loaded.functions
+    }
 
 
 def closure_function(closure: Held, kind: type[AnyCallee]) -> AnyCallee:

@@ -20,11 +20,13 @@ from farcall.transport.interruption import interruptible
 from farcall.transport.pending import Pending, Repeated
 from farcall.transport.uploads import progress_bar
 from farcall.waiters import Blocking, Decode, Future
+from farcall_protos.v1.models_pb2 import ListModelsRequest, ModelStatus
 from farcall_protos.v1.session_pb2 import (
     Call,
     ClientFrame,
     Load,
     Loaded,
+    ModelName,
     Reply,
     Request,
     TargetRequest,
@@ -33,6 +35,7 @@ from farcall_protos.v1.values_pb2 import Handle, Values
 from farcall_session.arena import warm_size
 from farcall_session.frames import MAX_FRAME_SIZE
 from farcall_session.layouts import WrittenLayouts
+from farcall_session.models.specs import find_version
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.dtypes import STRING, Array, parse_dtype
 from farcall_vm.engines.base import EngineOptions
@@ -119,9 +122,7 @@ class Client:
                 self.ask(self.request(release={}), self.values)
                 self.connection.upload(executable, report)
         for last_try in (False, True):
-            load.machine = next(self._machine_numbers)
-            # Made first, so that the machine is released even if the wait is interrupted.
-            machine = LoadedMachine(self, load.machine)
+            machine = self.number_machine(load)
             try:
                 loaded = self.ask(self.request(load=load), lambda reply, _: reply.loaded)
                 break
@@ -130,6 +131,17 @@ class Client:
                     raise
         self.connection.loads[load.machine] = load, executable
         return machine, loaded
+
+    def number_machine(self, load: Load) -> "LoadedMachine":
+        """Before the request, so that the machine is released even if the wait is interrupted."""
+        load.machine = next(self._machine_numbers)
+        return LoadedMachine(self, load.machine)
+
+    def model_status(self, wanted: ModelName) -> ModelStatus:
+        """Of one published model, once it has loaded. An older server lists them all."""
+        listing = self.connection.manage_models("ListModels", ListModelsRequest(model=wanted))
+        by_name: dict[str, ModelStatus] = {status.spec.name: status for status in listing.models}
+        return find_version(by_name, wanted, lambda status: status.version)
 
     def put(self, value: Any, target: TargetLike | None) -> Any:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):

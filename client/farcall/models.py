@@ -1,14 +1,23 @@
 """Publishing, listing and removing models. Both kinds of interface rest on this."""
 
+import logging
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from farcall.callees import AnyCallee, Callee
-from farcall.client import Client, Loadable, as_executable, check_seconds, load_request
+from farcall.callees import AnyCallee, Callee, signatures_of
+from farcall.client import (
+    Client,
+    Loadable,
+    LoadedMachine,
+    as_executable,
+    check_seconds,
+    load_request,
+)
 from farcall.transport.uploads import progress_bar
 from farcall_protos.v1.models_pb2 import (
     Batching,
@@ -17,20 +26,21 @@ from farcall_protos.v1.models_pb2 import (
     ModelStatus,
     RemoveModelRequest,
 )
-from farcall_protos.v1.session_pb2 import Call, ModelName
+from farcall_protos.v1.session_pb2 import Call, Loaded, ModelName
 from farcall_protos.v1.values_pb2 import Values
 from farcall_session.models.specs import check_name, check_spec
 from farcall_vm.bytecode.signature import Signature
 from farcall_vm.errors import InvalidArgument, NotFound
-from farcall_vm.formats.messages import signature_from_proto
 from farcall_vm.target.messages import target_from_proto
 from farcall_vm.target.target import Target, TargetLike
 from farcall_vm.wire.values import encode_values
 
+log = logging.getLogger(__name__)
+
 Pad: TypeAlias = Mapping[str, tuple[int, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ModelInfo:
     """A published model. `targets` and `signature` are known once it has loaded."""
 
@@ -41,21 +51,32 @@ class ModelInfo:
     signature: Signature | None  # of the default entry
     max_batch: int | None
     error: str | None  # why it could not be loaded after a restart, or has stopped batching
+    published: datetime | None = None
+    versions: tuple[int, ...] = ()  # those that are kept, this one included
+    # From `publish` and `rollback`: how the options differ from the last served version's.
+    changed_options: tuple[str, ...] = field(default=(), compare=False)
+
+    def __repr__(self) -> str:
+        parts = [f"version {self.version}", *(f"on {target.kind}" for target in self.targets[:1])]
+        parts += [f"max_batch={self.max_batch}"] if self.max_batch else []
+        parts += [f"error={self.error!r}"] if self.error else []
+        parts += [f"changed {change}" for change in self.changed_options]
+        return f"<ModelInfo {self.name!r} {self.signature or '(...)'}: {', '.join(parts)}>"
 
 
 def model_info(status: ModelStatus) -> ModelInfo:
     spec, loaded = status.spec, status.loaded
-    entries = (
-        f for f in loaded.functions if f.info.name == loaded.entry and f.HasField("signature")
-    )
     return ModelInfo(
         name=spec.name,
         version=status.version,
         digest=spec.executable.digest,
         targets=tuple(map(target_from_proto, loaded.targets)),
-        signature=next((signature_from_proto(entry.signature) for entry in entries), None),
+        signature=signatures_of(loaded).get(loaded.entry),
         max_batch=spec.batching.max_batch or None,
         error=status.failure.message or status.batching_refused or None,
+        published=datetime.fromtimestamp(status.published, UTC) if status.published else None,
+        versions=tuple(kept.version for kept in status.kept) or (status.version,),
+        changed_options=tuple(status.changed_options),
     )
 
 
@@ -100,11 +121,25 @@ def publish(
     spec.executable.CopyFrom(load_request(executable, target, precision))
     try:
         # Asking first means that a refusal comes before the upload.
-        return model_info(connection.manage_models("Publish", spec))
+        status = connection.manage_models("Publish", spec)
     except NotFound:
         with progress_bar(progress) as report:
             connection.upload(executable, report)
-    return model_info(connection.manage_models("Publish", spec))
+        status = connection.manage_models("Publish", spec)
+    if status.changed_options:  # An option that was only forgotten must not go unnoticed.
+        log.warning("%s has other options now: %s", name, "; ".join(status.changed_options))
+    return model_info(status)
+
+
+def rollback(client: Client, name: str, version: int | None) -> ModelInfo:
+    return model_info(client.connection.manage_models("Rollback", model_name(name, version)))
+
+
+def load_copy(client: Client, name: str) -> tuple[LoadedMachine, Loaded]:
+    """Load a published model in the session's own worker, where it can be timed and profiled."""
+    status = client.connection.manage_models("CopyModelToStore", model_name(name, None))
+    machine = client.number_machine(load := status.spec.executable)
+    return machine, client.ask(client.request(load=load), lambda reply, _: reply.loaded)
 
 
 def list_models(client: Client) -> list[ModelInfo]:

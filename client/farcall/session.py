@@ -7,7 +7,15 @@ import numpy.typing as npt
 
 from farcall.client import Client, Loadable, check_seconds
 from farcall.functions import Machine, Model
-from farcall.models import ModelInfo, Pad, batching_request, list_models, publish, remove_model
+from farcall.models import (
+    ModelInfo,
+    Pad,
+    batching_request,
+    list_models,
+    publish,
+    remove_model,
+    rollback,
+)
 from farcall.remote_values import RemoteTensor, wrap_handle
 from farcall.transport.channels import TLS, Credentials
 from farcall.transport.connection import Connection
@@ -111,11 +119,15 @@ class Session(SessionState):
         return publish(self._client, name, executable, target, precision, batching, progress)
 
     def model(self, name: str, version: int | None = None) -> Model:
-        """A published model. Each call goes to the newest version, unless `version` is given."""
+        """A published model. Each call goes to the served version, unless `version` is given."""
         return Model(self._client, name, version)
 
     def models(self) -> list[ModelInfo]:
         return list_models(self._client)
+
+    def rollback(self, name: str, version: int | None = None) -> ModelInfo:
+        """Serve a kept version again: by default, the one that the served version replaced."""
+        return rollback(self._client, name, version)
 
     def remove_model(self, name: str) -> None:
         """Delete a published model. The calls that it has accepted still finish."""

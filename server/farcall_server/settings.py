@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 from farcall_protos.v1.session_pb2 import ServerLimits
+from farcall_session.models.history import KEEP_VERSIONS
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.limits import DEFAULT_LIMITS
 from farcall_vm.target.detect import usable_memory
@@ -47,6 +48,7 @@ class Settings:
     max_session_memory: int = _share_of_memory(0.75)
     max_sessions: int = 256
     max_models: int = 256
+    keep_versions: int = KEEP_VERSIONS
     max_queued_calls: int = 65_536
     max_queued_bytes: int = _share_of_memory(0.5)
     max_call_time: float = 3600.0

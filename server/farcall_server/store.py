@@ -100,7 +100,7 @@ class Store:
     async def verify(self, digests: Iterable[str]) -> None:
         """Drop those of the blobs that were damaged while no server ran."""
         for digest in self._unchecked.intersection(digests):
-            intact = await asyncio.to_thread(_is_intact, self.blob_folder / digest)
+            intact = await asyncio.to_thread(is_intact, self.blob_folder / digest)
             if not intact and digest in self._unchecked:
                 self._remove(digest)
             self._unchecked.discard(digest)
@@ -163,6 +163,9 @@ class Store:
                 raise NotFound(f"blob {digest} is not in the store; upload it")
         self._holds.update(digests)
 
+    def size_of(self, digests: Iterable[str]) -> int:
+        return sum(self._sizes.get(digest, 0) for digest in digests)
+
     def let_go(self, digests: Collection[str]) -> None:
         self._holds -= Counter(digests)
 
@@ -209,7 +212,7 @@ class Store:
         return size
 
 
-def _is_intact(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == path.name

@@ -178,6 +178,7 @@ def test_the_asyncio_client_has_the_same_operations(server, name):
                 *(session.model(name)["add"](X + i, X) for i in range(9))
             )
             assert [result[0, 0] for result in results] == list(range(9))
+            assert (await session.rollback(name)).version == 1
             assert name in [model.name for model in await session.models()]
             await session.remove_model(name)
             with pytest.raises(farcall.NotFound):

@@ -220,6 +220,7 @@ def test_publishing_can_be_limited_to_its_own_token(tmp_path):
             for action in (
                 lambda: caller.publish("m", adding(2)),
                 lambda: caller.remove_model("m"),
+                lambda: caller.rollback("m"),
             ):
                 with pytest.raises(farcall.PermissionDenied, match="publish token"):
                     action()

@@ -51,7 +51,6 @@ class InProcessConnection(Connection):
         new_workspace = partial(
             Workspace,
             targets,
-            self._find_blob,
             limits=DEFAULT_LIMITS,
             # It is the caller's own process, which may run whatever the caller loads.
             options=EngineOptions(allow_native=True),
@@ -60,8 +59,8 @@ class InProcessConnection(Connection):
             lost={},
         )
         self._layouts = ReadLayouts()
-        self._own = ExecutorThread(new_workspace(), InOrder, self._send)
-        self._models = LocalModels(partial(new_workspace, shared=True), self._send)
+        self._own = ExecutorThread(new_workspace(self._find_blob), InOrder, self._send)
+        self._models = LocalModels(partial(new_workspace, shared=True), self._find_blob, self._send)
         self._start()
 
     def send_and_read(self, pending: Pending) -> Repeated | None:

@@ -67,7 +67,11 @@ class StatelessConnection(Connection):
         return False
 
     def manage_models(self, method: str, request: Any) -> Any:
-        raise InvalidArgument("models are published on each server; connect to one")
+        if method != "ListModels":
+            raise InvalidArgument("models are published on each server; connect to one")
+        balancer = self._balancer
+        with balancer.channel() as channel, translated_errors(balancer.label):
+            return method_of(channel, method)(request, metadata=balancer.metadata)
 
     def send(self, pending: Pending, *, detach: bool = False) -> None:
         call = pending.frame.requests[0].call

@@ -117,6 +117,39 @@ class ModelSpec(_message.Message):
 Global___ModelSpec: _TypeAlias = ModelSpec  # noqa: Y015
 
 @_typing.final
+class KeptVersion(_message.Message):
+    """A version that a server has on disk. It is kept as JSON too."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    SPEC_FIELD_NUMBER: _builtins.int
+    PUBLISHED_FIELD_NUMBER: _builtins.int
+    REPLACED_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    published: _builtins.float
+    """In seconds since 1970."""
+    replaced: _builtins.int
+    """The version that was being served then, if any."""
+    @_builtins.property
+    def spec(self) -> Global___ModelSpec: ...
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        spec: Global___ModelSpec | None = ...,
+        published: _builtins.float = ...,
+        replaced: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["published", b"published", "replaced", b"replaced", "spec", b"spec", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeptVersion: _TypeAlias = KeptVersion  # noqa: Y015
+
+@_typing.final
 class ModelStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -129,6 +162,10 @@ class ModelStatus(_message.Message):
     QUEUED_CALLS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     WORKER_PID_FIELD_NUMBER: _builtins.int
+    MAPPED_MEMORY_FIELD_NUMBER: _builtins.int
+    PUBLISHED_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
+    CHANGED_OPTIONS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """From 1, and one more each time that the name is published."""
     batching_refused: _builtins.str
@@ -136,8 +173,12 @@ class ModelStatus(_message.Message):
     calls: _builtins.int
     queued_calls: _builtins.int
     memory: _builtins.int
-    """The worker's private and shared memory."""
+    """The worker's private and shared memory, and `mapped_memory`."""
     worker_pid: _builtins.int
+    mapped_memory: _builtins.int
+    """The model's files, which the worker maps."""
+    published: _builtins.float
+    """When this version was first published, in seconds since 1970."""
     @_builtins.property
     def spec(self) -> Global___ModelSpec: ...
     @_builtins.property
@@ -147,6 +188,14 @@ class ModelStatus(_message.Message):
     @_builtins.property
     def failure(self) -> _session_pb2.Failure:
         """Why it could not be loaded after a restart."""
+
+    @_builtins.property
+    def kept(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeptVersion]:
+        """What can be rolled back to, and this version, by number."""
+
+    @_builtins.property
+    def changed_options(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """From Publish and Rollback: how the options differ from the last served version's."""
 
     def __init__(
         self,
@@ -160,10 +209,14 @@ class ModelStatus(_message.Message):
         queued_calls: _builtins.int = ...,
         memory: _builtins.int = ...,
         worker_pid: _builtins.int = ...,
+        mapped_memory: _builtins.int = ...,
+        published: _builtins.float = ...,
+        kept: _abc.Iterable[Global___KeptVersion] | None = ...,
+        changed_options: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "loaded", b"loaded", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching_refused", b"batching_refused", "calls", b"calls", "failure", b"failure", "loaded", b"loaded", "memory", b"memory", "queued_calls", b"queued_calls", "spec", b"spec", "version", b"version", "worker_pid", b"worker_pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching_refused", b"batching_refused", "calls", b"calls", "changed_options", b"changed_options", "failure", b"failure", "kept", b"kept", "loaded", b"loaded", "mapped_memory", b"mapped_memory", "memory", b"memory", "published", b"published", "queued_calls", b"queued_calls", "spec", b"spec", "version", b"version", "worker_pid", b"worker_pid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -173,12 +226,19 @@ Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
 class ListModelsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def model(self) -> _session_pb2.ModelName:
+        """Asks for this one alone, and waits while it loads."""
+
     def __init__(
         self,
+        *,
+        model: _session_pb2.ModelName | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -72,6 +72,7 @@ class ServerStatus(_message.Message):
         TENSOR_MEMORY_FIELD_NUMBER: _builtins.int
         WORKER_PID_FIELD_NUMBER: _builtins.int
         LINK_FIELD_NUMBER: _builtins.int
+        MAPPED_MEMORY_FIELD_NUMBER: _builtins.int
         number: _builtins.int
         """Names the session in logs. It is not the session's id."""
         peer: _builtins.str
@@ -91,6 +92,8 @@ class ServerStatus(_message.Message):
         worker_pid: _builtins.int
         link: _builtins.str
         """As a client names it: "grpc", "tcp" or "unix". Empty where there is no link."""
+        mapped_memory: _builtins.int
+        """The files that it has loaded, which the worker maps. They are not in `memory`."""
         def __init__(
             self,
             *,
@@ -106,10 +109,11 @@ class ServerStatus(_message.Message):
             tensor_memory: _builtins.int = ...,
             worker_pid: _builtins.int = ...,
             link: _builtins.str = ...,
+            mapped_memory: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "calls", b"calls", "handles", b"handles", "link", b"link", "machines", b"machines", "memory", b"memory", "number", b"number", "peer", b"peer", "queued_calls", b"queued_calls", "tensor_memory", b"tensor_memory", "transport", b"transport", "worker_pid", b"worker_pid"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "calls", b"calls", "handles", b"handles", "link", b"link", "machines", b"machines", "mapped_memory", b"mapped_memory", "memory", b"memory", "number", b"number", "peer", b"peer", "queued_calls", b"queued_calls", "tensor_memory", b"tensor_memory", "transport", b"transport", "worker_pid", b"worker_pid"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -118,6 +122,7 @@ class ServerStatus(_message.Message):
     SESSIONS_FIELD_NUMBER: _builtins.int
     STORE_SIZE_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    RETIRING_FIELD_NUMBER: _builtins.int
     farcall_version: _builtins.str
     store_size: _builtins.int
     @_builtins.property
@@ -126,6 +131,10 @@ class ServerStatus(_message.Message):
     def sessions(self) -> _containers.RepeatedCompositeFieldContainer[Global___ServerStatus.Session]: ...
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[_models_pb2.ModelStatus]: ...
+    @_builtins.property
+    def retiring(self) -> _containers.RepeatedCompositeFieldContainer[_models_pb2.ModelStatus]:
+        """Versions that have been replaced or removed, and still have calls."""
+
     def __init__(
         self,
         *,
@@ -134,10 +143,11 @@ class ServerStatus(_message.Message):
         sessions: _abc.Iterable[Global___ServerStatus.Session] | None = ...,
         store_size: _builtins.int = ...,
         models: _abc.Iterable[_models_pb2.ModelStatus] | None = ...,
+        retiring: _abc.Iterable[_models_pb2.ModelStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["farcall_version", b"farcall_version", "models", b"models", "sessions", b"sessions", "store_size", b"store_size", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["farcall_version", b"farcall_version", "models", b"models", "retiring", b"retiring", "sessions", b"sessions", "store_size", b"store_size", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,16 +2,31 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TypeVar
 
 from farcall_protos.v1.models_pb2 import ModelSpec, ModelStatus
 from farcall_protos.v1.session_pb2 import ModelName
-from farcall_server.models.model_store import ModelStore, Record
+from farcall_server.models.model_store import ModelFolder, ModelStore
+from farcall_server.models.retiring import Retiring
 from farcall_server.models.version import Version
 from farcall_server.state import ServerState
+from farcall_session.frames import CHUNK_SIZE
+from farcall_session.models.history import (
+    History,
+    after_publishing,
+    after_rolling_back,
+    changed_options,
+    digests_of,
+    find_kept,
+    in_order,
+)
 from farcall_session.models.specs import check_spec, find_version
-from farcall_vm.errors import ResourceExhausted, Unavailable
+from farcall_vm.errors import NotFound, ResourceExhausted, Unavailable
+from farcall_vm.formats.files import file_errors
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +38,18 @@ class Catalog:
 
     def __init__(self, state: ServerState, model_store: ModelStore) -> None:
         self.state = state
+        self.retiring = Retiring()
         self._model_store = model_store
         self._served: dict[str, Version] = {}
+        self._folders = {folder.path.stem: folder for folder in model_store.read()}
         self._changing = asyncio.Lock()
-        for spec, number, blob_folder in model_store.read():
-            version = self._served[spec.name] = Version(state, spec, blob_folder, was_served=True)
-            version.serve_as(number, None)
+        self._sweeps: set[asyncio.Task[None]] = set()
+        for name, folder in self._folders.items():
+            if folder.history:
+                kept = folder.history[-1]
+                self._hold(folder, kept.spec)
+                self._served[name] = Version(state, kept.spec, folder.blob_folder, was_served=True)
+                self._served[name].serve_as(kept, None)
 
     def __iter__(self) -> Iterator[Version]:
         return (version for _, version in sorted(self._served.items()))
@@ -36,29 +57,74 @@ class Catalog:
     def find(self, wanted: ModelName) -> Version:
         return find_version(self._served, wanted)
 
+    def status(self, version: Version) -> ModelStatus:
+        status = version.status()
+        if self._served.get(version.name) is version:
+            status.kept.extend(in_order(self._folders[version.name].history))
+        return status
+
     def statuses(self) -> list[ModelStatus]:
-        return [version.status() for version in self]
+        return list(map(self.status, self))
 
     async def publish(self, spec: ModelSpec) -> ModelStatus:
         check_spec(spec)
         self._check_room(spec.name)
-        version = await self._prepare(spec)
-        try:
-            await version.described()
-            async with self._changing:
-                self._check_room(spec.name)
-                await _to_the_end(self._serve(version))
-        finally:
-            if not version.number:
-                self._retire(version)
-        return version.status()
+        store, digests = self.state.store, digests_of(spec)
+        await store.verify(digests)
+        with ExitStack() as unserved:
+            store.hold(digests)
+            try:
+                if (folder := self._folders.get(spec.name)) is None:
+                    folder = self._folders[spec.name] = self._model_store.new_folder(spec.name)
+                self._hold(folder, spec)
+                unserved.callback(self._let_go, folder, spec)
+                await _on_disk(folder, folder.add_blobs, store.blob_folder, digests)
+            finally:
+                store.let_go(digests)
+            version = Version(self.state, spec, folder.blob_folder, was_served=False)
+            unserved.pop_all()
+        most = self.state.settings.keep_versions
+        return await self._serve(version, "published", lambda h: after_publishing(h, spec, most))
+
+    async def rollback(self, wanted: ModelName) -> ModelStatus:
+        served, folder = self.find(ModelName(name=wanted.name)), self._folders[wanted.name]
+        self._check_room(wanted.name)
+        if not folder.history:
+            raise NotFound(f"the model {wanted.name!r} is being removed")
+        kept = find_kept(folder.history, wanted.version)
+        if kept.version == served.number:
+            return self.status(served)
+        version = Version(self.state, kept.spec, folder.blob_folder, was_served=True)
+        self._hold(folder, kept.spec)
+        return await self._serve(version, "rolled back", lambda h: after_rolling_back(h, kept))
 
     async def remove(self, name: str) -> None:
+        async def withdraw(version: Version) -> None:
+            await _on_disk(folder := self._folders[name], folder.commit, [])
+            del self._served[name]
+            log.info("model removed", extra={"model": name, "version": version.number})
+            self._retire(version)
+
         async with self._changing:
-            await _to_the_end(self._withdraw(self.find(ModelName(name=name))))
+            await _to_the_end(withdraw(self.find(ModelName(name=name))))
+
+    async def copy_to_store(self, wanted: ModelName) -> ModelStatus:
+        """Put a model's blobs among the uploads again, from where a session can load them."""
+        version, store = self.find(wanted), self.state.store
+        folder = self._folders[version.name]
+        self._hold(folder, version.spec)
+        try:
+            with file_errors("read", folder.blob_folder):
+                paths = {d: folder.blob_folder / d for d in digests_of(version.spec)}
+                sizes = {digest: path.stat().st_size for digest, path in paths.items()}
+                for digest in await store.find_missing(sizes):
+                    await store.add(digest, sizes[digest], _chunks(paths[digest]))
+        finally:
+            self._let_go(folder, version.spec)
+        return self.status(version)
 
     def close(self) -> None:
-        for version in self:
+        for version in (*self, *self.retiring):
             version.close()
 
     def _check_room(self, name: str) -> None:
@@ -68,43 +134,61 @@ class Catalog:
             count = len(self._served)
             raise ResourceExhausted(f"the server has its limit of {count} models (--max-models)")
 
-    async def _prepare(self, spec: ModelSpec) -> Version:
-        """Copy the blobs out of the store, and start a worker on them."""
-        store, digests = self.state.store, {spec.executable.digest, *spec.executable.blobs}
-        await store.verify(digests)
-        store.hold(digests)
+    async def _serve(
+        self, version: Version, verb: str, change: Callable[[History], History]
+    ) -> ModelStatus:
+        """Once the version has loaded, change the history to one that ends with it."""
+        name, folder = version.name, self._folders[version.name]
+
+        async def switch() -> ModelStatus:
+            await _on_disk(folder, folder.commit, history := change(folder.history))
+            old, self._served[name] = self._served.get(name), version
+            version.serve_as(history[-1], old)
+            status, fields = self.status(version), dict(version.supervisor.owner)
+            if old is not None:
+                self._retire(old)
+                if changes := changed_options(old.spec, version.spec):
+                    status.changed_options[:] = fields["changed"] = changes
+            log.info(f"model {verb}", extra=fields)
+            return status
+
         try:
-            folder = self._model_store.new_folder(spec.name)
-            try:
-                blobs = [store.blob_folder / digest for digest in digests]
-                await _to_the_end(asyncio.to_thread(self._model_store.fill, folder, blobs))
-                return Version(self.state, spec, folder, was_served=False)
-            except BaseException:
-                self._model_store.discard(folder)
-                raise
+            await version.described()
+            async with self._changing:
+                self._check_room(name)
+                return await _to_the_end(switch())
         finally:
-            store.let_go(digests)
-
-    async def _serve(self, version: Version) -> None:
-        old = self._served.get(version.name)
-        number = 1 if old is None else old.number + 1
-        await asyncio.to_thread(
-            self._model_store.commit, Record(version.spec, number, version.blob_folder)
-        )
-        version.serve_as(number, old)
-        self._served[version.name] = version
-        log.info("model published", extra={"model": version.name, "version": number})
-        if old is not None:
-            self._retire(old)
-
-    async def _withdraw(self, version: Version) -> None:
-        await asyncio.to_thread(self._model_store.remove, version.name)
-        del self._served[version.name]
-        log.info("model removed", extra={"model": version.name, "version": version.number})
-        self._retire(version)
+            if not version.number:
+                self._retire(version)
 
     def _retire(self, version: Version) -> None:
-        version.retire(lambda: self._model_store.discard(version.blob_folder))
+        folder = self._folders[version.name]
+        self.retiring.add(version, lambda: self._let_go(folder, version.spec))
+
+    def _hold(self, folder: ModelFolder, spec: ModelSpec) -> None:
+        folder.holds.update(digests_of(spec))
+
+    def _let_go(self, folder: ModelFolder, spec: ModelSpec) -> None:
+        folder.holds -= Counter(digests_of(spec))
+        self._sweeps.add(task := asyncio.create_task(self._sweep(folder)))
+        task.add_done_callback(self._sweeps.discard)
+
+    async def _sweep(self, folder: ModelFolder) -> None:
+        async with folder.lock:
+            await _to_the_end(asyncio.to_thread(folder.sweep, set(folder.holds)))
+        if folder.is_empty and self._folders.get(folder.path.stem) is folder:
+            del self._folders[folder.path.stem]
+
+
+async def _on_disk(folder: ModelFolder, change: Callable[..., None], *args: object) -> None:
+    async with folder.lock:
+        await _to_the_end(asyncio.to_thread(change, *args))
+
+
+async def _chunks(path: Path) -> AsyncIterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := await asyncio.to_thread(file.read, CHUNK_SIZE):
+            yield chunk
 
 
 async def _to_the_end(work: Awaitable[T]) -> T:

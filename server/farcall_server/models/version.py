@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from farcall_protos.v1.models_pb2 import ModelSpec, ModelStatus
+from farcall_protos.v1.models_pb2 import KeptVersion, ModelSpec, ModelStatus
 from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Release, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
 from farcall_server.models.statistics import Statistics
 from farcall_server.monitoring.journal import Tally
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Receive
+from farcall_server.workers.gauges import Gauge
 from farcall_server.workers.supervisor import Supervisor
 from farcall_session.failures import error_from, refusal
+from farcall_session.models.history import digests_of
 from farcall_vm.errors import Error, ResourceExhausted, Unavailable
 
 log = logging.getLogger(__name__)
@@ -22,6 +25,7 @@ log = logging.getLogger(__name__)
 # Seconds until a model whose worker died while loading is tried again. Each pause is doubled.
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 60.0
+_UNREAD_AFTER = 1.0
 
 
 class Version:
@@ -33,7 +37,10 @@ class Version:
         self.spec = spec
         self.name = spec.name
         self.number = 0  # until it is served
-        self.blob_folder = blob_folder
+        self._published = 0.0
+        self._mapped = 0
+        with suppress(OSError):  # The worker reports what is missing.
+            self._mapped = sum((blob_folder / d).stat().st_size for d in digests_of(spec))
         self.loaded: Loaded | None = None
         self.failure: Failure | None = None
         self.statistics = Statistics()
@@ -54,8 +61,9 @@ class Version:
         self.supervisor.tally, self.supervisor.owner = Tally(), {"model": spec.name}
         self._load()
 
-    def serve_as(self, number: int, predecessor: "Version | None") -> None:
-        self.supervisor.owner["version"] = self.number = number
+    def serve_as(self, kept: KeptVersion, predecessor: "Version | None") -> None:
+        self.supervisor.owner["version"] = self.number = kept.version
+        self._published = kept.published
         self._setup.was_served = True
         if predecessor is not None:
             self.supervisor.tally = predecessor.supervisor.tally
@@ -118,6 +126,14 @@ class Version:
             with suppress(Error):
                 self._ask(Request(release=Release()), lambda reply, frame: None)
 
+    def is_unread(self) -> bool:
+        """Whether all of its calls are streams that have been waiting for their readers."""
+        supervisor, jobs = self.supervisor, self.supervisor.backlog.jobs.values()
+        if supervisor.gauge(Gauge.RUNNING) or supervisor.closed or len(jobs) < self._users:
+            return False
+        seconds = (time.monotonic_ns() - supervisor.gauge(Gauge.RUNNING_SINCE)) / 1e9
+        return seconds > _UNREAD_AFTER and all(job.streaming for job in jobs)
+
     def close(self) -> None:
         if self._retry is not None:
             self._retry.cancel()
@@ -125,6 +141,7 @@ class Version:
 
     def status(self) -> ModelStatus:
         supervisor = self.supervisor
+        mapped = self._mapped if supervisor.worker and self.loaded and not self.failure else 0
         return ModelStatus(
             spec=self.spec,
             version=self.number,
@@ -133,14 +150,17 @@ class Version:
             batching_refused=self._batching_refused,
             calls=self._calls,
             queued_calls=self._users,
-            memory=supervisor.measure_memory(),
+            memory=supervisor.measure_memory() + mapped,
+            mapped_memory=mapped,
+            published=self._published,
             worker_pid=supervisor.worker.pid if supervisor.worker else 0,
         )
 
     def _end_if_unused(self) -> None:
-        if self._on_end is not None and not self._users and not self.supervisor.closed:
+        if self._on_end is not None and not self._users:
+            on_end, self._on_end = self._on_end, None
             self.close()
-            self._on_end()
+            on_end()
 
     def _ask(self, request: Request, receive: Receive) -> None:
         request.id = next(self.supervisor.ids)

@@ -1,6 +1,7 @@
 """The methods of the Farcall service. service.proto says what each promises."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 from farcall_protos.v1 import models_pb2
 from farcall_protos.v1 import service_pb2 as pb
@@ -8,6 +9,7 @@ from farcall_protos.v1.session_pb2 import (
     Call,
     ClientFrame,
     DirectOffer,
+    ModelName,
     Opened,
     Request,
     ServerDescription,
@@ -31,7 +33,7 @@ from farcall_server.stateless.calls import StatelessCall
 from farcall_server.stateless.workers import WarmWorkers
 from farcall_server.workers.calls import inline_payload
 from farcall_session.frames import check_entries
-from farcall_vm.errors import InvalidArgument, PermissionDenied
+from farcall_vm.errors import Error, InvalidArgument, PermissionDenied
 
 
 class FarcallService:
@@ -64,6 +66,7 @@ class FarcallService:
             sessions=[entry.status() for entry in (*self._sessions, *self._warm_workers)],
             store_size=self._state.store.size,
             models=self._models.statuses(),
+            retiring=[version.status() for version in self._models.retiring],
         )
 
     async def FindMissingBlobs(
@@ -142,8 +145,24 @@ class FarcallService:
         self._check_may_publish(context)
         return await self._models.publish(request)
 
-    async def ListModels(self, request: object, context: Context) -> models_pb2.ListModelsResponse:
-        return models_pb2.ListModelsResponse(models=self._models.statuses())
+    async def Rollback(self, request: ModelName, context: Context) -> models_pb2.ModelStatus:
+        self._check_may_publish(context)
+        return await self._models.rollback(request)
+
+    async def CopyModelToStore(
+        self, request: ModelName, context: Context
+    ) -> models_pb2.ModelStatus:
+        return await self._models.copy_to_store(request)
+
+    async def ListModels(
+        self, request: models_pb2.ListModelsRequest, context: Context
+    ) -> models_pb2.ListModelsResponse:
+        if not request.HasField("model"):
+            return models_pb2.ListModelsResponse(models=self._models.statuses())
+        version = self._models.find(request.model)
+        with suppress(Error):  # Its status has the failure.
+            await version.described()
+        return models_pb2.ListModelsResponse(models=[self._models.status(version)])
 
     async def RemoveModel(
         self, request: models_pb2.RemoveModelRequest, context: Context
@@ -159,5 +178,5 @@ class FarcallService:
     def _check_may_publish(self, context: Context) -> None:
         if not self._may_publish(context):
             raise PermissionDenied(
-                "publishing and removing models takes the server's publish token"
+                "publishing, rolling back and removing models takes the server's publish token"
             )

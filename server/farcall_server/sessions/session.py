@@ -189,6 +189,7 @@ class Session:
             queued_calls=supervisor.queued_calls + len(self._model_calls.jobs),
             machines=len(supervisor.loads),
             memory=supervisor.measure_memory(),
+            mapped_memory=supervisor.loads.size,
             handles=supervisor.gauge(Gauge.HANDLES),
             tensor_memory=supervisor.gauge(Gauge.TENSOR_MEMORY),
             worker_pid=supervisor.worker.pid if supervisor.worker else 0,

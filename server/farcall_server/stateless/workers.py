@@ -60,7 +60,7 @@ class WarmWorker:
         status.age_seconds = time.monotonic() - self._started_at
         status.queued_calls = supervisor.queued_calls
         status.machines = len(supervisor.loads)
-        status.memory = supervisor.measure_memory()
+        status.memory, status.mapped_memory = supervisor.measure_memory(), supervisor.loads.size
         status.worker_pid = supervisor.worker.pid if supervisor.worker else 0
         return status
 

@@ -19,6 +19,11 @@ class Loads:
     def __len__(self) -> int:
         return len(self._by_machine)
 
+    @property
+    def size(self) -> int:
+        """Of their blobs, which a worker maps."""
+        return self._store.size_of({d for load in self for d in (load.digest, *load.blobs)})
+
     def add(self, load: Load) -> None:
         self._store.hold({load.digest, *load.blobs})
         self.drop([load.machine])

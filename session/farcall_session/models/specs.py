@@ -1,8 +1,9 @@
 """The rules for a model's name and options, the same on a server and in a local session."""
 
 import re
-from collections.abc import Mapping
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import TypeVar
 
 from farcall_protos.v1.models_pb2 import ModelSpec
 from farcall_protos.v1.session_pb2 import ModelName
@@ -13,15 +14,15 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _PAD_KINDS = ("boolean", "integer", "real", "text", "binary")
 
 
-class Versioned(Protocol):
-    number: int
+T = TypeVar("T")
 
 
-AnyVersion = TypeVar("AnyVersion", bound=Versioned)
+def is_name(name: object) -> bool:
+    return isinstance(name, str) and bool(_NAME.fullmatch(name))
 
 
 def check_name(name: str) -> str:
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+    if not is_name(name):
         raise InvalidArgument(
             "a model's name is up to 128 ASCII letters, digits, '_', '-' and '.', "
             f"beginning with a letter or a digit, not {name!r:.200}"
@@ -49,13 +50,13 @@ def check_spec(spec: ModelSpec) -> None:
             )
 
 
-def find_version(served: Mapping[str, AnyVersion], wanted: ModelName) -> AnyVersion:
+def find_version(
+    served: Mapping[str, T], wanted: ModelName, number_of: Callable[[T], int] = attrgetter("number")
+) -> T:
     version = served.get(wanted.name)
     if version is None:
         names = ", ".join(sorted(served)) or "none"
         raise NotFound(f"there is no model {check_name(wanted.name)!r}; published: {names:.1000}")
-    if wanted.version not in (0, version.number):
-        raise NotFound(
-            f"the model {wanted.name!r} is at version {version.number}, not {wanted.version}"
-        )
+    if wanted.version and wanted.version != (number := number_of(version)):
+        raise NotFound(f"the model {wanted.name!r} is at version {number}, not {wanted.version}")
     return version
