@@ -41,7 +41,8 @@ def bench(
         job = stack.enter_context(
             workload.start(max_sessions=max(concurrency, Settings.max_sessions))
         )
-        on_device = job.machine.time_evaluator(
+        machine = job.machine()
+        on_device = machine.time_evaluator(
             job.name,
             number=number,
             repeat=repeat,
@@ -51,14 +52,14 @@ def bench(
         jobs = [job]
         for _ in range(concurrency - 1):
             session = stack.enter_context(workload.placement.join(job.session))
-            jobs.append(workload.load(session, job.executable, job.name, job.inputs))
+            jobs.append(job.again(session))
         calls = list(map(_caller, jobs))
         _call_together(calls, min(seconds / 4, _LONGEST_WARM_UP))
         latencies, elapsed = _call_together(calls, seconds)
         percentiles = np.percentile(latencies, list(_PERCENTILES.values())).tolist()
         report: dict[str, Any] = {
             "function": job.name,
-            "target": str(job.machine.targets[0]),
+            "target": str(machine.targets[0]),
             "transport": "shared memory" if job.session.shares_memory else job.session.transport,
             "device": on_device.to_dict(),
             "concurrency": concurrency,
@@ -72,7 +73,7 @@ def bench(
 
 
 def _caller(job: Job) -> Callable[[], object]:
-    function = job.machine[job.name]
+    function = job.function
     if job.may_yield:
         return lambda: function.stream(*job.arguments).result()
     return partial(function, *job.arguments)

@@ -24,6 +24,7 @@ app = typer.Typer(
 app.command(context_settings={"auto_envvar_prefix": "FARCALL"})(serve.serve)
 app.command()(status.status)
 app.command()(publish.publish)
+app.command()(publish.rollback)
 app.command()(with_groups(run.run))
 app.command()(with_groups(bench.bench))
 app.command()(with_groups(profile.profile))

@@ -19,7 +19,7 @@ def profile(
     if trace is not None:
         check_destination(trace)
     with workload.start() as job:
-        report = job.machine.profile(job.name, *job.arguments)
+        report = job.machine().profile(job.name, *job.arguments)
     if trace is not None:
         report.save(trace)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)

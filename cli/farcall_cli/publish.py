@@ -1,4 +1,4 @@
-"""`farcall publish`: gives a file a name on a server, or removes the name."""
+"""`farcall publish` and `farcall rollback`, which change what a server serves under a name."""
 
 import json
 import sys
@@ -45,10 +45,7 @@ def publish(
     padding = dict(map(_parse_padding, pad or ()))
     executable = None if file is None else farcall.load(file)
     access = connecting.Access(token_file, tls, tls_ca, client_cert, client_key)
-    token = (
-        None if token_file else connecting.find_token(None, "FARCALL_PUBLISH_TOKEN")
-    ) or access.token
-    with farcall.connect(server or "", token, access.tls) as session:
+    with _connect(server, access) as session:
         if executable is None:
             session.remove_model(name)
             return print(f"Removed {name}")
@@ -64,6 +61,35 @@ def publish(
             progress=sys.stderr.isatty(),
         )
     print(f"Published {name}, version {model.version}, on {model.targets[0].kind}")
+    if model.error:
+        print(f"Calls run one by one: {model.error}")
+
+
+def rollback(
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    version: Annotated[
+        int | None,
+        typer.Argument(metavar="[VERSION]", help="The default is the one that was replaced."),
+    ] = None,
+    server: connecting.Server = connecting.DEFAULT_SERVER,
+    token_file: connecting.TokenFile = None,
+    tls: connecting.UseTls = False,
+    tls_ca: connecting.TlsCa = None,
+    client_cert: connecting.ClientCert = None,
+    client_key: connecting.ClientKey = None,
+) -> None:
+    """Serve a kept version of a model again."""
+    access = connecting.Access(token_file, tls, tls_ca, client_cert, client_key)
+    with _connect(server, access) as session:
+        model = session.rollback(name, version)
+    print(f"Serving {name}, version {model.version}")
+    for change in model.changed_options:
+        print(f"Changed {change}")
+
+
+def _connect(server: str | None, access: connecting.Access) -> farcall.Session:
+    token = None if access.token_file else connecting.find_token(None, "FARCALL_PUBLISH_TOKEN")
+    return farcall.connect(server or "", token or access.token, access.tls)
 
 
 def _parse_padding(text: str) -> tuple[str, tuple[int, Any]]:

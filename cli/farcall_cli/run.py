@@ -24,7 +24,7 @@ def run(
         Path | None, typer.Option("--output", "-o", help="An .npz file, or .npy for one result.")
     ] = None,
 ) -> None:
-    """Call a function of a file once, and show or save its results."""
+    """Call a function once, and show or save its results."""
     if output is not None:
         check_format(output)
         check_destination(output)
@@ -38,19 +38,19 @@ def run(
                 saved.append((name, value))
 
     with workload.start() as job:
-        function = job.machine[job.name]
+        function, signature = job.function, job.function.signature
         if job.may_yield:
             stream = function.stream(*job.arguments)
             for at, value in enumerate(stream):
                 take(_leaves(f"yielded.{at}", value))
-            take(_name_results(stream.result(), function.signature))
-        elif job.fills_arguments and function.signature is not None:
+            take(_name_results(stream.result(), signature))
+        elif job.fills_arguments and signature is not None:
             result = function(*job.arguments)
-            named = zip(function.signature.inputs, job.arguments, strict=True)
+            named = zip(signature.inputs, job.arguments, strict=True)
             take((spec.name, x.numpy()) for spec, x in named if isinstance(x, farcall.RemoteTensor))
             take(() if result is None else _name_results(result, None))
         else:
-            take(_name_results(function(*job.arguments), function.signature))
+            take(_name_results(function(*job.arguments), signature))
     if output is not None:
         write_arrays(output, {name: _as_array(name, value) for name, value in saved})
         # Not after a pipe, which may be the very one that these lines would go down.

@@ -1,9 +1,10 @@
-"""What `run`, `bench` and `profile` share: a file, its function and inputs, and where to run it."""
+"""What `run`, `bench` and `profile` share: a program, its inputs, and where it runs."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
@@ -11,13 +12,26 @@ import numpy as np
 import typer
 
 import farcall
+from farcall.callees import signatures_of
+from farcall.models import load_copy
 from farcall_cli import connecting
 from farcall_cli.inputs import Inputs
-from farcall_vm.bytecode.executable import FuncKind
+from farcall_cli.published import look_up, names_a_model, needing_a_server
+from farcall_vm.bytecode.executable import FuncKind, VMFuncInfo
+from farcall_vm.bytecode.signature import Signature, ValueSpec
+from farcall_vm.formats.messages import info_from_proto
 from farcall_vm.target.matching import parse_request
+
+_YIELD = "vm.yield"
 
 File: TypeAlias = Annotated[
     Path, typer.Argument(metavar="FILE", help="An .onnx, .fcx, .fasm, Relay .ro or TVM .so file.")
+]
+FileOrName: TypeAlias = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE", help="An .onnx, .fcx, .fasm, .ro or .so file, or a published model's name."
+    ),
 ]
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -75,9 +89,9 @@ class Placement:
 
     def join(self, first: farcall.Session) -> farcall.Session:
         """Another session on the same server."""
-        if self.server is None:
+        if self.server is None and first.address != connecting.DEFAULT_SERVER:  # a private one
             return farcall.connect(str(first.address), first.token)
-        return self._connect(self.server)
+        return self._connect(str(first.address))
 
     def _connect(self, address: str) -> farcall.Session:
         access = connecting.Access(
@@ -88,33 +102,21 @@ class Placement:
 
 @dataclass(frozen=True)
 class Job:
-    """A workload, loaded and ready to call."""
+    """A workload, ready to call."""
 
     session: farcall.Session
-    executable: farcall.Executable
-    machine: farcall.Machine
     name: str
-    inputs: list[Any]
+    function: farcall.Function
+    machine: Callable[[], farcall.Machine]  # Of a published model, this loads a private copy.
+    again: Callable[[farcall.Session], "Job"]  # the same, in another session
     arguments: list[Any]  # the inputs, or their handles if the function fills them
-
-    @property
-    def may_yield(self) -> bool:
-        return "vm.yield" in self.executable.function_indexes
-
-    @property
-    def fills_arguments(self) -> bool:
-        """A TVM kernel writes its results into tensors that are among its arguments."""
-        kernel = self.executable.kernels.get(self.name)
-        if kernel is None or kernel.format != "tvm":
-            return False
-        from farcall_vm.engines.tvm.contents import read_contents
-
-        return not read_contents(kernel.code.data).is_relax
+    may_yield: bool
+    fills_arguments: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    file: File
+    file: FileOrName
     function: Annotated[
         str | None, typer.Option("--function", "-f", help="The default is the file's entry.")
     ] = None
@@ -125,31 +127,87 @@ class Workload:
     @contextmanager
     def start(self, **private_flags: Any) -> Iterator[Job]:
         """Files and inputs are checked first, so that a mistake costs no wait for a server."""
+        if names_a_model(self.file, self.placement.server):
+            with self._open_server() as session:
+                loaded = look_up(session, self.file).loaded
+                functions = [info_from_proto(each.info) for each in loaded.functions]
+                name, inputs, made_up = self._choose(functions, loaded.entry, signatures_of(loaded))
+                _announce(made_up)
+                may_yield = any(info.name == _YIELD for info in functions)
+                yield self._published(name, inputs, may_yield, session)
+            return
         executable = farcall.load(self.file)
-        name = self.function or executable.entry
-        if name not in executable.function_indexes:
-            names = [f.name for f in executable.functions if f.kind != FuncKind.PACKED_FUNC]
-            raise farcall.NotFound(
-                f"{self.file} has no function {name!r}; it has {', '.join(names):.1000}"
-            )
-        info = executable.functions[executable.function_indexes[name]]
-        arguments, made_up = self.inputs.arguments(info, executable.signatures.get(name))
+        name, inputs, made_up = self._choose(
+            executable.functions, executable.entry, executable.signatures
+        )
         with self.placement.open(**private_flags) as session:
-            job = self.load(session, executable, name, arguments)
-            if made_up:
-                print("Random inputs:", *made_up, sep="\n  ", file=sys.stderr)
+            job = self._load(executable, name, inputs, session)
+            _announce(made_up)
             yield job
 
-    def load(
-        self, session: farcall.Session, executable: farcall.Executable, name: str, inputs: list[Any]
-    ) -> Job:
+    def _choose(
+        self,
+        functions: Sequence[VMFuncInfo],
+        entry: str,
+        signatures: Mapping[str, Signature | None],
+    ) -> tuple[str, list[Any], list[ValueSpec]]:
+        """The function's name, its inputs, and which of them are made up."""
+        name = self.function or entry
+        for info in functions:
+            if info.name == name:
+                return name, *self.inputs.arguments(info, signatures.get(name))
+        names = ", ".join(f.name for f in functions if f.kind != FuncKind.PACKED_FUNC)
+        raise farcall.NotFound(f"{self.file} has no function {name!r}; it has {names:.1000}")
+
+    def _open_server(self) -> farcall.Session:
         place = self.placement
-        target = place.target
+        if place.target is not None or place.precision != Placement.precision:
+            raise farcall.InvalidArgument(
+                f"there is no file {self.file}, and a published model has its own "
+                "--target and --precision"
+            )
+        with needing_a_server(self.file):
+            return replace(place, server=place.server or connecting.DEFAULT_SERVER).open()
+
+    def _published(
+        self, name: str, inputs: list[Any], may_yield: bool, session: farcall.Session
+    ) -> Job:
+        def own_copy() -> farcall.Machine:
+            machine = farcall.Machine(session._client, *load_copy(session._client, self.file))
+            return machine.options(timeout=self.timeout)
+
+        function = session.model(self.file).options(timeout=self.timeout)[name]
+        again = partial(self._published, name, inputs, may_yield)
+        return Job(session, name, function, own_copy, again, inputs, may_yield)
+
+    def _load(
+        self, executable: farcall.Executable, name: str, inputs: list[Any], session: farcall.Session
+    ) -> Job:
+        place, arguments = self.placement, inputs
         machine = session.load(
-            executable, target, precision=place.precision, progress=sys.stderr.isatty()
+            executable, place.target, precision=place.precision, progress=sys.stderr.isatty()
+        ).options(timeout=self.timeout)
+        if fills := _fills_arguments(executable, name):
+            arguments = [
+                session.put(x, place.target) if isinstance(x, np.ndarray) else x for x in inputs
+            ]
+        again = partial(self._load, executable, name, inputs)
+        may_yield = _YIELD in executable.function_indexes
+        return Job(
+            session, name, machine[name], lambda: machine, again, arguments, may_yield, fills
         )
-        job = Job(session, executable, machine.options(timeout=self.timeout), name, inputs, inputs)
-        if job.fills_arguments:
-            stored = [session.put(x, target) if isinstance(x, np.ndarray) else x for x in inputs]
-            return replace(job, arguments=stored)
-        return job
+
+
+def _fills_arguments(executable: farcall.Executable, name: str) -> bool:
+    """A TVM kernel writes its results into tensors that are among its arguments."""
+    kernel = executable.kernels.get(name)
+    if kernel is None or kernel.format != "tvm":
+        return False
+    from farcall_vm.engines.tvm.contents import read_contents
+
+    return not read_contents(kernel.code.data).is_relax
+
+
+def _announce(made_up: list[ValueSpec]) -> None:
+    if made_up:
+        print("Random inputs:", *made_up, sep="\n  ", file=sys.stderr)

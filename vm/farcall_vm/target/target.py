@@ -19,6 +19,8 @@ MAX_HOSTS = 16
 _TYPE_NAMES = {str: "a string", int: "an integer", bool: "a bool", tuple: "a list of strings"}
 _ARM_MICROCONTROLLERS = tuple(f"cortex-m{model}" for model in (0, 3, 4, 7, 55, 85))
 
+_SHOWN_FLAGS = 8
+
 
 class Target(Object, type_key="Target", final=True):
     """A device and how to run on it. Immutable.
@@ -97,12 +99,20 @@ class Target(Object, type_key="Target", final=True):
             f"attrs={dict(self.attrs)}, host={host})"
         )
 
+    def summary(self) -> str:
+        """Like `str`, but a long list of CPU flags is only counted."""
+        if len(flags := self.get_attr("mattr", ())) <= _SHOWN_FLAGS:
+            return str(self)
+        return f"{Target(self.export() | {'mattr': []})} (and {len(flags)} CPU flags)"
+
     def __str__(self) -> str:
         options = {"keys": self._keys, **self._attrs}
         written = ((name, format_attribute(value)) for name, value in options.items())
         return " ".join([self._kind, *(f"-{name}={value}" for name, value in written if value)])
 
     def __repr__(self) -> str:
+        if any(each and each.summary() != str(each) for each in (self, self._host)):
+            return f"<Target {self.summary()}>"
         return f"Target({self.export() if self._host or self._tag else str(self)!r})"
 
     def __eq__(self, other: object) -> bool:
