@@ -18,6 +18,7 @@ from farcall_vm.bytecode.executable import FuncKind
 from farcall_vm.bytecode.signature import Signature
 from farcall_vm.errors import InvalidArgument, NotFound
 from farcall_vm.formats.messages import info_from_proto, signature_from_proto
+from farcall_vm.kernels.library.text import PRINT
 from farcall_vm.target.messages import target_from_proto
 
 
@@ -114,7 +115,7 @@ class FunctionTable(Callee):
         self.functions = tuple(info_from_proto(function.info) for function in loaded.functions)
         self._signatures = signatures_of(loaded)
         self._machine = machine
-        template = Call(machine=machine.number)
+        template = Call(machine=machine.number, prints=PRINT in self._signatures)
         super().__init__(client, template, machine.check, self._signatures.get(self.entry))
 
     def close(self) -> None:
@@ -153,7 +154,7 @@ def signatures_of(loaded: Loaded) -> dict[str, Signature | None]:
 
 def closure_function(closure: Held, kind: type[AnyCallee]) -> AnyCallee:
     reference = partial(closure.reference, closure._client)
-    return kind(closure._client, Call(closure=reference()), reference)
+    return kind(closure._client, Call(closure=reference(), prints=True), reference)
 
 
 def measuring(number: int, repeat: int, min_repeat_ms: float, cooldown_interval_ms: float) -> Call:

@@ -93,15 +93,20 @@ class Client:
         return pending
 
     def values(self, reply: Reply, payload: memoryview | None) -> list[Any]:
-        return decode_values(reply.values, payload, self._adopt, _ANY_DEPTH, writable=True)
+        return self._decode(reply.values, payload)
 
     def value(self, reply: Reply | Repeated, payload: memoryview | None) -> Any:
         if isinstance(reply, Repeated):
             return reply.value(self._adopt)
-        return decode_values(reply.values, payload, self._adopt, _ANY_DEPTH, writable=True)[0]
+        return self._decode(reply.values, payload)[0]
 
     def decode(self, message: Values, payload: memoryview | None) -> Any:
-        return decode_values(message, payload, self._adopt, _ANY_DEPTH, writable=True)[0]
+        return self._decode(message, payload)[0]
+
+    def _decode(self, message: Values, payload: memoryview | None) -> list[Any]:
+        return decode_values(
+            message, payload, self._adopt, _ANY_DEPTH, writable=True, instances=True
+        )
 
     def load(
         self,
@@ -224,7 +229,7 @@ class Client:
                 future.cancel()
 
     def _encode(self, values: Sequence[Any], message: Any, payload: Payload) -> None:
-        encode_values(values, message, payload, self._convert, _ANY_DEPTH)
+        encode_values(values, message, payload, self._convert, _ANY_DEPTH, instances=True)
         # Only nested values and other things than tensors can fill a frame.
         if message.roots and (size := message.ByteSize()) > MAX_FRAME_SIZE - (1 << 20):
             raise ResourceExhausted(

@@ -84,7 +84,7 @@ class ModelTable(Callee):
     """Only a name, which each call looks up, so it follows the model as it is replaced."""
 
     def __init__(self, client: Client, name: str, version: int | None) -> None:
-        super().__init__(client, Call(model=model_name(name, version)), _always_there)
+        super().__init__(client, Call(model=model_name(name, version), prints=True), _always_there)
         self.name = name
 
     def __repr__(self) -> str:

@@ -71,6 +71,9 @@ class Exchange:
         self._exported.append(handle := self.workspace.handles.export(value))
         return handle
 
+    def forward_prints(self) -> None:
+        """Send what the call prints as it goes. Only a task has anywhere to send it."""
+
     def fail(self, error: BaseException) -> Reply:
         """Replace the reply, and take back the handles that the client will now never see."""
         for handle in vars(self).get("_exported", ()):

@@ -1,8 +1,10 @@
 """The one loop that runs requests: in a worker or on a thread, for a session or for a model."""
 
+import copy
 import math
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
@@ -48,6 +50,19 @@ class Task(Exchange):
         task = cls(workspace, unpadded(holes[0]), layout.request, None)
         task.send, task.layout, task.holes = send, layout, holes
         return task
+
+    def forward_prints(self) -> None:
+        task = weakref.ref(self)  # A cycle would keep its tensors.
+        self.context.print_to(lambda text: _send_printed(task(), text))
+
+
+def _send_printed(task: Task | None, text: str) -> None:
+    if task is not None:
+        # A copy, so that the reply that is being written stays as it is.
+        aside = copy.copy(task)
+        reply = aside.begin_reply()
+        reply.more, reply.printed = True, text
+        aside.send(aside)
 
 
 class InOrder:

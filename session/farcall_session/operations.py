@@ -54,6 +54,8 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
         measure(invocation, workspace, call.measure, reply.timings)
         return None
     workspace.host.take_turn(machine.device, context)
+    if call.prints and mode != "profile":
+        exchange.forward_prints()
     if mode is None:
         _write_result(exchange, machine.invoke(function, args, kwargs, context), reply)
     elif mode == "profile":

@@ -8,6 +8,7 @@ from farcall_session.exchange import Exchange
 from farcall_session.holes import kinds_of, padded
 from farcall_session.layouts import Layout, WrittenLayouts
 from farcall_session.operations import arguments_for, check_keywords, with_handles
+from farcall_vm.kernels.library.text import PRINT
 
 _MOST_PLANS = 256
 _BRIEF_NS = 500_000
@@ -23,6 +24,7 @@ class Plan:
         self._layout, self._function = layout, request.function
         self._resolve = workspace.handles.resolve
         self._keeps = request.HasField("keep")
+        self._prints = request.prints and PRINT in machine.executable.function_indexes
         self._results = WrittenLayouts()
         self._run, self._brief_ns = None, 0
         self.is_brief = False  # Nobody would have had time to stop its last call.
@@ -39,6 +41,8 @@ class Plan:
         machine, context = self._machine, exchange.context
         args = self._layout.values(exchange.holes, self._resolve)
         exchange.workspace.host.take_turn(machine.device, context)
+        if self._prints:
+            exchange.forward_prints()
         result: Any
         if self._run is not None:
             result = self._run(context, args)

@@ -5,17 +5,20 @@ import random
 import sys
 import threading
 import warnings
+from collections import deque
+from collections.abc import MappingView
 
 import numpy as np
 
 import farcall
 from farcall_vm.kernels.library import LIBRARY, special
 from farcall_vm.kernels.registry import find_packed
+from farcall_vm.objects.records import Record
 from farcall_vm.objects.values import ADT, Closure
 from tests.support.machines import load
 
 PLAIN = (np.generic, np.dtype, np.random.Generator, Closure, int, float, complex, str, bytes)
-PLAIN += (np.random.RandomState, range, slice, type(None), type(...))
+PLAIN += (Record, MappingView, np.random.RandomState, range, slice, type(None), type(...))
 FORBIDDEN = ("open", "os.", "subprocess.", "ctypes.", "socket.", "mmap.", "pickle.", "exec")
 # scipy's ufuncs are all called in one way, and some loop for ever on senseless numbers.
 _ALIKE = {*" ".join(special.UFUNCS.values()).split()} - {"erf", "sici", "xlogy"}
@@ -41,20 +44,20 @@ def check_result(name, result):
             seen.add(id(value))
             if isinstance(value, np.ndarray):
                 pending += value.flat if value.dtype == object else ()
-            elif isinstance(value, tuple | list | dict | ADT):
+            elif isinstance(value, tuple | list | dict | set | frozenset | deque | ADT):
                 pending += getattr(value, "fields", value)
             else:
                 assert isinstance(value, PLAIN) or hasattr(value, "__next__"), (name, type(value))
 
 
 def sweep(odd):
-    usual = [np.eye(2), np.eye(2), np.array([1, 0]), 0, 1, None, "int8", (0,), ()]
+    usual = [np.eye(2), np.eye(2), np.array([1, 0]), 0, 1, None, "int8", (0,), (), {0: 1}, {0}]
     choose = random.Random(0)
     for name, kernel in SWEPT.items():
         print(name, flush=True)
         count = len(kernel.signature.parameters)
-        # These two walk the whole of a nested value, as test_safety checks.
-        for _ in range(0 if name in ("op.own", "op.detach") else 60 * count):
+        # These walk the whole of a nested value, as test_safety checks.
+        for _ in range(0 if name in ("op.own", "op.detach", "op.clone") else 60 * count):
             args = choose.choices(usual, k=choose.randint(1, count))
             args[choose.randrange(len(args))] = choose.choice(odd)
             result = None
@@ -67,7 +70,7 @@ def sweep(odd):
 def main():
     warnings.simplefilter("ignore")
     machine = load(farcall.assemble("function main()\n AllocClosure main, [] -> r0\n Ret r0"))
-    odd = [sys.argv[1], "__class__", "{0.__class__}", "O", ADT(1), machine.invoke(), {1: 2}]
+    odd = [sys.argv[1], "__class__", "{0.__class__}", "O", ADT(1), machine.invoke(), {1: 2}, {1}]
     odd += [np.dtype("f4"), np.random.default_rng(0), (DEEP[0], DEEP[0]), *DEEP]
     sweep(odd)  # This loads the parts that numpy imports on first use.
     events = []

@@ -32,6 +32,7 @@ def test_no_kernel_changes_a_read_only_tensor():
     for tensor in tensors:
         tensor.setflags(write=False)
     pool = [*tensors, *tensors, 0, 1, -1, 2.5, None, "int8", (0,), tuple(tensors[:1]), ADT(1)]
+    pool += [{0: tensors[0]}, {1}, [1], "text", "t", "x"]
     succeeded = set()
     for name, kernel in SWEPT.items():
         function = find_packed(name, np)
@@ -154,7 +155,7 @@ def test_objects_stay_out_of_tensors_and_text():
         call("op.setitem", call("array", ["a"]), 0, ADT(1))
     with pytest.raises(InvalidArgument, match="cannot be formatted"):
         call("op.format", (call("random.default_rng", 0),))
-    with pytest.raises(InvalidArgument, match="f-string"):
+    with pytest.raises(InvalidArgument, match="cannot be formatted"):
         call("op.mod", "%r", ADT(1))
     with pytest.raises(TypeError):
         call("op.cell_set", ADT(1), 1)

@@ -1,11 +1,31 @@
 """What a running call shares with whoever may stop or observe it."""
 
+import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
 from farcall_vm.errors import Error
+
+MAX_PRINTED, _COST_OF_A_PRINT = 1 << 20, 32  # characters, for one call
+# Control characters but for tab and newline, those that reorder text, and lone surrogates.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """With an escape such as \\x1b in the place of whatever could steer a terminal."""
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def print_here(text: str) -> None:
+    """Write what a call has printed to this process's standard output."""
+    # The thread that reads a session's replies must outlive a closed or narrow stream.
+    with suppress(OSError, ValueError, AttributeError):
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        sys.stdout.write(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
 
 
 class Span(NamedTuple):
@@ -20,7 +40,10 @@ class Span(NamedTuple):
 class CallContext:
     """One call's stop flag and instruments. Only `stop` may be used from another thread."""
 
-    __slots__ = ("announce", "compiles", "compiling", "contended", "interrupt", "record", "stopped")
+    __slots__ = (
+        *("announce", "compiles", "compiling", "contended", "interrupt", "record", "stopped"),
+        *("_output", "_room"),
+    )
 
     def __init__(self, record: Callable[[Span], None] | None = None) -> None:
         self.stopped: Error | None = None
@@ -34,6 +57,20 @@ class CallContext:
         # Which regions get native code. A measurement compiles in its warm-up, and not after.
         self.compiles: Literal["hot", "all", "none"] = "hot"
         self.compiling = 0.0  # seconds spent on making native code
+
+    def print_to(self, output: Callable[[str], object]) -> None:
+        """Without this, what the call prints is dropped."""
+        self._output, self._room = output, MAX_PRINTED
+
+    def print(self, text: str) -> None:
+        if (room := getattr(self, "_room", 0)) <= 0:
+            return
+        self._room = room - len(text) - _COST_OF_A_PRINT
+        text = harmless(text[:room])
+        if self._room <= 0:
+            text += "\n[farcall: the rest of what this call prints is left out]\n"
+        if text:
+            self._output(text)
 
     def stop(self, reason: Error) -> None:
         """Make the call raise `reason` as soon as it can. The first reason wins."""

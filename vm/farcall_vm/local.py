@@ -10,6 +10,7 @@ import numpy as np
 
 from farcall_vm.bytecode.executable import Executable, FuncKind
 from farcall_vm.bytecode.streaming import entry_yields
+from farcall_vm.context import CallContext, print_here
 from farcall_vm.devices import open_device
 from farcall_vm.devices.access import frozen
 from farcall_vm.dtypes import Array
@@ -18,7 +19,7 @@ from farcall_vm.importers.dlpack import from_dlpack
 from farcall_vm.kernels.registry import PackedFunction, find_packed
 from farcall_vm.machine.callees import YIELD
 from farcall_vm.machine.virtual_machine import VirtualMachine
-from farcall_vm.objects.nested import rebuild
+from farcall_vm.objects.nested import with_instances, with_records
 from farcall_vm.target.detect import complete_target
 from farcall_vm.target.target import Target
 
@@ -35,9 +36,11 @@ def run_locally(executable: Executable, args: Sequence[Any], kwargs: Mapping[str
     values = [_admit(value) for value in args]
     named = {name: _admit(value) for name, value in kwargs.items()}
     machine = _machine_for(executable)
+    context = CallContext()
+    context.print_to(print_here)
     if entry_yields(executable):
-        return _generate(machine.start("", values, named))
-    return rebuild(machine.invoke("", values, named), _owned)
+        return _generate(machine.start("", values, named, context))
+    return with_instances(machine.invoke("", values, named, context), _owned)
 
 
 def _generate(run: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
@@ -45,14 +48,14 @@ def _generate(run: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
         try:
             value = next(run)
         except StopIteration as finished:
-            return rebuild(finished.value, _owned)
-        yield rebuild(value, _owned)
+            return with_instances(finished.value, _owned)
+        yield with_instances(value, _owned)
 
 
 def _admit(value: Any) -> Any:
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         value = from_dlpack(value)
-    return rebuild(value, frozen)
+    return with_records(value, frozen)
 
 
 def _owned(array: Array) -> Array:

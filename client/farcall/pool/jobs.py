@@ -63,7 +63,7 @@ def matching(request: str | Target | None, targets: Sequence[Target]) -> list[in
 def pack(value: Any) -> bytes:
     """A copy in a session's encoding, which takes any depth and needs no class of the user's."""
     message, payload = Values(), Payload()
-    encode_values([value], message, payload, _convert, sys.maxsize)
+    encode_values([value], message, payload, _convert, sys.maxsize, instances=True)
     parts = message.SerializeToString(), pickle.PickleBuffer(payload.to_buffer())
     return pickle.dumps(parts, pickle.HIGHEST_PROTOCOL)
 
@@ -71,7 +71,8 @@ def pack(value: Any) -> bytes:
 def unpack(packed: bytes) -> Any:
     table, payload = pickle.loads(packed)
     message = Values.FromString(table)
-    return decode_values(message, memoryview(payload), max_nesting=sys.maxsize, writable=True)[0]
+    data = memoryview(payload)
+    return decode_values(message, data, max_nesting=sys.maxsize, writable=True, instances=True)[0]
 
 
 def pack_arguments(item: Any) -> bytes:

@@ -23,6 +23,7 @@ from farcall_protos.v1.session_pb2 import (
 )
 from farcall_protos.v1.values_pb2 import Handle
 from farcall_vm.bytecode.executable import Executable
+from farcall_vm.context import print_here
 from farcall_vm.errors import (
     Cancelled,
     Error,
@@ -287,6 +288,8 @@ class Connection(ABC):
             if not reply.more:
                 self._forget(pending)
                 pending.waiter = None
+        if reply.more and reply.printed:  # type: ignore[union-attr]
+            return print_here(reply.printed)  # type: ignore[union-attr]
         # Even after a cancel: the handles in the reply are then released by being collected.
         if waiter is not None:
             waiter.take(reply, payload)

@@ -20,6 +20,7 @@ from farcall_protos.v1.stateless_pb2 import StatelessRequest, StatelessResponse
 from farcall_session.failures import failure_from
 from farcall_session.frames import PROTOCOL_VERSION, chunk_frames
 from farcall_vm.bytecode.executable import Executable
+from farcall_vm.context import print_here
 from farcall_vm.errors import InvalidArgument, NotFound, Unavailable
 from farcall_vm.wire.tensors import Payload
 
@@ -187,6 +188,9 @@ def _converse(
 ) -> Answer:
     for data in stream:
         response = StatelessResponse.FromString(data)
+        if response.reply.printed:
+            print_here(response.reply.printed)
+            continue
         if response.HasField("reply"):
             reply, size = response.reply, response.reply.payload.size
             return reply, read_payload(stream, size, response.chunk) if size else None

@@ -461,9 +461,12 @@ class Call(_message.Message):
     STREAM_FIELD_NUMBER: _builtins.int
     MEASURE_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    PRINTS_FIELD_NUMBER: _builtins.int
     machine: _builtins.int
     function: _builtins.str
     """Empty for the default entry."""
+    prints: _builtins.bool
+    """Asks for what the function prints, in replies that have `printed`."""
     @_builtins.property
     def closure(self) -> _values_pb2.Handle: ...
     @_builtins.property
@@ -499,10 +502,11 @@ class Call(_message.Message):
         stream: Global___Call.Stream | None = ...,
         measure: Global___Call.Measure | None = ...,
         profile: Global___Call.Profile | None = ...,
+        prints: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "closure", b"closure", "keep", b"keep", "machine", b"machine", "measure", b"measure", "mode", b"mode", "model", b"model", "profile", b"profile", "stream", b"stream"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "closure", b"closure", "function", b"function", "keep", b"keep", "keywords", b"keywords", "machine", b"machine", "measure", b"measure", "mode", b"mode", "model", b"model", "profile", b"profile", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "callee", b"callee", "closure", b"closure", "function", b"function", "keep", b"keep", "keywords", b"keywords", "machine", b"machine", "measure", b"measure", "mode", b"mode", "model", b"model", "prints", b"prints", "profile", b"profile", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_callee: _TypeAlias = _typing.Literal["machine", "closure", "model"]  # noqa: Y015
     _WhichOneofArgType_callee: _TypeAlias = _typing.Literal["callee", b"callee"]  # noqa: Y015
@@ -926,6 +930,7 @@ class Reply(_message.Message):
     PROFILE_FIELD_NUMBER: _builtins.int
     BATCH_ROWS_FIELD_NUMBER: _builtins.int
     BATCHING_REFUSED_FIELD_NUMBER: _builtins.int
+    PRINTED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     more: _builtins.bool
     """Set on a stream's yielded values. Each request has exactly one reply without it."""
@@ -935,6 +940,8 @@ class Reply(_message.Message):
     """On the first reply of each of a published model's batches: how many rows it had."""
     batching_refused: _builtins.str
     """On the first reply after a published model has given up batching: why."""
+    printed: _builtins.str
+    """Text for the caller's standard output. The reply has `more` and no outcome, and takes no credit."""
     @_builtins.property
     def payload(self) -> _values_pb2.Extent: ...
     @_builtins.property
@@ -961,10 +968,11 @@ class Reply(_message.Message):
         profile: Global___CallProfile | None = ...,
         batch_rows: _builtins.int = ...,
         batching_refused: _builtins.str = ...,
+        printed: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "loaded", b"loaded", "outcome", b"outcome", "payload", b"payload", "profile", b"profile", "timings", b"timings", "values", b"values"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_rows", b"batch_rows", "batching_refused", b"batching_refused", "busy_ns", b"busy_ns", "failure", b"failure", "id", b"id", "loaded", b"loaded", "more", b"more", "outcome", b"outcome", "payload", b"payload", "profile", b"profile", "timings", b"timings", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_rows", b"batch_rows", "batching_refused", b"batching_refused", "busy_ns", b"busy_ns", "failure", b"failure", "id", b"id", "loaded", b"loaded", "more", b"more", "outcome", b"outcome", "payload", b"payload", "printed", b"printed", "profile", b"profile", "timings", b"timings", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["failure", "values", "loaded", "timings", "profile"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015

@@ -266,7 +266,10 @@ class Value(_message.Message):
 
         TAG_FIELD_NUMBER: _builtins.int
         FIELDS_FIELD_NUMBER: _builtins.int
+        TYPE_FIELD_NUMBER: _builtins.int
         tag: _builtins.int
+        type: _builtins.int
+        """For a namedtuple: the text that describes its class. A reader may ignore this."""
         @_builtins.property
         def fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
         def __init__(
@@ -274,12 +277,15 @@ class Value(_message.Message):
             *,
             tag: _builtins.int = ...,
             fields: _abc.Iterable[_builtins.int] | None = ...,
+            type: _builtins.int | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_type", b"_type", "type", b"type"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "tag", b"tag"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_type", b"_type", "fields", b"fields", "tag", b"tag", "type", b"type"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType__type: _TypeAlias = _typing.Literal["type"]  # noqa: Y015
+        _WhichOneofArgType__type: _TypeAlias = _typing.Literal["_type", b"_type"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__type) -> _WhichOneofReturnType__type | None: ...
 
     @_typing.final
     class List(_message.Message):
@@ -301,12 +307,15 @@ class Value(_message.Message):
 
     @_typing.final
     class Map(_message.Message):
-        """Keys are numbers or strings."""
-
         DESCRIPTOR: _descriptor.Descriptor
 
         KEYS_FIELD_NUMBER: _builtins.int
         VALUES_FIELD_NUMBER: _builtins.int
+        FLAVOUR_FIELD_NUMBER: _builtins.int
+        flavour: _builtins.str
+        """Python's class, if not dict: "Counter", "OrderedDict", or "defaultdict" and its factory, as
+        in "defaultdict list". A reader may ignore this.
+        """
         @_builtins.property
         def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
         @_builtins.property
@@ -316,10 +325,39 @@ class Value(_message.Message):
             *,
             keys: _abc.Iterable[_builtins.int] | None = ...,
             values: _abc.Iterable[_builtins.int] | None = ...,
+            flavour: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "values", b"values"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["flavour", b"flavour", "keys", b"keys", "values", b"values"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Object(_message.Message):
+        """By kind, the parts are:
+          "set", "frozenset": the items. "deque": its greatest length or nothing, then the items.
+          "range", "slice": start, stop and step. "dtype": its name.
+          "generator": the states of numpy's PCG64 and of its SeedSequence, as maps.
+          "record": a text that describes a class, the names of the fields, then their values.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KIND_FIELD_NUMBER: _builtins.int
+        PARTS_FIELD_NUMBER: _builtins.int
+        kind: _builtins.str
+        @_builtins.property
+        def parts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            kind: _builtins.str = ...,
+            parts: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "parts", b"parts"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -375,6 +413,7 @@ class Value(_message.Message):
     LIST_FIELD_NUMBER: _builtins.int
     MAP_FIELD_NUMBER: _builtins.int
     BINARY_FIELD_NUMBER: _builtins.int
+    OBJECT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     boolean: _builtins.bool
     """Python's numbers are not 0-d tensors, since numpy promotes them differently."""
@@ -399,6 +438,8 @@ class Value(_message.Message):
     def list(self) -> Global___Value.List: ...
     @_builtins.property
     def map(self) -> Global___Value.Map: ...
+    @_builtins.property
+    def object(self) -> Global___Value.Object: ...
     def __init__(
         self,
         *,
@@ -416,12 +457,13 @@ class Value(_message.Message):
         list: Global___Value.List | None = ...,
         map: Global___Value.Map | None = ...,
         binary: _builtins.bytes = ...,
+        object: Global___Value.Object | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adt", b"adt", "big_integer", b"big_integer", "binary", b"binary", "boolean", b"boolean", "complex", b"complex", "handle", b"handle", "integer", b"integer", "kind", b"kind", "list", b"list", "map", b"map", "none", b"none", "real", b"real", "shape", b"shape", "tensor", b"tensor", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adt", b"adt", "big_integer", b"big_integer", "binary", b"binary", "boolean", b"boolean", "complex", b"complex", "handle", b"handle", "integer", b"integer", "kind", b"kind", "list", b"list", "map", b"map", "none", b"none", "object", b"object", "real", b"real", "shape", b"shape", "tensor", b"tensor", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adt", b"adt", "big_integer", b"big_integer", "binary", b"binary", "boolean", b"boolean", "complex", b"complex", "handle", b"handle", "integer", b"integer", "kind", b"kind", "list", b"list", "map", b"map", "none", b"none", "real", b"real", "shape", b"shape", "tensor", b"tensor", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adt", b"adt", "big_integer", b"big_integer", "binary", b"binary", "boolean", b"boolean", "complex", b"complex", "handle", b"handle", "integer", b"integer", "kind", b"kind", "list", b"list", "map", b"map", "none", b"none", "object", b"object", "real", b"real", "shape", b"shape", "tensor", b"tensor", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["tensor", "adt", "shape", "text", "handle", "none", "boolean", "integer", "big_integer", "real", "complex", "list", "map", "binary"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["tensor", "adt", "shape", "text", "handle", "none", "boolean", "integer", "big_integer", "real", "complex", "list", "map", "binary", "object"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -203,7 +203,9 @@ class DirectRequests:
 
     def _send(self, task: Task) -> None:
         assert isinstance(task, _DirectTask)
-        self._host.finished()
+        # After a print the call goes on, and so does its clock.
+        if task.encoded or not task.reply.printed:
+            self._host.finished()
         replies, recorder, result = self._replies, self._recorder, None
         if not replies.is_light:
             replies.await_room()

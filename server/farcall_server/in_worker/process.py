@@ -138,7 +138,9 @@ class Worker:
             self._cancel(cancellation)
 
     def _send_to_front(self, task: Task) -> None:
-        self._host.finished()
+        # After a print the call goes on, and so does its clock.
+        if task.encoded or not task.reply.printed:
+            self._host.finished()
         self._calls.sendall(with_length(self._replies.encode(task, place=True)))
 
     def _obey_control(self) -> None:

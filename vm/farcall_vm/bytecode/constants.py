@@ -57,6 +57,7 @@ def encode_one(value: object, payload: Payload | None = None) -> Values:
     """A value's table. Equal immutable parts are merged, so their identity changes no digest."""
     plain = Values()
     encode_values([value], plain, payload)
+    _check_storable(plain)
     if len(plain.table) == 1:
         return Values(table=plain.table)
     merged = Values()
@@ -74,6 +75,19 @@ def encode_one(value: object, payload: Payload | None = None) -> Values:
     return merged
 
 
+def _check_storable(values: Values) -> None:
+    """Files hold fewer kinds than calls do. A script builds the others when it runs."""
+    for entry in values.table:
+        kind = entry.WhichOneof("kind")
+        if kind == "object" or (kind == "adt" and entry.adt.HasField("type")):
+            raise InvalidArgument(f"a {entry.object.kind or 'namedtuple':.80} cannot be stored")
+        if kind == "map":
+            entry.map.ClearField("flavour")
+            keys = (values.table[at] for at in entry.map.keys if at < len(values.table))
+            if any(key.WhichOneof("kind") in ("adt", "none", "complex", "shape") for key in keys):
+                raise InvalidArgument("stored map keys are numbers or strings")
+
+
 def member_lists(entry: Value) -> list[Any]:
     """The lists of table positions in a container's entry; none for other values."""
     match entry.WhichOneof("kind"):
@@ -88,6 +102,7 @@ def member_lists(entry: Value) -> list[Any]:
 
 def decode_one(table: Values, payload: Blob | None = None, limits: Limits = DEFAULT_LIMITS) -> Any:
     checkpoint()
+    _check_storable(table)
     data = None if payload is None else payload.data
     values = decode_values(table, data, max_nesting=limits.max_nesting)
     if len(values) != 1:

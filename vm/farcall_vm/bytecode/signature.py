@@ -173,6 +173,9 @@ def _arrange(
 
     positions = {name: position for position, name in enumerate(names)}
     values = [*args, *[NO_DEFAULT] * (len(names) - len(args))]
+    if len(args) < len(names) and names[-1].startswith("**"):
+        values[-1] = {name: value for name, value in kwargs.items() if name not in positions}
+        kwargs = {name: value for name, value in kwargs.items() if name in positions}
     for name, value in kwargs.items():
         if name not in positions:
             raise InvalidArgument(f"{takes}, and none is named {name!r}")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from farcall_vm.bytecode.catching import find_catches
 from farcall_vm.bytecode.control_flow import BasicBlock as BasicBlock
 from farcall_vm.bytecode.control_flow import ControlFlow as ControlFlow
 from farcall_vm.bytecode.control_flow import Flaw, find_control_flow
@@ -20,6 +21,7 @@ _NAMES_SHOWN = 8
 class VerifiedExecutable:
     executable: Executable
     flows: Mapping[int, ControlFlow]  # of each VM function, by its index in the table
+    catches: Mapping[int, int]  # by instruction: the `vm.catch` that gives its error
 
 
 def verify(
@@ -41,14 +43,15 @@ def verify(
             f"the functions have {count} parameters in all, but the limit is {limits.max_registers}"
         )
     work = WorkLimit(len(exe.instructions))
+    catches: dict[int, int] = {}
     flows = {
-        index: _verify_code(exe, info, work)
+        index: _verify_code(exe, info, work, catches)
         for index, info in enumerate(exe.functions)
         if info.kind == FuncKind.VM_FUNC
     }
     if is_packed is not None:
         _check_packed(exe, is_packed)
-    return VerifiedExecutable(exe, flows)
+    return VerifiedExecutable(exe, flows, catches)
 
 
 def check_size(instructions: int, functions: int, limits: Limits) -> None:
@@ -149,11 +152,14 @@ def _check_ranges(exe: Executable) -> None:
         raise InvalidExecutable(f"the instructions from {position} on belong to no function")
 
 
-def _verify_code(exe: Executable, info: VMFuncInfo, work: WorkLimit) -> ControlFlow:
+def _verify_code(
+    exe: Executable, info: VMFuncInfo, work: WorkLimit, catches: dict[int, int]
+) -> ControlFlow:
     try:
         check_operands(exe, info)
         flow = find_control_flow(exe.instructions, info.start_instr, info.end_instr)
         check_register_use(exe.instructions, flow, info.num_args, work)
+        catches.update(find_catches(exe, flow))
     except Flaw as flaw:
         name = type(exe.instructions[flaw.position]).__name__
         where = f"{info.name}, instruction {flaw.position - info.start_instr} ({name})"

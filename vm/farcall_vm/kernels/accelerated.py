@@ -15,7 +15,7 @@ from ml_dtypes import bfloat16
 
 from farcall_vm.devices.access import frozen, is_read_only, on_host
 from farcall_vm.dtypes import STRING
-from farcall_vm.errors import ExecutionError
+from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.kernels.arguments import CONVERTERS, MAX_DEPTH
 from farcall_vm.kernels.declaring import EXACT, LIBRARY, Function, LibraryKernel
 from farcall_vm.kernels.strict_cupy import REFUSALS, strict_cupy
@@ -152,8 +152,10 @@ class _TensorCall:
 def _for_any_value(kernel: LibraryKernel, function: Function, xp: Any) -> Function:
     """Python's operators and containers, which are the same function on every device."""
     name, parameters = kernel.name, list(kernel.signature.parameters)
-    if name in _BLIND:
+    if name in _BLIND or name in ("op.is_a", "op.isinstance", "op.same", "op.type_name"):
         return function
+    if name == "op.errstate":
+        return _without_traps
     if name in ("op.iter", "op.reversed"):
         return functools.partial(_iterate, function, xp)
     if name in ("op.sum", "op.add_term"):
@@ -178,6 +180,12 @@ def _for_any_value(kernel: LibraryKernel, function: Function, xp: Any) -> Functi
         return function(*args)
 
     return call if plan else function
+
+
+def _without_traps(raising: Any, quiet: Any) -> tuple[()]:
+    if raising:
+        raise InvalidArgument("np.errstate cannot make a GPU raise on a floating-point fault")
+    return ()
 
 
 def _for_operator(kernel: LibraryKernel, function: Function, xp: Any) -> Function:

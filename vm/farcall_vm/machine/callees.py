@@ -17,6 +17,7 @@ from farcall_vm.dtypes import Array
 from farcall_vm.engines.base import DirectKernel, PreparedKernel
 from farcall_vm.errors import ExecutionError
 from farcall_vm.kernels.declaring import LibraryKernel
+from farcall_vm.kernels.library.text import PRINT
 from farcall_vm.kernels.registry import PackedFunction
 from farcall_vm.machine.operations import describe, expect
 from farcall_vm.objects import ADT, NDArray, is_instance
@@ -70,6 +71,8 @@ def packed_kernel(name: str, packed: PackedFunction, device: Device) -> Callee:
             inputs = [_guarded(tensor, device) for tensor in inputs]
         bare_fill(*inputs, *outputs)
 
+    if name == PRINT:
+        return Callee(name, lambda context, *args: context.print(bare_call(*args)), fill)
     direct_fill = bare_fill if trusted else None
     return Callee(name, call, fill, bare_call, direct_fill, not trusted, declared=packed.declared)
 
@@ -129,9 +132,11 @@ def span(context: CallContext, kind: str, name: str) -> Iterator[None]:
     if context.announce is not None:
         context.announce(kind, name)
     start = time.perf_counter_ns()
-    yield
-    if context.record is not None:
-        context.record(Span(kind, name, start, time.perf_counter_ns()))
+    try:
+        yield
+    finally:  # The script may catch an error, and go on.
+        if context.record is not None:
+            context.record(Span(kind, name, start, time.perf_counter_ns()))
 
 
 def timed_kernel(kernel: Callee, device: Device) -> Callee:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from farcall_vm.context import CallContext
 from farcall_vm.errors import ResourceExhausted
+from farcall_vm.kernels.library.exceptions import caught
 
 Frame: TypeAlias = Generator[Any, None, None]
 _QUICK_TO_FREE = 50_000  # frames, in about 20 ms
@@ -36,7 +37,10 @@ def advance(stack: list[Frame], context: CallContext, limit: DepthLimit) -> tupl
     while stack:
         if context.stopped is not None:
             raise context.stopped
-        request = next(stack[-1], None)
+        try:
+            request = next(stack[-1], None)
+        except Exception as error:
+            request = _unwind(stack, error)
         if request is None:
             stack.pop()
         elif type(request) is tuple:
@@ -46,6 +50,26 @@ def advance(stack: list[Frame], context: CallContext, limit: DepthLimit) -> tupl
         else:
             raise ResourceExhausted(f"the call depth passed {max_frames:,} frames, {limit.reason}")
     return None
+
+
+def guarded(frame: Frame) -> Frame:
+    """A call whose caller catches its errors. It only marks that place in the stack."""
+    yield frame
+
+
+def _unwind(stack: list[Frame], error: Exception) -> Any:
+    """Raise the error in the nearest frame that catches it. Gives what that one asks for next."""
+    while True:
+        places = (at for at in reversed(range(len(stack))) if stack[at].gi_code is guarded.__code__)  # type: ignore[attr-defined]
+        if caught(error) is None or (place := next(places, None)) is None:
+            raise error
+        del stack[place:]
+        try:
+            return stack[-1].throw(error)
+        except StopIteration:
+            return None
+        except Exception as later:
+            error = later
 
 
 def release(stack: list[Frame], context: CallContext) -> None:

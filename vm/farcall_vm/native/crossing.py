@@ -20,10 +20,12 @@ from farcall_vm.native.values import (
     Cursor,
     Form,
     Group,
+    Keyed,
     Known,
     Opaque,
     Scalar,
 )
+from farcall_vm.objects.records import Record, Row, items_of, new_row
 
 # numpy's stable C interface puts the pointer to an array's data first.
 DATA_OFFSET = object.__basicsize__
@@ -54,9 +56,10 @@ def _memory(array: Any) -> Any:
 class Arguments:
     """Values as an entry of `key` for each one and its members, and their numbers in `words`."""
 
-    __slots__ = ("key", "objects", "words")
+    __slots__ = ("_names", "key", "objects", "words")
 
-    def __init__(self, values: Iterable[Any]) -> None:
+    def __init__(self, values: Iterable[Any], names: Sequence[str] = ()) -> None:
+        self._names = names  # Only these are taken from a dict or a record.
         self.key: list[Any] = []
         self.words: list[Any] = []
         self.objects: list[Any] = []  # one for each entry
@@ -93,10 +96,27 @@ class Arguments:
             key.append((np.dtype, DTYPES[value]))
         elif is_absent(value):
             key.append((Known, ABSENT))
+        elif (kind is dict or kind is Record or isinstance(value, Row)) and self._add_keyed(
+            value, limit
+        ):
+            pass
         elif not (outermost and self._add_iterator(value, limit)):
             key.append((Opaque, f"a value of type {kind.__name__}"))
 
-    def _add_group(self, kind: type, items: Sequence[Any], limit: int) -> None:
+    def _add_keyed(self, value: Any, limit: int) -> bool:
+        if isinstance(value, Row):
+            kind, items = Keyed(value.type, value.type.fields), items_of(value)
+        else:
+            of, table = (dict, value) if type(value) is dict else (value.type, value.fields)
+            names = tuple([name for name in self._names if name in table])
+            kind = Keyed(of, names, list(map(id, self.objects)).index(id(value)))
+            items = tuple([table[name] for name in names])
+        if len(self.key) + len(items) >= limit:
+            return False
+        self._add_group(kind, items, limit)
+        return True
+
+    def _add_group(self, kind: Any, items: Sequence[Any], limit: int) -> None:
         self.key.append((Group, kind, len(items)))
         for item in items:
             self._add(item, limit)
@@ -150,6 +170,8 @@ class Results:
         items = [self.make(item) for item in form[3:]]
         if form[2] is not None:
             return self._objects[form[2]]
+        if isinstance(form[1], Keyed):
+            return new_row(form[1].of, items)
         return form[1](*items) if form[1] in (slice, range) else form[1](items)
 
     def _array(self, kind: type, rank: int) -> Any:

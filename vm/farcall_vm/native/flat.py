@@ -113,6 +113,35 @@ class Flat:
                 pending.update(dict.fromkeys(predecessors[position]))
         return live
 
+    @cached_property
+    def _texts(self) -> dict[int | None, str]:
+        """The constant strings, by register."""
+        loads = (step for step in self.steps if step.kind == "constant")
+        values = ((step.dst, self.host.constants[step.detail][0]) for step in loads)
+        return {register: value for register, value in values if type(value) is str}
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Whatever may be a field's name or a dict's key."""
+        loads = (self.host.constants[s.detail][0] for s in self.steps if s.kind == "constant")
+        return tuple(dict.fromkeys(value for value in loads if type(value) is str))
+
+    @cached_property
+    def stored_names(self) -> set[str | None]:
+        stores = ("op.set_attribute", "op.setitem")
+        steps = (s for s in self.steps if s.args[1:] and (k := self.kernel(s)) and k.name in stores)
+        return {self._texts.get(step.args[1]) for step in steps}
+
+    def catch_of(self, position: int) -> int | None:
+        """The step that catches an error of this one, in its function or in an inlined caller."""
+        origin, catches = self.steps[position].origin, self.host.verified.catches
+        for depth, (function, pc) in reversed(list(enumerate(origin))):
+            if pc in catches:
+                wanted = (*origin[:depth], Place(function, catches[pc]))
+                later = range(position, len(self.steps))
+                return next((at for at in later if self.steps[at].origin == wanted), None)
+        return None
+
     def inputs(self, position: int) -> list[int]:
         if position not in self._inputs:
             self._inputs[position] = sorted(self.live[position])

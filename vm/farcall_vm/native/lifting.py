@@ -1,6 +1,6 @@
 """The compiler's values for a region's arguments and constants."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from farcall_vm.native.values import (
     Array,
     Cursor,
     Group,
+    Keyed,
     Known,
     Opaque,
     Scalar,
@@ -36,6 +37,8 @@ class Lifter:
         self.kinds: list[type] = []  # of the words
         self.fixed: dict[int, Any] = {}  # the words that were built in, by place
         self.sources: dict[Value, int] = {}
+        self.stored_names: Container[object] = ()
+        self.fields: dict[int, Value] = {}  # the registers of the fields that have those names
         self._unit, self._code = unit, unit.code
         self._entries: Iterator[tuple[int, Any]] = enumerate(arguments.key, first)
         self._is_constant = steady is None
@@ -50,6 +53,8 @@ class Lifter:
             value = self._scalar(details[0], details[0] in (int, bool) and not changes)
         elif sort is Array:
             value = self._array(source, *details)
+        elif sort is Group and isinstance(details[0], Keyed):
+            value = self._keyed(source, details[0], changes)
         elif sort is Group:
             items = tuple([self.lift(changes) for _ in range(details[1])])
             value = Group(details[0], items, source if details[0] is list else None)
@@ -61,6 +66,14 @@ class Lifter:
             return self._unit.known(details[0] if sort is Known else np.dtype(details[0]))
         self.sources[value] = source
         return value
+
+    def _keyed(self, source: int, kind: Keyed, changes: bool) -> Group:
+        stored = self.stored_names if kind.identity is not None else ()
+        items = {name: self.lift(changes or name in stored) for name in kind.names}
+        for name in (name for name in kind.names if name in stored):
+            register = self._unit.fields.setdefault((kind.identity, name), ~len(self._unit.fields))
+            self.fields.setdefault(register, items[name])
+        return Group(kind, tuple(items.values()), None if kind.identity is None else source)
 
     def _scalar(self, kind: type, may_fix: bool) -> Scalar:
         place = len(self.kinds)

@@ -53,6 +53,8 @@ class Unit:
     gain: int = 0  # nanoseconds saved if every step were taken once
     sources: dict[Value, int] = field(default_factory=dict)  # the objects that came in, by value
     effort: int = 0  # in lines: what the exits will need, and the work of following paths
+    # The registers, all negative, of the fields that are set: by object's place and name.
+    fields: dict[tuple[int | None, str], int] = field(default_factory=dict)
     _known: dict[int, Known] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -83,11 +83,12 @@ class Specialiser:
         code.store(self.unit.field(Field.THREAD), thread, "ptr")
         code.store(self.unit.saved, 0)
         changing = flat.written(position, len(flat.steps))
-        registers = {r: lifter.lift(r in changing) for r in flat.inputs(position)}
+        lifter.stored_names = flat.stored_names
+        registers = {r: lifter.lift(r in changing) for r in flat.inputs(position)} | lifter.fields
         self.fixed, self.word_format = lifter.fixed, word_format(lifter.kinds)
         self.unit.sources.update(lifter.sources)
         # An iterator that came in is brought up to date on leaving, as others may hold it.
-        self._pinned = {r for r, value in registers.items() if isinstance(value, Cursor)}
+        self._pinned = {r for r, value in registers.items() if r < 0 or isinstance(value, Cursor)}
         self._arrive(Path(self.unit, position, registers), position)
         while self._pending:
             self._resume(min(self._pending))
@@ -183,7 +184,7 @@ class Specialiser:
         """Jump to a version of the loop. Says whether it is new, and so still to be written."""
         code, head = self.code, path.position
         self._closes.setdefault(head, False)
-        written = self.flat.written(head, self.flat.loops[head])
+        written = self.flat.written(head, self.flat.loops[head]) | {*self.unit.fields.values()}
         forms, parts = _split_all(path, [r for r in path.registers if r in written])
         held = [settled(value) for r, value in path.registers.items() if r not in written]
         versions = self._versions[head, *forms.values(), *map(id, held)]
@@ -256,7 +257,7 @@ class Specialiser:
             case "if":
                 return self._branch(path, step, args)
             case "leave":
-                path.lasting = args
+                path.lasting = args + [value for r, value in path.registers.items() if r < 0]
                 self._settle(path)
                 path.mark()
                 self._leave(path, Exit(path.checkpoint, "", None))
@@ -337,7 +338,7 @@ class Specialiser:
         value, needs_copy = self.flat.host.constants[index]
         if needs_copy:
             raise Unsupported("it uses a constant list or dict")
-        if isinstance(value, str):
+        if isinstance(value, str) or (type(value) is tuple and {*map(type, value)} == {str}):
             return self.unit.known(value)
         arguments = Arguments([value])
         lifter = Lifter(self.unit, arguments, None, self._first_constant + len(self.constants))

@@ -75,11 +75,19 @@ class Lazy:
     stored: Array | None = None
 
 
+class Keyed(NamedTuple):
+    """The kind of a dict, a record or a namedtuple, with those of its names that a region has."""
+
+    of: Any  # dict, or a RecordType
+    names: tuple[str, ...]
+    identity: int | None = None  # for one that can change: where it first is among the objects
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
-    """A tuple, a slice, a range, or a short list that is only read."""
+    """A tuple, a slice, a range, a short list that is only read, or something `Keyed`."""
 
-    kind: type
+    kind: Any
     items: tuple[Value, ...]
     source: int | None = None
 
@@ -198,6 +206,8 @@ def describe(value: Value) -> str:
             return value.description
         case Known():
             return f"a value of type {type(value.value).__name__}"
+        case Group(Keyed(of)):
+            return "a dict" if of is dict else f"a {of.name:.80}"
         case Scalar() | Group():
             return f"a value of type {value.kind.__name__}"
         case Cursor():

@@ -39,6 +39,7 @@ class Version:
         self._pick = itemgetter(*made.fixed or [slice(0)])
         self._expected = self._pick(arguments.words)
         self._endings, self._constants = made.endings, made.constants
+        self._fields = made.unit.fields
         self._cost = _CROSSING + _FOR_A_VALUE * len(arguments.key)
         # What keeps it from having code, if anything does.
         self.obstacle = made.obstacle()
@@ -82,5 +83,8 @@ class Version:
         words = struct.unpack_from(ending.word_format, run.frame, 8 * Field.EXCHANGE)
         results = Results(iter(words), arguments.objects + self._constants, run.buffers)
         registers = {register: results.make(form) for register, form in ending.forms.items()}
+        for (place, name), register in self._fields.items():
+            holder = arguments.objects[place or 0]
+            getattr(holder, "fields", holder)[name] = registers.pop(register)
         cost = self._cost + _FOR_A_BUFFER * len(run.buffers)
         return ending, registers, run.frame[Field.SAVED] - cost

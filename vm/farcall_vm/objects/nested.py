@@ -1,11 +1,17 @@
 """Rebuilding nested values around changed tensors."""
 
+import copy
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from farcall_vm.dtypes import Array
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.objects import classes
+from farcall_vm.objects.containers import ScriptFactory, flavour_of, new_map
+from farcall_vm.objects.records import Record, Row, frozen_set, items_of, new_row
 from farcall_vm.objects.registry import is_instance
 from farcall_vm.objects.values import ADT, Closure, NDArray, ShapeTuple, Storage
 
@@ -33,6 +39,17 @@ def rebuild(value: Any, convert: Callable[[Array], Array], *, closures: bool = T
     return value if kind in _PLAIN else _Rebuilder(convert, closures).run(value)
 
 
+def with_records(value: Any, convert: Callable[[Array], Array]) -> Any:
+    """Like `rebuild`, with a record for each instance of one of the caller's classes."""
+    return rebuild(value, convert) if type(value) in FLAT else _Recorder(convert, True).run(value)
+
+
+def with_instances(value: Any, convert: Callable[[Array], Array]) -> Any:
+    """The inverse of `with_records`."""
+    is_flat = type(value) in FLAT or (type(value) is tuple and FLAT.issuperset(map(type, value)))
+    return rebuild(value, convert) if is_flat else _Instantiator(convert, False).run(value)
+
+
 def map_host_tensors(value: Any, convert: Callable[[Array], Array]) -> Any:
     """Like `rebuild`, leaving alone the tensors that are on an accelerator."""
     return rebuild(value, lambda array: convert(array) if isinstance(array, np.ndarray) else array)
@@ -51,7 +68,7 @@ def holds_mutable_container(value: object) -> bool:
 
 
 class _Rebuilder:
-    """Works without recursion. Only lists and dicts can close a cycle, so they are filled last."""
+    """Works without recursion. Only what can change can close a cycle, so that is filled last."""
 
     def __init__(self, convert: Callable[[Array], Array], closures: bool) -> None:
         self.mutable: list[Any] = []
@@ -61,14 +78,58 @@ class _Rebuilder:
 
     def run(self, value: object) -> Any:
         result = self._copy(value)
+        hashed: list[Any] = []  # A key's hash may depend on fields that are yet to be filled.
         for original in self.mutable:  # grows as it is read
-            copy = self._copies[id(original)]
-            if isinstance(original, list):
-                is_plain = _PLAIN.issuperset(map(type, original))
-                copy.extend(original if is_plain else map(self._copy, original))
+            made = self._copies[id(original)]
+            if isinstance(made, list | deque):
+                made.extend(self._copy_all(original))
+            elif isinstance(made, set):
+                hashed.append((set.update, made, self._copy_all(original)))
+            elif isinstance(made, dict):
+                pairs = zip(
+                    self._copy_all(original), self._copy_all(original.values()), strict=True
+                )
+                hashed.append((_insert, made, pairs))
+                if type(factory := getattr(original, "default_factory", None)) is ScriptFactory:
+                    assert isinstance(made, defaultdict)
+                    made.default_factory = ScriptFactory(self._copy(factory.function))
             else:
-                copy.update(zip(original, map(self._copy, original.values()), strict=True))
+                self._fill(made, original)
+        for insert, made, items in hashed:
+            insert(made, items)
         return result
+
+    def _copy_all(self, values: Any) -> Any:
+        return values if _PLAIN.issuperset(map(type, values)) else list(map(self._copy, values))
+
+    def _copy_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        for value in fields.values():  # An object's draws are part of its state.
+            if type(value) is np.random.Generator and id(value) not in self._copies:
+                self._copies[id(value)] = copy.deepcopy(value)
+        return {name: self._copy(value) for name, value in fields.items()}
+
+    def _fill(self, made: Any, original: Any) -> None:
+        made.fields, made.cause = self._copy_fields(original.fields), original.cause
+
+    def _blank(self, value: Any) -> Any:
+        """An empty value of the same kind, or None for one that has no members to change."""
+        kind = type(value)
+        if isinstance(value, list | dict):
+            return [] if isinstance(value, list) else new_map(flavour_of(value))
+        if kind is set or kind is deque:
+            return set() if kind is set else deque(maxlen=value.maxlen)
+        is_data = kind is Record and (self._closures or "internal" not in value.type.traits)
+        return Record(value.type, {}) if is_data else None
+
+    def _like(self, value: Any, members: tuple[object, ...]) -> object:
+        if isinstance(value, Closure):
+            return Closure(value.machine, value.func_index, members)
+        if isinstance(value, Row):
+            return new_row(value.type, members)
+        if isinstance(value, frozenset):
+            is_same = all(a is b for a, b in zip(value, members, strict=True))
+            return value if is_same else frozen_set(members)
+        return ADT(value.tag, members) if isinstance(value, ADT) and value.tag else members
 
     def _copy(self, root: object) -> Any:
         copies, pending = self._copies, [root]
@@ -83,7 +144,7 @@ class _Rebuilder:
                 pending.append(value)
                 pending += missing
             else:
-                copies[id(value)] = _like(value, tuple([copies[id(member)] for member in members]))
+                copies[id(value)] = self._like(value, tuple([copies[id(each)] for each in members]))
         return copies[id(root)]
 
     def _leaf(self, value: Any) -> Any:
@@ -91,23 +152,74 @@ class _Rebuilder:
             return value
         if is_array(value):
             return self._convert(value)
-        if isinstance(value, list | dict):
+        if (blank := self._blank(value)) is not None:
             self.mutable.append(value)
-            return [] if isinstance(value, list) else {}
+            return blank
         if isinstance(value, Storage):
             return Storage(value.device, self._convert(value.data))
         return value
 
 
+class _Recorder(_Rebuilder):
+    """A rebuilder for values that enter the machine from the caller's own process."""
+
+    def __init__(self, convert: Callable[[Array], Array], closures: bool) -> None:
+        super().__init__(convert, closures)
+        self._read: list[object] = []  # kept, so that their members' ids stay their own
+
+    def _blank(self, value: Any) -> Any:
+        blank = super()._blank(value)
+        if blank is None and classes.is_user_class(type(value)):
+            return None if isinstance(value, int | float | str) else Record(_type_of(value), {})
+        return blank
+
+    def _fill(self, made: Any, original: Any) -> None:
+        fields = original.fields if type(original) is Record else classes.fields_of(original)
+        self._read.append(fields)
+        made.fields = self._copy_fields(fields)
+
+    def _like(self, value: Any, members: tuple[object, ...]) -> object:
+        if hasattr(value, "_fields") and classes.is_user_class(type(value)):
+            return new_row(_type_of(value), members)
+        return super()._like(value, members)
+
+
+def _type_of(instance: object) -> Any:
+    return classes.describe(type(instance))
+
+
+class _Instantiator(_Rebuilder):
+    """A rebuilder for values that leave it. A closure goes back, so its records stay records."""
+
+    def _leaf(self, value: Any) -> Any:
+        return rebuild(value, self._convert) if type(value) is Closure else super()._leaf(value)
+
+    def _blank(self, value: Any) -> Any:
+        if type(value) is not Record:
+            return super()._blank(value)
+        if "internal" in value.type.traits:
+            raise InvalidArgument(f"a {value.type.name} cannot leave the script that made it")
+        return classes.blank_instance(value.type)
+
+    def _fill(self, made: Any, original: Any) -> None:
+        classes.fill_instance(made, self._copy_fields(original.fields))
+
+    def _like(self, value: Any, members: tuple[object, ...]) -> object:
+        if isinstance(value, Row):
+            return classes.new_tuple(value.type, members)
+        return super()._like(value, members)
+
+
+def _insert(mapping: Any, pairs: Any) -> None:
+    for key, value in pairs:  # A Counter's `update` would count them.
+        mapping[key] = value
+
+
 def _fixed_members(value: object, closures: bool) -> Sequence[object] | None:
     if isinstance(value, tuple):
-        return None if isinstance(value, ShapeTuple) else value
+        return None if isinstance(value, ShapeTuple) else items_of(value)
+    if isinstance(value, frozenset):
+        return tuple(value)
     if isinstance(value, ADT):
         return value.fields
     return value.captured if closures and isinstance(value, Closure) else None
-
-
-def _like(value: object, members: tuple[object, ...]) -> object:
-    if isinstance(value, Closure):
-        return Closure(value.machine, value.func_index, members)
-    return ADT(value.tag, members) if isinstance(value, ADT) and value.tag else members

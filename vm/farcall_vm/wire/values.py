@@ -9,10 +9,15 @@ from farcall_protos.v1.values_pb2 import Handle, Value, Values
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
 from farcall_vm.limits import DEFAULT_LIMITS
+from farcall_vm.objects import classes
+from farcall_vm.objects.containers import flavour_of, new_map
+from farcall_vm.objects.records import Row, check_key, items_of, new_row, record_type
 from farcall_vm.objects.values import ADT, ShapeTuple
+from farcall_vm.wire.objects import put_together, take_apart
 from farcall_vm.wire.tensors import Payload, decode_tensor, encode_tensor, encode_text
 
-_MAP_KEYS = (str, bytes, int, float, np.integer, np.floating, np.bool_)
+_LEAVES = frozenset({type(None), np.ndarray, ShapeTuple, *np.ScalarType})
+_CONTAINERS = ("adt", "list", "map", "object")
 
 
 def refuse_value(value: object) -> Array | Handle:
@@ -29,8 +34,13 @@ def encode_values(
     payload: Payload | None = None,
     convert: Callable[[object], Array | Handle] = refuse_value,
     max_nesting: int = DEFAULT_LIMITS.max_nesting,
+    *,
+    instances: bool = False,
 ) -> None:
-    """Fill `message`. Without a payload every tensor is inline. `convert` gets unknown types."""
+    """Fill `message`. Without a payload every tensor is inline. `convert` gets unknown types.
+
+    With `instances`, those of this process's own classes are written as records.
+    """
     table = message.table
     for value in values:
         if type(value) is not np.ndarray:
@@ -43,18 +53,18 @@ def encode_values(
     # Each object is written once, or a tuple that holds one member twice could double per level.
     positions: dict[int, int] = {}
     depths: list[int] = []
-    open_containers: set[int] = set()
+    opened: dict[int, Sequence[object]] = {}  # It keeps the parts alive, and so their ids apart.
     roots: list[int] = []
-    stack: list[tuple[object, Iterator[object], list[int]]] = [(None, iter(values), roots)]
+    stack: list[tuple[object, str, Iterator[object], list[int]]] = [(None, "", iter(values), roots)]
     while stack:
-        container, members, found = stack[-1]
+        container, kind, members, found = stack[-1]
         for value in members:
             if id(value) not in positions:
-                if (inner := members_of(value)) is not None:
-                    if id(value) in open_containers:
+                if type(value) not in _LEAVES and (inner := _open(value, instances, kind)):
+                    if id(value) in opened:
                         raise InvalidArgument("a value that contains itself cannot be sent")
-                    open_containers.add(id(value))
-                    stack.append((value, iter(inner), []))
+                    opened[id(value)] = inner[1]
+                    stack.append((value, inner[0], iter(inner[1]), []))
                     break
                 _encode_leaf(value, table.add(), payload, convert)
                 positions[id(value)] = len(depths)
@@ -63,29 +73,30 @@ def encode_values(
         else:
             stack.pop()
             if stack:
-                _encode_container(container, found, table.add())
+                _encode_container(container, kind, found, table.add())
                 positions[id(container)] = len(depths)
-                stack[-1][2].append(len(depths))
+                stack[-1][3].append(len(depths))
                 depths.append(_depth(found, depths, max_nesting))
     message.roots.extend(roots)
 
 
-def members_of(value: object) -> Sequence[object] | None:
-    """What a container holds, or None for any other value."""
-    if isinstance(value, tuple | list):
-        return None if isinstance(value, ShapeTuple) else value
+def _open(value: Any, instances: bool, within: str) -> tuple[str, Sequence[object]] | None:
+    """A container's kind and what it holds, or None for any other value."""
+    if isinstance(value, Row):
+        return "row", [value.type.text, *items_of(value)]
+    if isinstance(value, tuple):
+        if instances and hasattr(value, "_fields") and classes.is_user_class(type(value)):
+            return "row", [classes.describe(type(value)).text, *items_of(value)]
+        return "adt", value
+    if isinstance(value, list):
+        return "list", value
     if isinstance(value, ADT):
-        return value.fields
+        return "adt", value.fields
     if isinstance(value, dict):
-        _check_keys(list(value))
-        return [*value, *value.values()]
-    return None
-
-
-def _check_keys(keys: Sequence[object]) -> None:
-    for key in keys:
-        if not isinstance(key, _MAP_KEYS):
-            raise InvalidArgument(f"map keys are numbers or strings, not {type(key).__name__}")
+        return "map", [*value, *value.values()]
+    if isinstance(value, str | bytes | int | float | np.ndarray):
+        return None
+    return take_apart(value, instances, within == "record")
 
 
 def _depth(members: Sequence[int], depths: list[int], max_nesting: int) -> int:
@@ -95,14 +106,19 @@ def _depth(members: Sequence[int], depths: list[int], max_nesting: int) -> int:
     return depth
 
 
-def _encode_container(value: object, members: list[int], entry: Value) -> None:
-    if isinstance(value, dict):
-        entry.map.CopyFrom(Value.Map(keys=members[: len(value)], values=members[len(value) :]))
-    elif isinstance(value, list):
+def _encode_container(value: Any, kind: str, members: list[int], entry: Value) -> None:
+    if kind == "map":
+        keys, values = members[: len(value)], members[len(value) :]
+        entry.map.CopyFrom(Value.Map(keys=keys, values=values, flavour=flavour_of(value)))
+    elif kind == "list":
         entry.list.CopyFrom(Value.List(items=members))
-    else:
+    elif kind == "adt":
         tag = value.tag if isinstance(value, ADT) else 0
         entry.adt.CopyFrom(Value.ADT(tag=tag, fields=members))
+    elif kind == "row":
+        entry.adt.CopyFrom(Value.ADT(type=members[0], fields=members[1:]))
+    else:
+        entry.object.CopyFrom(Value.Object(kind=kind, parts=members))
 
 
 def _encode_leaf(
@@ -147,8 +163,12 @@ def decode_values(
     max_nesting: int = DEFAULT_LIMITS.max_nesting,
     *,
     writable: bool = False,
+    instances: bool = False,
 ) -> list[Any]:
-    """Tensors are read-only views. `writable` copies those not in a writable payload."""
+    """Tensors are read-only views. `writable` copies those not in a writable payload.
+
+    With `instances`, records become instances of this process's own classes.
+    """
     if payload is not None and not writable:
         payload = payload.toreadonly()
     decoded: list[Any] = []
@@ -164,9 +184,9 @@ def decode_values(
                 array = array.copy()
                 array.setflags(write=writable)
             decoded.append(array)
-        elif kind in ("adt", "list", "map"):
+        elif kind in _CONTAINERS:
             members = _member_positions(entry, kind)
-            decoded.append(_decode_container(entry, kind, _look_up(members, decoded)))
+            decoded.append(_decode_container(entry, kind, _look_up(members, decoded), instances))
             depth = _depth(members, depths, max_nesting)
         else:
             decoded.append(_decode_leaf(entry, kind, resolve))
@@ -177,7 +197,10 @@ def decode_values(
 def _member_positions(entry: Value, kind: str) -> Sequence[int]:
     if kind == "map":
         return [*entry.map.keys, *entry.map.values]
-    return entry.adt.fields if kind == "adt" else entry.list.items
+    if kind == "adt":
+        adt = entry.adt
+        return [adt.type, *adt.fields] if adt.HasField("type") else adt.fields
+    return entry.list.items if kind == "list" else entry.object.parts
 
 
 def _look_up(positions: Sequence[int], decoded: list[Any]) -> list[Any]:
@@ -189,7 +212,12 @@ def _look_up(positions: Sequence[int], decoded: list[Any]) -> list[Any]:
         ) from None
 
 
-def _decode_container(entry: Value, kind: str, members: list[Any]) -> object:
+def _decode_container(entry: Value, kind: str, members: list[Any], instances: bool) -> object:
+    if kind == "object":
+        return put_together(entry.object.kind, members, instances)
+    if kind == "adt" and entry.adt.HasField("type"):
+        row = new_row(record_type(members[0]), members[1:])
+        return classes.new_tuple(row.type, row) if instances else row
     if kind == "adt":
         return ADT(entry.adt.tag, members) if entry.adt.tag else tuple(members)
     if kind == "list":
@@ -197,8 +225,13 @@ def _decode_container(entry: Value, kind: str, members: list[Any]) -> object:
     count = len(entry.map.keys)
     if len(members) != 2 * count:
         raise InvalidArgument(f"a map has {count} keys but {len(members) - count} values")
-    _check_keys(members[:count])
-    return dict(zip(members[:count], members[count:], strict=True))
+    mapping = new_map(entry.map.flavour)
+    try:
+        for key, value in zip(members[:count], members[count:], strict=True):
+            mapping[check_key(key)] = value
+    except TypeError as error:
+        raise InvalidArgument(f"a map has a value that is no key: {error}") from None
+    return mapping
 
 
 def _decode_leaf(entry: Value, kind: str | None, resolve: Callable[[Handle], object]) -> object:

@@ -1,11 +1,16 @@
 """Matching arguments to parameters, where a script can only do so when it runs."""
 
+import functools
+from inspect import Parameter, Signature
 from typing import Any
 
+import numpy as np
+
 from farcall_vm.bytecode.signature import ValueSpec, after_captured, bind
-from farcall_vm.errors import ExecutionError, InvalidArgument
+from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.declaring import LIBRARY, value_kernel
 from farcall_vm.objects.nested import rebuild
+from farcall_vm.objects.records import Record, Row
 from farcall_vm.objects.values import Closure
 
 
@@ -13,9 +18,15 @@ from farcall_vm.objects.values import Closure
 def bind_closure(
     function: Any, args: tuple[Any, ...], names: tuple[str, ...], values: tuple[Any, ...]
 ) -> Closure:
-    """A closure that has captured all its arguments. A parameter "*name" takes the spare ones."""
+    """A closure that has captured all its arguments. "*name" and "**name" take the spare ones."""
     if type(function) is not Closure:
-        raise ExecutionError(f"TypeError: a value of type {type(function).__name__} is no function")
+        if isinstance(function, Record | Row) and "__call__" in function.type.defines:
+            function.type.refuse("__call__")
+        if isinstance(function, np.dtype):
+            raise InvalidArgument(
+                "a type in a variable cannot be called; use np.asarray or .astype"
+            )
+        raise TypeError(f"a value of type {type(function).__name__} is no function")
     executable = function.machine.executable  # type: ignore[attr-defined]
     info = executable.functions[function.func_index]
     fits = len(function.captured) + len(args) == info.num_args
@@ -33,12 +44,45 @@ def bind_closure(
         if function.captured:
             info, signature = after_captured(len(function.captured), info, signature)
         for position, name in enumerate(info.param_names):
-            if name.startswith("*"):
+            if name.startswith("*") and not name.startswith("**"):
                 args, keywords[name] = args[:position], tuple(args[position:])
         args = tuple(bind(info, signature, args, keywords))
         if signature:
             args = tuple(map(_own_if_default, signature.inputs, args))
     return Closure(function.machine, function.func_index, function.captured + args)
+
+
+@value_kernel("op.arrange", shares="holder")
+def arrange(
+    parameters: str, defaults: tuple[Any, ...], args: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[Any, ...]:
+    """One value for each parameter. Those are written as in "f a b= / c= *rest d **options"."""
+    name, signature = _signature(str.strip(parameters))
+    try:
+        given = signature.bind(*args, **keywords).arguments
+    except TypeError as error:
+        raise TypeError(f"{name}(): {error}") from None
+    empty: dict[object, object] = {Parameter.VAR_POSITIONAL: (), Parameter.VAR_KEYWORD: {}}
+    return tuple(
+        given[p.name] if p.name in given else empty[p.kind] if p.kind in empty else defaults[at]
+        for at, p in enumerate(signature.parameters.values())
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _signature(text: str) -> tuple[str, Signature]:
+    name, *words = text.split()
+    kind: Any = Parameter.POSITIONAL_ONLY if "/" in words else Parameter.POSITIONAL_OR_KEYWORD
+    parameters = []
+    for word in words:
+        stars = len(word) - len(word.lstrip("*"))
+        if bare := word.strip("*=/"):
+            own = (kind, Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)[stars]
+            default = None if word.endswith("=") else Parameter.empty
+            parameters.append(Parameter(bare, own, default=default))
+        if stars or word == "/":
+            kind = Parameter.KEYWORD_ONLY if stars else Parameter.POSITIONAL_OR_KEYWORD
+    return name, Signature(parameters)
 
 
 def _own_if_default(spec: ValueSpec, value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from farcall_vm.kernels.arguments import checked_elements, is_array
 from farcall_vm.kernels.declaring import Syntax, value_kernel
 from farcall_vm.kernels.library.grids import Flat
 from farcall_vm.kernels.library.layout import numeric_target
+from farcall_vm.kernels.library.methods import lacking, method_kernel
+from farcall_vm.objects.containers import CHANGEABLE, MAPS
+from farcall_vm.objects.records import Record, Row, check_key, items_of
 
 value_kernel("op.len", lambda obj: ...)(len)
 value_kernel("op.tuple", lambda iterable=(): ..., shares="holder")(tuple)
@@ -87,13 +91,12 @@ def make_range(start: Any, stop: Any = None, step: Any = 1) -> range:
     return range(start) if stop is None else range(start, stop, step)
 
 
-def _check_key(container: Any, key: Any) -> None:
-    # Hashing a deeply nested tuple overflows the C stack.
-    if type(container) is dict and isinstance(key, tuple | slice):
-        raise InvalidArgument("map keys are numbers or strings")
-
-
-_GET = Syntax("{dst} = {0}[{1}] if type({0}) is not {dict} else {call}", dict=dict)
+_GET = Syntax(
+    "{dst} = {0}[{1}] if type({0}) is ndarray or type({0}) not in {maps} or type({1}) in {flat} "
+    "else {call}",
+    maps=MAPS,
+    flat=frozenset({str, int}),
+)
 _SET = Syntax(
     "if type({0}) is ndarray and not {0}.dtype.hasobject or type({0}) is {list}: {0}[{1}] = {2}\n"
     "else: {call}\n"
@@ -104,19 +107,23 @@ _SET = Syntax(
 
 @value_kernel("op.getitem", shares="any", syntax=_GET)
 def get_item(container: Any, key: Any) -> Any:
-    _check_key(container, key)
-    return container[key]
+    return container[check_key(key) if type(container) in MAPS else key]
 
 
 @value_kernel("op.setitem", writes=0, syntax=_SET)
 def set_item(container: Any, key: Any, value: Any) -> None:
-    (container if type(container) in (list, Flat) else numeric_target(container))[key] = value
+    if type(container) in MAPS:
+        container[check_key(key)] = value
+    elif isinstance(container, list | deque | tuple | str | Record | Flat):
+        container[key] = value  # type: ignore[index]
+    else:
+        numeric_target(container)[key] = value
 
 
 @value_kernel("op.contains")
 def contains(container: Any, item: Any) -> bool:
-    _check_key(container, item)
-    return item in container
+    is_searched = isinstance(container, tuple | list | deque | str | np.ndarray)
+    return (item if is_searched else check_key(item)) in container
 
 
 @value_kernel("op.unpack", shares="holder")
@@ -125,37 +132,59 @@ def unpack(values: Any, count: int, star: int | None = None) -> tuple[Any, ...]:
     if star is None:
         items = tuple(itertools.islice(values, count + 1))
         if len(items) != count:
-            found = len(items) if len(items) < count else "more"
-            raise ExecutionError(f"ValueError: wanted {count} values to unpack, got {found}")
+            if len(items) > count:
+                raise ValueError(f"too many values to unpack (expected {count})")
+            raise ValueError(f"not enough values to unpack (expected {count}, got {len(items)})")
         return items
     rest = list(values)
     end = len(rest) - (count - star - 1)
     if end < star:
-        raise ExecutionError(
-            f"ValueError: wanted at least {count - 1} values to unpack, got {len(rest)}"
+        raise ValueError(
+            f"not enough values to unpack (expected at least {count - 1}, got {len(rest)})"
         )
     return (*rest[:star], rest[star:end], *rest[end:])
 
 
-value_kernel("op.delitem", lambda items, key: ..., writes=0)(list.__delitem__)
-value_kernel("op.count", lambda items, item: ...)(operator.countOf)
-value_kernel("op.index", lambda items, item: ...)(operator.indexOf)
-value_kernel("op.append", lambda items, item: ..., writes=0)(list.append)
-value_kernel("op.extend", lambda items, iterable: ..., writes=0)(list.extend)
-value_kernel("op.insert", lambda items, index, item: ..., writes=0)(list.insert)
-value_kernel("op.reverse", lambda items: ..., writes=0)(list.reverse)
-value_kernel("op.pop", lambda items, index=-1: ..., shares="any", writes=0)(list.pop)
+@value_kernel("op.delitem", writes=0)
+def del_item(items: Any, key: Any) -> None:
+    del items[check_key(key) if type(items) in MAPS else key]
+
+
+def _search(name: str, otherwise: Any) -> Any:
+    """Bytecode may also search a tensor, which has no such method."""
+    methods = {kind: getattr(kind, name) for kind in (str, np.str_, bytes, list, deque, range)}
+
+    def search(items: Any, *args: Any) -> Any:
+        if isinstance(items, tuple) and not (isinstance(items, Row) and name in items.type.defines):
+            return getattr(items_of(items), name)(*args)
+        if type(items) in methods:
+            return methods[type(items)](items, *args)
+        return otherwise(items, *args) if is_array(items) else lacking(items, name)
+
+    return search
+
+
+for _name, _otherwise in (("count", operator.countOf), ("index", operator.indexOf)):
+    value_kernel(f"op.{_name}", lambda items, item, start=0, stop=None: ...)(
+        _search(_name, _otherwise)
+    )
+
+_APPEND = Syntax("{dst} = {0}.append({1}) if type({0}) is {list} else {call}", list=list)
+method_kernel("append", lambda items, item: ..., (list, deque), writes=0, syntax=_APPEND)
+method_kernel("extend", lambda items, iterable: ..., (list, deque), writes=0)
+method_kernel("insert", lambda items, index, item: ..., (list, deque), writes=0)
+method_kernel("reverse", lambda items: ..., (list, deque), writes=0)
 
 
 def _receiver(value: Any, method: str, *others: type) -> Any:
     if not (is_array(value) or isinstance(value, (np.generic, *others))):
-        raise InvalidArgument(f"a value of type {type(value).__name__} has no method {method}")
+        lacking(value, method)
     return value
 
 
 @value_kernel("op.copy", shares="holder")
 def copy(value: Any) -> Any:
-    return _receiver(value, "copy", list).copy()
+    return _receiver(value, "copy", frozenset, *CHANGEABLE).copy()
 
 
 @value_kernel("op.conjugate", shares="view")
@@ -171,7 +200,7 @@ def sort(value: Any, axis: Any = -1, reverse: bool = False, key: Any = None) -> 
     elif reverse or key is not None:
         raise ExecutionError("TypeError: only a list's sort takes reverse and key")
     else:
-        numeric_target(value).sort(axis)
+        numeric_target(_receiver(value, "sort")).sort(axis)
 
 
 @value_kernel("op.item")

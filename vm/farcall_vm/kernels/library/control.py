@@ -1,15 +1,15 @@
-"""What compiled scripts need for loops, variables, calls and errors."""
+"""What compiled scripts need for loops, variables and calls."""
 
-import string
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
-import numpy as np
-
-from farcall_vm.errors import ExecutionError, InvalidArgument
+from farcall_vm.errors import ExecutionError
 from farcall_vm.kernels.arguments import checked_elements, is_array
 from farcall_vm.kernels.declaring import Syntax, value_kernel
+from farcall_vm.kernels.library.text import to_text
+from farcall_vm.objects.containers import CHANGEABLE
 from farcall_vm.objects.nested import rebuild
+from farcall_vm.objects.records import Record
 from farcall_vm.objects.values import ADT
 
 # Stands for no value: an unbound variable, an argument left out, the end of a loop.
@@ -41,6 +41,13 @@ def next_item(iterator: Iterator[Any]) -> Any:
     return next(iterator, ABSENT)
 
 
+@value_kernel("op.resume", shares="any", writes=0)
+def resume(generator: Record) -> tuple[Any, ...]:
+    """Take out a generator's place and variables. Unless they are put back, it has ended."""
+    state: tuple[Any, ...] = generator.fields.pop("state", (-1,))
+    return state
+
+
 @value_kernel("op.zip", shares="holder")
 def zip_all(columns: Any, strict: bool = False) -> list[Any]:
     # A list, since advancing deeply nested lazy iterators would overflow the C stack.
@@ -65,29 +72,6 @@ def cell_set(cell: list[object], value: object) -> None:
     list.__setitem__(cell, 0, value)
 
 
-@value_kernel("op.raise")
-def fail(kind: str, message: Any = "") -> NoReturn:
-    text = to_text(message)
-    raise ExecutionError(f"{to_text(kind)}: {text}" if text else to_text(kind))
-
-
-_FORMATTER = string.Formatter()
-_PRINTABLE = (str, bytes, int, float, complex, type(None), np.generic, np.dtype)
-
-
-def _parts(value: Any) -> Any:
-    return value if isinstance(value, tuple | list) else [value]
-
-
-@value_kernel("op.format")
-def to_text(value: Any, spec: str = "", conversion: str = "") -> str:
-    """One field of an f-string. Other objects would print their addresses."""
-    for item in (item for part in _parts(value) for item in _parts(part)):
-        if not (isinstance(item, _PRINTABLE) or is_array(item)):
-            raise InvalidArgument(f"a value of type {type(item).__name__} cannot be formatted")
-    return format(_FORMATTER.convert_field(value, conversion or None), spec)
-
-
 def _copy(array: Any) -> Any:
     return array.copy(order="K")
 
@@ -103,7 +87,9 @@ def own(value: Any, itself: bool, members: bool) -> Any:
         return _copy(value) if itself else value
     if members:
         return rebuild(value, _copy, closures=False)
-    return value.copy() if itself and type(value) is list else value
+    if itself and type(value) is Record:
+        return Record(value.type, dict(value.fields))
+    return value.copy() if itself and type(value) in CHANGEABLE else value
 
 
 def _owner(array: Any) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
 from farcall_vm.kernels.declaring import Function, Syntax, value_kernel
+from farcall_vm.kernels.library.text import check_printable
 
 # Making a larger Python integer in one step could not be interrupted for a long time.
 MAX_INTEGER_BITS = 1 << 20
@@ -28,22 +29,24 @@ def _check_shift(a: Any, b: Any) -> None:
         _check_bits(b)
 
 
-def _check_not_formatting(a: Any, b: Any) -> None:
+def _check_formatting(a: Any, b: Any) -> None:
     if type(a) is not int and isinstance(a, (str, bytes)):
-        raise InvalidArgument("% does not format strings here; use an f-string")
+        check_printable(b)
 
 
-def _check_not_map(a: Any, b: Any) -> None:
-    if isinstance(a, dict):
-        raise InvalidArgument("maps cannot be merged")
+def _check_merge(a: Any, b: Any) -> None:
+    if isinstance(a, dict) and not isinstance(b, dict):
+        raise InvalidArgument("| merges a dict only with another; use .update")
 
 
 _CHECKS = {
     "pow": _check_power,
     "lshift": _check_shift,
-    "mod": _check_not_formatting,
-    "or": _check_not_map,
+    "mod": _check_formatting,
+    "or": _check_merge,
 }
+# They may join or repeat containers.
+_JOINING = ("add", "mul", "sub", "or", "and", "xor")
 # For these first operands, no check can fail.
 _UNCHECKED = frozenset(
     {float, np.ndarray, *np.ScalarType} - {int, bool, str, bytes, np.str_, np.bytes_}
@@ -94,7 +97,7 @@ def _binary(name: str, symbol: str, ufunc: np.ufunc | None, in_place: bool = Fal
     declare = value_kernel(
         f"op.{'i' * in_place}{name}",
         lambda a, b: ...,
-        shares="holder" if name in ("add", "mul") else "new",  # They join and repeat sequences.
+        shares="holder" if name in _JOINING else "new",
         writes=0 if in_place else None,
         syntax=_syntax(name, symbol, in_place),
         elementwise=ufunc,

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from farcall_vm.bytecode import instructions as op
+from farcall_vm.bytecode.catching import CATCH, TRY
 from farcall_vm.bytecode.control_flow import ControlFlow
 from farcall_vm.context import checkpoint
 from farcall_vm.machine.translation.dataflow import Block
@@ -15,6 +16,7 @@ from farcall_vm.native.rules import PASSES, RULES
 # These keep the search's time in proportion to the function's length.
 _MAX_INSTRUCTIONS, _MAX_SWEEPS, _MAX_OVERLAP = 50_000, 20, 10
 _MAX_CALL_DEPTH, _MAX_VARIABLES = 4, 512
+_END_A_RUN = ("op.next", "op.iter", TRY, CATCH)
 
 
 class Extent(NamedTuple):
@@ -98,7 +100,7 @@ class Finder:
             return 0 if instruction.falls_through else None
         index = instruction.func_index
         if kernel := self._host.kernels.get(index):
-            is_native = kernel.name in RULES and kernel.name not in ("op.next", "op.iter")
+            is_native = kernel.name in RULES and kernel.name not in _END_A_RUN
             return int(kernel.name in PASSES) if is_native else None
         if index not in self._passes:
             self._passes[index] = None

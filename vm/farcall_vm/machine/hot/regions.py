@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from farcall_vm.context import CallContext, Span
 from farcall_vm.devices import Device
+from farcall_vm.kernels.library.exceptions import TRAPS
 from farcall_vm.machine import operations
 from farcall_vm.machine.frames import Entry
 from farcall_vm.machine.hot.finding import Extent, Finder
@@ -234,7 +235,10 @@ class Region:
     def _version(
         self, position: int, registers: Mapping[int, Any], context: CallContext, eager: bool
     ) -> tuple[Version | None, Arguments]:
-        arguments = Arguments([registers[r] for r in self._flat.inputs(position)])
+        arguments = Arguments([registers[r] for r in self._flat.inputs(position)], self._flat.names)
+        if TRAPS.get():
+            self.reason = "floating-point faults are to raise"
+            return None, arguments
         key, words = (position, tuple(arguments.key)), arguments.words
         site = self._sites.get(key)
         for known in site.versions if site else ():

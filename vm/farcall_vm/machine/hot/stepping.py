@@ -5,6 +5,7 @@ from typing import Any
 
 from farcall_vm.context import CallContext
 from farcall_vm.devices.access import frozen
+from farcall_vm.kernels.library.exceptions import caught
 from farcall_vm.machine import operations
 from farcall_vm.machine.frames import Entry
 from farcall_vm.native.flat import Flat, Step
@@ -37,7 +38,8 @@ class Stepper:
                 self.position = self._take(step, [registers[r] for r in step.args])
             except (Exception, SystemExit) as error:
                 operations.blame(error, step.origin)
-                raise
+                if not self._catch(error):
+                    raise
             self.taken += 1
             for register in registers.keys() - flat.live[self.position]:
                 del registers[register]
@@ -47,6 +49,18 @@ class Stepper:
                 return None
         pc: int = step.detail
         return pc
+
+    def _catch(self, error: BaseException) -> bool:
+        """Go on after the nearest `vm.catch`, if that is among the region's steps."""
+        flat, position = self._flat, self._flat.catch_of(self.position)
+        if position is None or (record := caught(error)) is None:
+            return False
+        self.position, dst = position + 1, flat.steps[position].dst
+        assert dst is not None
+        self.registers[dst] = record
+        for register in flat.live[self.position]:  # Only damaged bytecode reads what was skipped.
+            self.registers.setdefault(register, None)
+        return True
 
     def _take(self, step: Step, args: list[Any]) -> int:
         match step.kind:

@@ -138,6 +138,13 @@ class FunctionWriter:
 
     def _write_straight(self, pc: int, end: int, depth: int, lines: list[Line]) -> None:
         while pc < end:
+            if (catch := self._scope.catches.get(pc, end)) != end:
+                before, after = self._statements.catching(pc, catch)
+                lines += [Line(depth, text, pc) for text in before]
+                self._write_straight(pc + 1, catch, depth + 1, lines)
+                lines += [Line(depth, text, catch) for text in after]
+                pc = catch + 1
+                continue
             hook = self._runs.get(pc)
             if hook:
                 self._visited.append(hook)

@@ -1,7 +1,7 @@
 """Which write each read sees, as far as one pass over a function can tell."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from farcall_vm.bytecode.instructions import Instruction, KillRegister, Ret
@@ -18,14 +18,16 @@ class Block(NamedTuple):
     piece: int
 
 
-def split_blocks(code: Sequence[Instruction], spans: Sequence[tuple[int, int]]) -> list[Block]:
-    """Basic blocks, cut where a piece is full."""
+def split_blocks(
+    code: Sequence[Instruction], spans: Sequence[tuple[int, int]], catches: Mapping[int, int]
+) -> list[Block]:
+    """Basic blocks, cut where a piece is full, but not between a `vm.try` and its `vm.catch`."""
     blocks = []
     piece = size = 0
     for start, end in spans:
         for pc in range(start, end):
             checkpoint()
-            if size >= PIECE_SIZE:
+            if size >= PIECE_SIZE and catches.get(pc - 1, 0) < pc:
                 if pc > start:
                     blocks.append(Block(start, pc, piece))
                 start, piece, size = pc, piece + 1, 0

@@ -86,11 +86,13 @@ class Program:
             self._namespace,
             regions,
             timed,
+            verified.catches,
         )
         widest = 0
         for index, flow in verified.flows.items():
             spans = [(block.start, block.end) for block in flow.blocks]
-            writer = FunctionWriter(scope, index, split_blocks(executable.instructions, spans))
+            blocks = split_blocks(executable.instructions, spans, verified.catches)
+            writer = FunctionWriter(scope, index, blocks)
             self._define(scope, index, writer, timed)
             if index in calls.reentrant:
                 widest = max(widest, writer.frame_size)

@@ -42,6 +42,7 @@ class Scope:
     namespace: dict[str, Any]
     regions: Regions | None
     timed: bool
+    catches: Mapping[int, int]
     _names: dict[int, str] = field(default_factory=dict)
 
     def name(self, value: object) -> str:

@@ -11,8 +11,10 @@ import numpy as np
 
 from farcall_vm.bytecode import instructions as op
 from farcall_vm.devices.access import frozen
+from farcall_vm.kernels.library.exceptions import caught
 from farcall_vm.machine import operations
 from farcall_vm.machine.callees import share_input, share_output
+from farcall_vm.machine.frames import guarded
 from farcall_vm.machine.translation.planning import Plan
 from farcall_vm.machine.translation.scope import Scope
 from farcall_vm.machine.translation.sharing import SharedTensors
@@ -87,6 +89,19 @@ class Statements:
         """Before a jump or a call, after which another thread may be the one that goes on."""
         self._has_views = False
         return self._shared.forget_all()
+
+    def catching(self, start: int, catch: int) -> tuple[list[str], list[str]]:
+        """What stands for a `vm.try`, and for its `vm.catch`."""
+        opened, error = (self.register(self._plan.flow.writes[pc]) for pc in (start, catch))
+        return [*self.end_run(), "try:", f" {opened} = None"], [
+            f" {error} = None",
+            f"except {self._scope.name(Exception)} as E:",
+            f" {error} = {self._apply(caught, 'E')}",
+            f" if {error} is None: raise",
+        ]
+
+    def _descend(self, pc: int, frame: str) -> str:
+        return f"yield {self._apply(guarded, frame) if pc in self._scope.catches else frame}"
 
     def _statements(self, pc: int, instruction: op.Instruction) -> list[str]:
         match instruction:
@@ -207,7 +222,7 @@ class Statements:
         if index == self._scope.yield_index:
             return [f"yield {_tuple(args)}", f"{dst} = None"]
         if index in self._scope.suspending:
-            return [f"yield {_call(f'f{index:d}', 'x', 'b', *args)}", f"{dst} = b.pop()"]
+            return [self._descend(pc, _call(f"f{index:d}", "x", "b", *args)), f"{dst} = b.pop()"]
         kernel = self._scope.kernels.get(index)
         if kernel is None:
             return [f"{dst} = {_call(f'f{index:d}', 'x', *args)}"]
@@ -235,7 +250,7 @@ class Statements:
         args = [f"*{closure}.captured", *self._reads(pc, call.closure_args)]
         return [
             f"e = entry_of({closure}, {call.num_closure_args})",
-            f"if e.suspends: yield {_call('e.run', 'x', 'b', *args)}; {dst} = b.pop()",
+            f"if e.suspends: {self._descend(pc, _call('e.run', 'x', 'b', *args))}; {dst} = b.pop()",
             f"else: {dst} = {_call('e.run', 'x', *args)}",
         ]
 

@@ -1,6 +1,14 @@
 """How each built-in kernel is compiled."""
 
-from farcall_vm.native.rules import arithmetic, control, indexing, layout, numbers, reductions
+from farcall_vm.native.rules import (
+    arithmetic,
+    control,
+    indexing,
+    layout,
+    numbers,
+    records,
+    reductions,
+)
 from farcall_vm.native.rules.table import PASSES, RULES
 
 __all__ = [
@@ -11,5 +19,6 @@ __all__ = [
     "indexing",
     "layout",
     "numbers",
+    "records",
     "reductions",
 ]

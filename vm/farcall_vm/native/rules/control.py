@@ -9,7 +9,7 @@ from farcall_vm.kernels.library.control import ABSENT, is_absent
 from farcall_vm.native import fusion
 from farcall_vm.native.crossing import MAX_RANGE
 from farcall_vm.native.path import Path
-from farcall_vm.native.rules import arithmetic, indexing, numbers
+from farcall_vm.native.rules import arithmetic, indexing, numbers, records
 from farcall_vm.native.rules.table import Choice, fixed, is_none, refusal, rule
 from farcall_vm.native.values import (
     LLVM_TYPES,
@@ -119,6 +119,7 @@ def _is(path: Path, a: Value, b: Value) -> Scalar:
 
 
 def _sequence(value: Value) -> Group:
+    value = records.as_tuple(value)
     if not (isinstance(value, Group) and value.kind in (tuple, list)):
         raise refusal(value)
     return value

@@ -9,7 +9,7 @@ import numpy as np
 from farcall_vm.native import elements, fusion
 from farcall_vm.native.ir import Word
 from farcall_vm.native.path import Path
-from farcall_vm.native.rules import arithmetic, numbers
+from farcall_vm.native.rules import arithmetic, numbers, records
 from farcall_vm.native.rules.arithmetic import apply, tensor
 from farcall_vm.native.rules.table import is_none, refusal, rule
 from farcall_vm.native.values import (
@@ -125,6 +125,9 @@ def with_axes(array: Array, axes: Sequence[tuple[Word, Word]]) -> Array:
 
 @rule("op.getitem")
 def get_item(path: Path, container: Value, key: Value) -> Value:
+    if records.keyed(container, is_dict=True):
+        return records.read(path, container, key)
+    container = records.as_tuple(container)
     if isinstance(container, Group) and container.kind in (tuple, list):
         return _member(path, container, key)
     array = in_memory(path, container)
@@ -170,6 +173,8 @@ def _member(path: Path, group: Group, key: Value) -> Value:
 
 @rule("op.setitem", passes=True)
 def set_item(path: Path, container: Value, key: Value, value: Value) -> None:
+    if records.keyed(container, is_dict=True):
+        return records.write(path, container, key, value)
     code, array, key = path.code, in_memory(path, container), settled(key)
     source = arithmetic.operand(path, value)
     if isinstance(source, Scalar):
