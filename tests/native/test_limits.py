@@ -13,6 +13,7 @@ from farcall_vm.context import CallContext
 from farcall_vm.errors import Cancelled, ResourceExhausted
 from farcall_vm.machine.hot import regions
 from farcall_vm.native import llvm, versions
+from farcall_vm.native.ir import BARRIER
 from tests.support.native import compiling_everything, machine_for, names, spans_of
 from tests.support.scripts import run_cell
 from tests.support.servers import wait_until
@@ -135,7 +136,7 @@ def test_no_text_of_a_script_reaches_llvm(compiled):
 
     assert invoke_hot(machine_for(zebra_function), np.ones(2))[1] == "zebra"
     ((text, _),) = compiled
-    assert not re.search('zebra|float32|test_limits|"', text)
+    assert not re.search('zebra|float32|test_limits|"', text.replace(BARRIER, ""))
 
 
 def grow(n):
