@@ -12,26 +12,44 @@ from farcall import ExecutionError, InvalidArgument, InvalidExecutable, script
 from tests.support.scripts import run_cell
 
 CAPTURED = """
-import os, random
+import enum, functools, os, random
 RNG, OBJECT, DATES = np.random.default_rng(0), object(), np.array(["2020"], "M8[Y]")
 MASKED, CYCLE = np.ma.zeros(2), []
 CYCLE.append(CYCLE)
+Colour, OPTIONS = enum.Enum("Colour", "RED", module="colours"), {"a": 1}
+class Magic:
+    def __getattr__(self, name): ...
+class Table(dict): ...
+class Plain:
+    def __init__(self, a):
+        self.a = a
+PLAIN = Plain(1)
 def counter(n):
     yield n
 """
 
 REFUSALS = [
-    ("try: pass\n    finally: pass", "cannot use `try`"),
-    ("with x: pass", "cannot use `with`"),
+    ("with x: pass", "takes only np.errstate"),
+    ("with np.errstate(all='call'): pass", "only as a fixed"),
     ("class A: pass", "cannot define a class"),
     ("global y", "cannot use `global`"),
-    ("from math import pi", "import outside"),
+    ("from math import pie", "this import fails"),
     ("import no_such_module", "no_such_module"),
-    ("return {1: x}", "cannot make a dict"),
-    ("return {x}", "cannot make a set"),
-    ("return (v for v in x)", "generator expression"),
+    ("return (v for v in x)", "a generator cannot leave"),
     ("return zip(x, x)", "wrap it in list"),
-    ("print(x)", "cannot call print: .*return or yield"),
+    ("return functools.partial(abs, x)", "return a lambda"),
+    ("print(x, file=x)", "standard output"),
+    ("return type(x)", "use isinstance"),
+    ("return isinstance(x, x)", "name the classes"),
+    ("return getattr(x, x)", "fixed when compiling"),
+    ("return counter(x).send(1)", "can only be looped over"),
+    ("return Colour.RED", "metaclass EnumType"),
+    ("return Magic()", "Magic defines __getattr__"),
+    ("return Table()", "Table derives from dict"),
+    ("return Plain(1, 2)", r"Plain.__init__ takes \(self, a\)"),
+    ("PLAIN.a = 2", "this changes PLAIN"),
+    ("OPTIONS['a'] = 2", "this changes OPTIONS"),
+    ("OPTIONS.update(b=2)", "this changes OPTIONS"),
     ("open(x)", "cannot call open"),
     ("os.system(x)", "cannot call os.system"),
     ("random.random()", "cannot call random.random"),
@@ -42,15 +60,12 @@ REFUSALS = [
     ("np.nope(x)", "np has no attribute 'nope'"),
     ("np.cumsum(x, into=x)", r"np.cumsum takes \(a, axis, dtype, out\): .*'into'"),
     ("x.cumsum(0, None, x, 1)", "too many positional"),
-    ("max(x, default=0)", "'default'"),
     ("x.astype(object)", "numeric"),
     ("x.astype('flaot32')", "'flaot32' is not a dtype"),
     ("x.tofile('a')", r"cannot call the method \.tofile"),
     ("return x.__class__", r"cannot use the attribute \.__class__"),
-    ("return x.sum", "must be called"),
-    ("x.shape = 3", "cannot set an attribute"),
-    ("return x is np.pi", "`is` works only with None"),
-    ("return '%d' % x", "f-string"),
+    ("x.shape = 3", "cannot set a tensor's .shape"),
+    ("return x is np.pi", "`is` cannot tell"),
     ("return undefined", "'undefined' is not defined"),
     ("return RNG.random()", "RNG is a random generator"),
     ("return OBJECT", "OBJECT is of type object"),
@@ -58,11 +73,8 @@ REFUSALS = [
     ("return MASKED", "MASKED is of type MaskedArray"),
     ("return CYCLE", "contains itself"),
     ("return np", "np cannot be used as a value"),
-    ("for v in counter(x): pass", "only call with `yield from`"),
-    ("counter(*x)", "only call with `yield from`"),
     ("yield from counter()", r"counter takes \(n\): missing"),
-    ("yield from counter(**x)", r"after \*\*"),
-    ("raise x", "needs an exception class"),
+    ("raise np.pi", "needs an exception"),
 ]
 
 
@@ -81,7 +93,6 @@ def test_what_is_no_plain_function_is_refused():
 
     for function, reason in [
         (lambda *xs: xs, r"cannot take \*xs"),
-        (lambda **options: 1, r"cannot take \*\*options"),
         (waits, "async"),
         (eval("lambda x: x"), "define it in a file or a notebook cell"),
     ]:
@@ -122,7 +133,7 @@ def test_a_runtime_error_points_at_each_source_line(session):
         ("return n // 0", "ZeroDivisionError"),
         ("return x[n]", "IndexError"),
         ("return 1 if x else 0", "truth value of an array"),
-        ("a, b, c = x", "wanted 3 values to unpack, got 2"),
+        ("a, b, c = x", "not enough values to unpack"),
         ("return x.astype(np.int8) + 1000", "OverflowError"),
         ("return [y := 1 for _ in range(n - 3)], y", "'y' has no value"),
         ("del n; return n", "'n' has no value"),

@@ -255,7 +255,7 @@ def test_the_manual_lists_what_is_left_out():
         ("np.divmod(v, 2, where=k > 0)", "where"),
         ("special.erf(v, where=k > 0)", "where"),
         ("special.factorial(n, exact=True)", "exact"),
-        ("[np.ix_][n](k)", "cannot be used as a value"),
+        ("[np.load][n](k)", "cannot call np.load"),
     ],
 )
 def test_refusals(expression, reason):

@@ -1,6 +1,7 @@
 """Comparing a script with the plain function that it was compiled from."""
 
 import copy
+import dataclasses
 import itertools
 import linecache
 import textwrap
@@ -25,6 +26,20 @@ def assert_same(found, expected, where="the result"):
         assert len(found) == len(expected), where
         for position, pair in enumerate(zip(found, expected, strict=True)):
             assert_same(*pair, f"{where}[{position}]")
+        assert type(found) is type(expected) or type(expected).__module__.startswith("numpy"), where
+    elif isinstance(expected, dict):
+        assert type(found) is type(expected), where
+        assert_same(list(found.items()), list(expected.items()), where)
+    elif isinstance(expected, set | frozenset):
+        assert (type(found), found) == (type(expected), expected), where
+    elif dataclasses.is_dataclass(expected):
+        assert type(found) is type(expected), where
+        for field in dataclasses.fields(expected):
+            assert_same(getattr(found, field.name), getattr(expected, field.name), where)
+    elif hasattr(expected, "__dict__") and not isinstance(expected, type):
+        assert type(found) is type(expected), where
+        assert_same(getattr(found, "args", ()), getattr(expected, "args", ()), where)
+        assert_same(sorted(vars(found).items()), sorted(vars(expected).items()), where)
     else:
         assert repr(found) == repr(expected), where
 
@@ -43,7 +58,9 @@ def agrees(function, *args, **kwargs):
 
 def run_cell(text, namespace=None):
     """Run code as a notebook does: its source is in linecache, and in no file."""
-    namespace = {"np": np, "script": script} if namespace is None else namespace
+    namespace = (
+        {"np": np, "script": script, "__name__": "__main__"} if namespace is None else namespace
+    )
     text, name = textwrap.dedent(text), f"<cell {next(_cells)}>"
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
     exec(compile(text, name, "exec"), namespace)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import ast
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from farcall_vm.errors import InvalidExecutable
 from farcall_vm.kernels.library.control import ABSENT
-from farcall_vm.script import captures
-from farcall_vm.script.ir import Function, Kind, Known, Label, Op, Operand, Variable
-from farcall_vm.script.scopes import Definition, free_names, own_nodes
-from farcall_vm.script.source import NotDefinedYet, Source, refusal
+from farcall_vm.script.ir import Function, Handler, Kind, Known, Label, Op, Operand, Site, Variable
+from farcall_vm.script.scopes import Definition, as_function, free_names, own_nodes
+from farcall_vm.script.source import NotDefinedYet, Refusal, Source
 
 if TYPE_CHECKING:
     from farcall_vm.script.program import Program
@@ -31,6 +30,21 @@ class Loop(NamedTuple):
     out: Label
 
 
+@dataclass
+class Cleanup:
+    """A `finally`, and the ways to go on after it. `reason` holds the number of the one to take."""
+
+    label: Label
+    reason: int
+    loops: int  # how many are around it
+    exits: list[Callable[[], None]] = field(default_factory=list)
+
+    def enter(self, body: Body, go_on: Callable[[], None]) -> None:
+        body.move(Known(len(self.exits)), self.reason)
+        body.goto(self.label)
+        self.exits.append(go_on)
+
+
 class Body:
     def __init__(
         self, program: Program, function: Function, source: Source, statements: Sequence[ast.stmt]
@@ -41,20 +55,65 @@ class Body:
         self.line = source.definition.lineno
         self.slots: ChainMap[str, Slot] = ChainMap()
         self.loops: list[Loop] = []
+        self.cleanups: list[Cleanup] = []
+        self.handler: Handler | None = None
+        self.handling: list[int] = []  # the errors of the `except` clauses that are open
+        self.needs = function.needs  # gets the functions that the present code calls
+        self._depth = 0  # of arms
         # Captured containers are built once, ahead of `function.ops`.
         self.prologue: list[Op] = []
         self.hoisted: dict[int, tuple[Known, int]] = {}
         # The statements that run exactly once, and bind a name that nothing else binds.
         self.sole_bindings: set[ast.stmt] = set()
         nodes = list(own_nodes(statements))
-        self._shared = {name for n in nodes if isinstance(n, Definition) for name in free_names(n)}
+        nested = [node for node in nodes if isinstance(node, Definition)]
+        lazy = [node for node in nodes if isinstance(node, ast.GeneratorExp)]
+        nested += [as_function(node) for node in lazy if source.place_of(node) in program.learnt]
+        self._shared = {name for node in nested for name in free_names(node)}
         self._volatile = {node.target.id for node in nodes if isinstance(node, ast.NamedExpr)}
 
-    def refuse(self, reason: str) -> NoReturn:
-        raise refusal(self.source.line(self.line), reason)
+    def refuse(self, reason: str, *, for_now: bool = False) -> NoReturn:
+        refusal = Refusal(self.source.line(self.line), reason)
+        raise NotDefinedYet(str(refusal)) if for_now else refusal
 
     @contextmanager
-    def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
+    def recovering(self) -> Iterator[None]:
+        """A refusal in the block is noted, its code is dropped, and compiling goes on."""
+        ops, count, slots, line = self.function.ops, len(self.function.ops), self.slots, self.line
+        try:
+            yield
+        except Refusal as refusal:
+            self.function.refusals.append(refusal)
+            self.function.ops, self.slots, self.line = ops, slots, line
+            del ops[count:]
+
+    @contextmanager
+    def aside(
+        self, ops: list[Op], at: Op | None, needs: set[Function], depth: int
+    ) -> Iterator[None]:
+        """Emit into `ops`, as if at that operation, or ahead of all of them."""
+        outer = self.function.ops, self.line, self.handler, self.needs, self._depth
+        self.function.ops, self.needs, self._depth = ops, needs, depth
+        self.line, self.handler = (at.source.line, at.handler) if at else (self.line, None)
+        try:
+            yield
+        finally:
+            self.function.ops, self.line, self.handler, self.needs, self._depth = outer
+
+    def open_site(self, value: int, expand: Callable[[Any], None]) -> Site:
+        """What is emitted until `close_site` is for the values that no arm takes."""
+        self.emit("site", [value])
+        site = self.function.ops[-1].site = Site(Label(), self.function.register_count, expand)
+        return site
+
+    def close_site(self, site: Site, result: Operand) -> int:
+        is_new = isinstance(result, int) and site.result <= result == self.function.ops[-1].dst
+        site.result = self.held(result) if is_new else self.produce("move", [result])
+        self.place(site.end)
+        return site.result
+
+    @contextmanager
+    def at(self, node: ast.expr | ast.stmt | ast.ExceptHandler) -> Iterator[None]:
         outer, self.line = self.line, node.lineno
         yield
         self.line = outer
@@ -73,7 +132,11 @@ class Body:
         about: Any = None,
     ) -> None:
         args = tuple([self.held(operand) for operand in operands])
-        self.function.ops.append(Op(kind, dst, args, detail, self.source.line(self.line), about))
+        op = Op(kind, dst, args, detail, self.source.line(self.line), about, self.handler)
+        self.function.ops.append(op)
+        self.program.dispatcher.fresh.append((self, op, self._depth))
+        if isinstance(detail, Function):
+            self.needs.add(detail)
 
     def produce(
         self, kind: Kind, operands: Iterable[Operand] = (), detail: Any = None, about: Any = None
@@ -86,7 +149,7 @@ class Body:
 
     def held(self, operand: Operand) -> int:
         """A register that holds the operand."""
-        return captures.load(self, operand) if isinstance(operand, Known) else operand
+        return self.program.load(self, operand) if isinstance(operand, Known) else operand
 
     def move(self, operand: Operand, dst: int) -> None:
         self.emit("move", [operand], dst=dst)
@@ -107,8 +170,8 @@ class Body:
         self.emit("branch", [test], (label, onward) if equals else (onward, label))
         self.place(onward)
 
-    def fail(self, kind: str, message: Operand) -> None:
-        self.kernel("op.raise", Known(kind), message)
+    def fail(self, kind: str, *message: Operand) -> None:
+        self.kernel("op.raise", Known(kind), *message)
         self.emit("stop")
 
     def declare(self, name: str, value: int | None = None) -> None:
@@ -129,16 +192,13 @@ class Body:
         try:
             return Known(self.source.captured(name), name)
         except KeyError:
-            kind = NotDefinedYet if self.source.binds_later(name) else InvalidExecutable
-            where = self.source.line(self.line)
-            raise refusal(where, f"the name {name!r} is not defined", kind) from None
+            is_later = self.source.binds_later(name)
+        self.refuse(f"the name {name!r} is not defined", for_now=is_later)
 
-    def read(self, name: str, *, calling: bool = False) -> Operand:
+    def read(self, name: str) -> Operand:
         if known := self.peek(name):
             return known
         variable, register = self.slots[name]
-        if variable.function and variable.function.is_generator and not calling:
-            self.refuse(f"{name} is a generator, which a script can only call with `yield from`")
         if variable.is_cell:
             return self.kernel("op.cell_get", register, Known(name), about=variable)
         self.emit("check", [register], name)

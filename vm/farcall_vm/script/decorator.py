@@ -71,7 +71,8 @@ def script(
     except NotDefinedYet:
         executable = _Waiting(function, specs, results)
     except InvalidExecutable as error:
-        raise error.with_traceback(None) from None  # The compiler's frames would bury the reason.
+        # The compiler's frames would bury the reason.
+        raise InvalidExecutable(str(error)) from None
     vars(executable).update(
         {name: getattr(function, name) for name in ("__name__", "__doc__")}, __wrapped__=function
     )

@@ -1,32 +1,37 @@
 """Expressions. Each gives an operand, and emits whatever computes it."""
 
 import ast
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
 
-from farcall_vm.script import calls, loops, numpy_calls, statements
+from farcall_vm.objects.containers import MAPS
+from farcall_vm.script import (
+    calls,
+    displays,
+    generators,
+    loops,
+    numpy_calls,
+    objects,
+    standard,
+    statements,
+)
+from farcall_vm.script.arguments import fixed, pack
 from farcall_vm.script.body import Body
 from farcall_vm.script.captures import is_data, is_literal
 from farcall_vm.script.ir import Known, Label, Operand
-from farcall_vm.script.spellings import ATTRIBUTES, METHODS, OPERATORS, kernel_of
+from farcall_vm.script.source import Refusal
+from farcall_vm.script.spellings import OPERATORS, kernel_of
 
 # Where these lie in what the kernels finfo and iinfo return.
 _LIMITS = {"min": 0, "max": 1, "eps": 2, "tiny": 3, "smallest_normal": 3}
-_INDEXES = (slice, type(...))
-_REFUSED: dict[type[ast.expr], str] = {
-    ast.Dict: "a script cannot make a dict; use a tuple or a list",
-    ast.DictComp: "a script cannot make a dict; use a tuple or a list",
-    ast.Set: "a script cannot make a set; use a tuple or a list",
-    ast.SetComp: "a script cannot make a set; use a tuple or a list",
-    ast.GeneratorExp: "a generator expression must go straight into a function such as tuple or "
-    "sum; otherwise write a list comprehension",
-}
 
 
 def evaluate(body: Body, node: ast.expr) -> Operand:
-    with body.at(node):
+    with body.recovering(), body.at(node):
         return _evaluate(body, node)
+    return body.produce("move", [Known(None)])  # It was refused.
 
 
 def _evaluate(body: Body, node: ast.expr) -> Operand:
@@ -57,12 +62,20 @@ def _evaluate(body: Body, node: ast.expr) -> Operand:
             return body.kernel("op.list", sequence(body, items))
         case ast.ListComp():
             return loops.collect(body, node)
+        case ast.Dict():
+            return displays.dictionary(body, node)
+        case ast.Set():
+            return displays.set_(body, node)
+        case ast.DictComp() | ast.SetComp():
+            return displays.comprehension(body, node)
+        case ast.GeneratorExp():
+            return generators.lazy_expression(body, node)
         case ast.Subscript(container, key):
             return item(body, evaluate(body, container), evaluate(body, key), key)
         case ast.Slice(lower, upper, step):
             bounds = [evaluate(body, b) if b else Known(None) for b in (lower, upper, step)]
-            fixed = _fixed(bounds)
-            return body.kernel("op.slice", *bounds) if fixed is None else Known(slice(*fixed))
+            values = fixed(bounds)
+            return body.kernel("op.slice", *bounds) if values is None else Known(slice(*values))
         case ast.Attribute():
             return _attribute(body, node)
         case ast.Call():
@@ -75,14 +88,14 @@ def _evaluate(body: Body, node: ast.expr) -> Operand:
                 text = body.kernel("op.add", text, evaluate(body, part))
             return text
         case ast.FormattedValue(inner, conversion, spec):
-            shown, how = evaluate(body, inner), Known(chr(conversion) if conversion > 0 else "")
-            return body.kernel("op.format", shown, evaluate(body, spec) if spec else Known(""), how)
+            shown, how = evaluate(body, inner), chr(conversion) if conversion > 0 else ""
+            return standard.shown(body, shown, how, evaluate(body, spec) if spec else None)
         case ast.Yield(inner):
-            body.kernel("vm.yield", evaluate(body, inner) if inner else Known(None))
+            generators.yield_(body, evaluate(body, inner) if inner else Known(None))
             return Known(None)
         case ast.YieldFrom(inner):
             return loops.yield_from(body, inner)
-    body.refuse(_REFUSED.get(type(node), f"a script cannot use {type(node).__name__} expressions"))
+    body.refuse(f"a script cannot use {type(node).__name__} expressions")
 
 
 def _arithmetic(body: Body, node: ast.expr) -> Operand:
@@ -93,8 +106,6 @@ def _arithmetic(body: Body, node: ast.expr) -> Operand:
         node = node.left
     result = evaluate(body, node)
     for link in reversed(chain):
-        if isinstance(link.op, ast.Mod) and isinstance(getattr(result, "value", 0), str | bytes):
-            body.refuse("% does not format strings in a script; use an f-string")
         right = evaluate(body, link.right)
         result = body.kernel(f"op.{OPERATORS[type(link.op)]}", result, right)
     return result
@@ -155,6 +166,8 @@ def _choice(body: Body, node: ast.IfExp) -> Operand:
 
 
 def _comparison(body: Body, node: ast.Compare) -> Operand:
+    if len(node.ops) == 1 and (instance := standard.type_of(body, node.left)):
+        return _type_test(body, evaluate(body, instance), node.ops[0], node.comparators[0])
     left = evaluate(body, node.left)
     if len(node.ops) == 1:
         return _compare(body, node.ops[0], left, evaluate(body, node.comparators[0]))
@@ -169,14 +182,22 @@ def _comparison(body: Body, node: ast.Compare) -> Operand:
     return result
 
 
+def _type_test(body: Body, value: Operand, op: ast.cmpop, classes: ast.expr) -> int:
+    if isinstance(op, ast.In | ast.NotIn) and isinstance(classes, ast.List | ast.Set):
+        classes = ast.Tuple(classes.elts)
+    keys = objects.keys_of(body, objects.classes_named(body, classes))
+    found = body.kernel("op.isinstance", value, keys, Known(True))
+    return found if isinstance(op, ast.Is | ast.Eq | ast.In) else body.kernel("op.not", found)
+
+
 def _compare(body: Body, op: ast.cmpop, left: Operand, right: Operand) -> int:
     if isinstance(op, ast.In | ast.NotIn):
         found = body.kernel("op.contains", right, left)
     elif isinstance(op, ast.Is | ast.IsNot):
         sides = [side.value for side in (left, right) if isinstance(side, Known)]
-        if not any(side is None or isinstance(side, bool) for side in sides):
-            body.refuse("values are copied to and from a script, so `is` works only with None")
-        found = body.kernel("op.is", left, right)
+        if sides and not any(side is None or isinstance(side, bool) for side in sides):
+            body.refuse("a script holds a copy of a constant, so `is` cannot tell; use ==")
+        found = body.kernel("op.is" if sides else "op.same", left, right)
     else:
         return body.kernel(f"op.{OPERATORS[type(op)]}", left, right)
     return body.kernel("op.not", found) if isinstance(op, ast.NotIn | ast.IsNot) else found
@@ -199,27 +220,13 @@ def sequence(body: Body, nodes: list[ast.expr]) -> Operand:
     return result
 
 
-def pack(body: Body, operands: list[Operand]) -> Operand:
-    fixed = _fixed(operands)
-    return body.produce("tuple", operands) if fixed is None else Known(fixed)
-
-
-def _fixed(operands: list[Operand]) -> tuple[object, ...] | None:
-    """The values, if all are literals or literal parts of an index, and so need building once."""
-    values = tuple(
-        each.value
-        for each in operands
-        if isinstance(each, Known) and (is_literal(each.value) or type(each.value) in _INDEXES)
-    )
-    return values if len(values) == len(operands) else None
-
-
 def item(body: Body, container: Operand, key: Operand, key_node: ast.expr) -> Operand:
     if (built := numpy_calls.index(body, container, key)) is not None:
         return built
     if isinstance(container, Known) and isinstance(key, Known) and is_literal(key.value):
         name = f"{container.name}[{key.value!r}]"
-        if isinstance(container.value, tuple | list | dict):
+        is_made = isinstance(container.value, defaultdict) and key.value not in container.value
+        if isinstance(container.value, tuple | list | dict) and not is_made:
             try:
                 return Known(container.value[key.value], name)
             except (LookupError, TypeError):
@@ -243,11 +250,23 @@ def peek(body: Body, node: ast.expr) -> Known | None:
     """The value of a literal or a dotted name, if it is known, without emitting anything."""
     if isinstance(node, ast.Constant):
         return Known(node.value)
-    if isinstance(node, ast.Name):
-        return body.peek(node.id)
-    if isinstance(node, ast.Attribute) and (owner := peek(body, node.value)):
-        return known_attribute(body, owner, node.attr)
+    try:
+        if isinstance(node, ast.Name):
+            return body.peek(node.id)
+        if isinstance(node, ast.Attribute) and (owner := peek(body, node.value)):
+            return known_attribute(body, owner, body.source.mangled(node.attr))
+    except Refusal:
+        pass  # It comes again when the node is evaluated.
     return None
+
+
+def stands_for(body: Body, node: ast.expr, value: object) -> bool:
+    return (known := peek(body, node)) is not None and known.value is value
+
+
+def is_container(value: object) -> bool:
+    """Whether its methods are kernels, which run with the script."""
+    return is_data(value) or type(value) in (*MAPS, set, frozenset, deque)
 
 
 def known_attribute(body: Body, owner: Operand, name: str) -> Known | None:
@@ -258,7 +277,8 @@ def known_attribute(body: Body, owner: Operand, name: str) -> Known | None:
     described = isinstance(value, np.ndarray) and name in ("shape", "ndim", "size", "dtype")
     if isinstance(value, np.random.Generator):
         body.held(owner)  # which refuses it
-    if is_data(value) and not described and name not in getattr(value, "_fields", ()):
+    is_field = isinstance(value, tuple) and name in getattr(value, "_fields", ())
+    if is_container(value) and not described and not is_field:
         return None
     try:
         return Known(getattr(value, name), f"{owner.name}.{name}")
@@ -267,19 +287,13 @@ def known_attribute(body: Body, owner: Operand, name: str) -> Known | None:
 
 
 def _attribute(body: Body, node: ast.Attribute) -> Operand:
-    name, inner = node.attr, node.value
+    name, inner = body.source.mangled(node.attr), node.value
+    if name == "__name__" and (instance := standard.type_of(body, inner)):
+        return body.kernel("op.type_name", evaluate(body, instance))
     if isinstance(inner, ast.Call) and name in _LIMITS and (callee := peek(body, inner.func)):
         kernel = kernel_of(callee.value)
         if kernel in ("finfo", "iinfo") and len(inner.args) == 1 and not peek(body, inner.args[0]):
             limits = body.kernel(kernel, evaluate(body, inner.args[0]))
             return body.produce("field", [limits], _LIMITS[name])
     owner = evaluate(body, inner)
-    if known := known_attribute(body, owner, name):
-        return known
-    if name in ATTRIBUTES:
-        return body.kernel(ATTRIBUTES[name], owner)
-    if name == "mT":
-        return body.kernel("swapaxes", owner, Known(-1), Known(-2))
-    if name in METHODS:
-        body.refuse(f"the method .{name} must be called where it is named")
-    body.refuse(f"a script cannot use the attribute .{name}; it has .{', .'.join(ATTRIBUTES)}")
+    return known_attribute(body, owner, name) or objects.attribute(body, owner, name)

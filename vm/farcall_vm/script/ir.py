@@ -1,11 +1,15 @@
 """The operations between the syntax tree and bytecode. Registers are plain integers."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from farcall_vm.bytecode.executable import SourceLine
 from farcall_vm.bytecode.signature import Signature
+
+if TYPE_CHECKING:
+    from farcall_vm.script.source import Refusal
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +43,38 @@ Kind: TypeAlias = Literal[
     "return",
     "stop",  # follows a kernel that always raises
     # The rest are settled by later passes.
+    "site",  # where the arms of its Site go
+    "yield",  # in a generator that the script loops over
+    "resume",  # gives a generator's next item; detail: its Function
     "check",  # the variable named by detail must have a value
     "unbind",
     "own",  # the register's value came from outside; detail: whether to copy it, and its members
     "captured",  # the register holds the Known in detail, which must not be changed
 ]
+
+
+class Handler(NamedTuple):
+    """Where to go on when an operation raises, and the register that then holds the error."""
+
+    label: Label
+    error: int
+
+
+@dataclass(eq=False)
+class Site:
+    """A place whose code depends on the class of a value. Its arms set `result` and go to `end`."""
+
+    end: Label
+    result: int = 0
+    expand: Callable[[Any], None] | None = None  # emits a token's arm; operators need none
+    judge: Callable[[set[Any]], None] | None = None  # may refuse it, if it gets no arm
+    is_required: bool = False  # whether it can only fail without an arm
+    is_replaced: bool = False  # whether one arm stands for all classes
+    fallback: "Op | None" = None  # its call of a closure
+    arms: "list[Op]" = field(default_factory=list)
+    # For each arm: the functions that it calls, and whether its class is only a guess.
+    needs: "list[tuple[set[Function], bool]]" = field(default_factory=list)
+    problems: "list[Refusal]" = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -53,8 +84,10 @@ class Op:
     args: tuple[int, ...]
     detail: Any
     source: SourceLine
-    # For `writes`: the Variable of a cell, or the sort of an index or a constant.
+    # For the analyses: the Variable of a cell, a field's name, the sort of an index, and the like.
     about: Any = None
+    handler: Handler | None = None
+    site: Site | None = None
 
 
 @dataclass(eq=False)
@@ -69,6 +102,13 @@ class Function:
     signature: Signature = field(default_factory=Signature)
     ops: list[Op] = field(default_factory=list)
     register_count: int = 0
+    # For a generator that the script loops over: what advances it, and its records' key.
+    resumer: "Function | None" = None
+    key: str = ""
+    needs: "set[Function]" = field(default_factory=set)
+    refusals: "list[Refusal]" = field(default_factory=list)
+    # In a library: where the user's code called into it, and what it called.
+    entered: tuple[SourceLine, str] | None = None
 
 
 @dataclass(eq=False)

@@ -6,16 +6,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import FunctionType
-from typing import TYPE_CHECKING
 
 from farcall_vm.bytecode.executable import Executable, FuncKind, VMFuncInfo
 from farcall_vm.bytecode.signature import NO_DEFAULT, Signature, ValueSpec, bind
 from farcall_vm.dtypes import dtype_name
 from farcall_vm.errors import InvalidArgument
+from farcall_vm.script.arguments import dict_of
+from farcall_vm.script.body import Body
 from farcall_vm.script.ir import Known, Operand
-
-if TYPE_CHECKING:
-    from farcall_vm.script.body import Body
 
 
 def waiting_source(callee: object) -> tuple[FunctionType, Mapping[str, ValueSpec]] | None:
@@ -45,6 +43,15 @@ def entry_of(body: Body, executable: Executable) -> tuple[VMFuncInfo, Sequence[V
     return info, tuple(map(ValueSpec, names))
 
 
+def accepted(body: Body, function: str, spec: ValueSpec, operand: Operand) -> Operand:
+    if spec.kind != "tensor":
+        return operand
+    dtype = None if spec.dtype is None else dtype_name(spec.dtype)
+    optional = spec.optional or spec.default is None
+    declared = map(Known, (function, spec.name, dtype, spec.shape, optional))
+    return body.kernel("op.accept", operand, *declared)
+
+
 def call(
     body: Body, executable: Executable, args: Sequence[Operand], keywords: Mapping[str, Operand]
 ) -> int:
@@ -65,12 +72,10 @@ def call(
         body.refuse(str(error))
     if info.kind is not FuncKind.VM_FUNC:  # A compiled kernel checks its own arguments.
         return body.produce("linked", operands, index)
-    for position, spec in enumerate(specs):
-        if spec.kind == "tensor":
-            dtype = None if spec.dtype is None else dtype_name(spec.dtype)
-            optional = spec.optional or spec.default is None
-            declared = map(Known, (info.name, spec.name, dtype, spec.shape, optional))
-            operands[position] = body.kernel("op.accept", operands[position], *declared)
+    operands = [
+        dict_of(body, each) if type(each) is dict else accepted(body, info.name, spec, each)
+        for spec, each in zip(specs, operands, strict=True)
+    ]
     result = body.produce("linked", operands, index)
     result = body.kernel("op.detach", result, body.produce("tuple", operands))
     body.emit("own", [result], (False, False), dst=result)

@@ -1,20 +1,43 @@
 """Iteration: what `for`, comprehensions and `yield from` have in common."""
 
 import ast
+import re
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from farcall_vm.script import calls, expressions, statements
+from farcall_vm.script import calls, expressions, generators, objects, statements
+from farcall_vm.script.arguments import pack
 from farcall_vm.script.body import Body
 from farcall_vm.script.ir import Known, Label, Operand
+from farcall_vm.script.reach import Running, Token
 
 # Emits the code that gives the next item, or jumps to the label when there is none.
 Cursor: TypeAlias = Callable[[Label], Operand]
 Consumer: TypeAlias = Callable[[Operand], object]
 
 
+class Inline(NamedTuple):
+    """A lambda of one parameter that is called on the spot, and so needs no closure."""
+
+    node: ast.Lambda
+
+    @classmethod
+    def of(cls, node: ast.expr) -> "Inline | None":
+        if not isinstance(node, ast.Lambda) or not re.fullmatch(r"\w+", ast.unparse(node.args)):
+            return None
+        scoped = (ast.Lambda, ast.GeneratorExp, ast.NamedExpr, ast.Yield, ast.YieldFrom)
+        return None if any(isinstance(n, scoped) for n in ast.walk(node.body)) else cls(node)
+
+    def call(self, body: Body, *operands: Operand) -> Operand:
+        body.slots = body.slots.new_child()
+        body.declare(self.node.args.args[0].arg, body.produce("move", operands))
+        result = expressions.evaluate(body, self.node.body)
+        body.slots = body.slots.parents
+        return result
+
+
 def _lazy_built_in(body: Body, node: ast.expr) -> object:
-    """zip or enumerate, if the node calls one. They become loops, and never values."""
+    """zip or enumerate, if the node calls one. In a loop they need no generator."""
     callee = expressions.peek(body, node.func) if isinstance(node, ast.Call) else None
     return callee.value if callee and (callee.value is zip or callee.value is enumerate) else None
 
@@ -27,8 +50,10 @@ def open_cursor(body: Body, node: ast.expr) -> Cursor:
 
 
 def _plain(body: Body, iterable: Operand) -> Cursor:
-    iterator = body.kernel("op.iter", iterable)
+    return _advancing(body, body.kernel("op.iter", iterable))
 
+
+def _advancing(body: Body, iterator: int) -> Cursor:
     def advance(done: Label) -> Operand:
         item = body.kernel("op.next", iterator)
         body.leave_if(body.kernel("op.is_absent", item), done)
@@ -64,10 +89,10 @@ def _zip(body: Body, node: ast.Call) -> Cursor:
         columns = [
             expressions.sequence(body, [arg])
             if isinstance(arg, ast.Starred)
-            else expressions.pack(body, [consumed(body, arg)])
+            else pack(body, [consumed(body, arg)])
             for arg in node.args
         ]
-        joined = body.kernel("op.sum", expressions.pack(body, columns), Known(()))
+        joined = body.kernel("op.sum", pack(body, columns), Known(()))
         return _plain(body, body.kernel("op.zip", joined, Known(strict)))
     cursors = [open_cursor(body, arg) for arg in node.args]
     return lambda done: body.produce("tuple", [cursor(done) for cursor in cursors])
@@ -86,13 +111,25 @@ def each(body: Body, node: ast.expr, consume: Consumer) -> None:
     if not isinstance(node, ast.ListComp | ast.GeneratorExp):
         _repeat(body, open_cursor(body, node), consume)
         return
-    first = open_cursor(body, node.generators[0].iter)
+    over_clauses(body, node.generators, lambda: consume(expressions.evaluate(body, node.elt)))
+
+
+def over(body: Body, iterable: Operand, consume: Consumer) -> None:
+    _repeat(body, _plain(body, iterable), consume)
+
+
+def over_clauses(
+    body: Body, clauses: list[ast.comprehension], innermost: Callable[[], object]
+) -> None:
+    if any(clause.is_async for clause in clauses):
+        body.refuse("a script cannot use `async`")
+    cursor = open_cursor(body, clauses[0].iter)
     body.slots = body.slots.new_child()
-    for clause in node.generators:
+    for clause in clauses:
         for target in ast.walk(clause.target):
             if isinstance(target, ast.Name) and isinstance(target.ctx, ast.Store):
                 body.declare(target.id)
-    _clauses(body, first, node.generators, lambda: consume(expressions.evaluate(body, node.elt)))
+    _clauses(body, cursor, clauses, innermost)
     body.slots = body.slots.parents
 
 
@@ -123,9 +160,7 @@ def collect(body: Body, node: ast.expr) -> int:
 
 def mapped(body: Body, iterable: Operand, change: Callable[[Operand], Operand]) -> int:
     items = body.kernel("op.list")
-    _repeat(
-        body, _plain(body, iterable), lambda item: body.kernel("op.append", items, change(item))
-    )
+    over(body, iterable, lambda item: body.kernel("op.append", items, change(item)))
     return items
 
 
@@ -154,11 +189,39 @@ def search(body: Body, node: ast.expr, truth: bool) -> int:
     return result
 
 
+def first(body: Body, node: ast.expr, *default: Operand) -> int:
+    """`next` of a generator expression."""
+    result, end = body.register(), Label()
+
+    def take(item: Operand) -> None:
+        body.move(item, result)
+        body.goto(end)
+
+    each(body, node, take)
+    body.move(default[0], result) if default else body.fail("StopIteration")
+    body.place(end)
+    return result
+
+
 def yield_from(body: Body, node: ast.expr) -> Operand:
-    if isinstance(node, ast.Call) and calls.is_generator_call(body, node):
-        return calls.call(body, node, delegating=True)
-    if isinstance(node, ast.ListComp):
-        _repeat(body, open_cursor(body, node), lambda item: body.kernel("vm.yield", item))
-    else:
-        each(body, node, lambda item: body.kernel("vm.yield", item))
-    return Known(None)
+    is_stream = body.function.resumer is None
+    if (
+        is_stream
+        and isinstance(node, ast.Call)
+        and (done := calls.delegate(body, node)) is not None
+    ):
+        return done
+    if isinstance(node, ast.GeneratorExp) or _lazy_built_in(body, node):
+        each(body, node, lambda item: generators.yield_(body, item))
+        return Known(None)
+    iterator = body.kernel("op.iter", expressions.evaluate(body, node))
+    _repeat(body, _advancing(body, iterator), lambda item: generators.yield_(body, item))
+
+    def returned(token: Token) -> None:
+        if isinstance(token, Running):
+            objects.arm(
+                body, site, iterator, token, lambda g: objects.read_field(body, g, "result")
+            )
+
+    site = body.open_site(iterator, returned)
+    return body.close_site(site, Known(None))

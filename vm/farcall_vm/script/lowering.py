@@ -15,7 +15,8 @@ from farcall_vm.script.ir import Function, Label, Op
 _SMALL_RESULTS = {
     *(f"op.{name}" for name in ("append", "bool", "cell_set", "contains", "float", "is", "len")),
     *(f"op.{name}" for name in ("is_absent", "not", "raise", "range", "setitem", "slice")),
-    *("dtype", "dtype_of", "ndim", "shape", "size", "vm.yield"),
+    *("dtype", "dtype_of", "ndim", "shape", "size", "vm.yield", "vm.try", "vm.print"),
+    *(f"op.{name}" for name in ("is_a", "isinstance", "set_add", "set_attribute")),
 }
 # Kernels that give an array in new memory, and keep no reference to an array that they read.
 _ARITHMETIC = {f"op.{name}" for name in ("add", "sub", "mul", "truediv", "pow", "matmul", "neg")}
@@ -117,6 +118,8 @@ class _Emitter:
                 code.call(detail, args, dst=dst)
             case "call":
                 code.invoke(detail.index, args, dst=dst)
+            case "resume":
+                code.invoke(detail.resumer.index, args, dst=dst)
             case "linked":
                 code.invoke(detail, args, dst=dst)
             case "closure":

@@ -34,8 +34,8 @@ def bound_names(statements: Sequence[ast.AST]) -> Counter[str]:
     for node in own_nodes(statements):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             counts[node.id] += 1
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            counts[node.name] += 1
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.ExceptHandler):
+            counts.update(filter(None, [node.name]))
         elif isinstance(node, ast.alias):
             counts[node.asname or node.name.partition(".")[0]] += 1
     return counts
@@ -64,6 +64,30 @@ def free_names(definition: Definition) -> list[str]:
 def is_generator(definition: Definition) -> bool:
     nodes = own_nodes(statements_of(definition))
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes)
+
+
+def only_delegates_to(parent: Definition, nested: ast.FunctionDef) -> bool:
+    """Whether a nested function is named only in `yield from nested(...)`, there or in itself."""
+    places = [*own_nodes(statements_of(parent)), *own_nodes(nested.body)]
+    called = {
+        getattr(node.value, "func", None) for node in places if isinstance(node, ast.YieldFrom)
+    }
+    uses = (n for n in ast.walk(parent) if isinstance(n, ast.Name) and n.id == nested.name)
+    return called.issuperset(uses)
+
+
+def as_function(node: ast.GeneratorExp) -> ast.FunctionDef:
+    """The generator function that the expression stands for, which takes its first iterator."""
+    definition = ast.parse("def genexpr(_iterator_): pass").body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    inner: ast.stmt = ast.Expr(ast.Yield(node.elt))
+    for clause in reversed(node.generators):
+        for test in reversed(clause.ifs):
+            inner = ast.If(test, [inner], [])
+        items = ast.Name("_iterator_", ast.Load()) if clause is node.generators[0] else clause.iter
+        inner = ast.For(clause.target, items, [inner], [])
+    definition.body = [inner]
+    return ast.fix_missing_locations(ast.copy_location(definition, node))
 
 
 def parameters_of(definition: Definition) -> inspect.Signature:

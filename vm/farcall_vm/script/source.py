@@ -4,6 +4,7 @@ import ast
 import builtins
 import functools
 import inspect
+import itertools
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
@@ -17,11 +18,13 @@ class NotDefinedYet(InvalidExecutable):
     """A name that the code around the script binds further down."""
 
 
-def refusal(
-    where: SourceLine, reason: str, kind: type[InvalidExecutable] = InvalidExecutable
-) -> InvalidExecutable:
-    text = f"\n    {where.text}" if where.text else ""
-    return kind(f'File "{where.file}", line {where.line}: {reason}{text}')
+class Refusal(InvalidExecutable):
+    """One thing that a script cannot do, or with `is_inherited` a library that the line calls."""
+
+    def __init__(self, where: SourceLine, reason: str, *, is_inherited: bool = False) -> None:
+        text = f"\n    {where.text}" if where.text else ""
+        super().__init__(f'File "{where.file}", line {where.line}: {reason}{text}')
+        self.where, self.reason, self.is_inherited = where, reason, is_inherited
 
 
 @dataclass(frozen=True)
@@ -50,27 +53,52 @@ class Source:
 
     def binds_later(self, name: str) -> bool:
         """Whether the name will get a value once the code around the function has run on."""
-        later = (node for node in self.module.body if node.lineno >= self.definition.lineno)
-        return name in self.function.__code__.co_freevars or name in bound_names(list(later))
+        is_later = _last_bindings(self.module).get(name, 0) >= self.definition.lineno
+        return is_later or name in self.function.__code__.co_freevars
+
+    def defines_later(self, method: str) -> bool:
+        """Whether a class that is yet to be made, further down, has such a method."""
+        return any(
+            isinstance(node, ast.ClassDef)
+            and node.name not in self.function.__globals__
+            and method in bound_names(node.body)
+            for node in self.module.body
+        )
+
+    def place_of(self, node: ast.expr) -> object:
+        return self.function.__code__.co_filename, node.lineno, node.col_offset
+
+    def mangled(self, name: str) -> str:
+        """An attribute's true name, which inside a class differs if it is private."""
+        if not name.startswith("__") or name.endswith("__"):
+            return name
+        scopes = itertools.pairwise(self.function.__code__.co_qualname.split("."))
+        owners = [outer for outer, inner in scopes if "<locals>" not in (outer, inner)]
+        return f"_{owners[-1].lstrip('_')}{name}" if owners else name
+
+
+@functools.lru_cache(maxsize=8)
+def _last_bindings(module: ast.Module) -> dict[str, int]:
+    return {name: node.lineno for node in module.body for name in bound_names([node])}
 
 
 def find_source(function: FunctionType) -> Source:
     code = function.__code__
     where = SourceLine(code.co_filename, code.co_firstlineno)
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-        raise refusal(where, f"{code.co_name} is an async function, which a script cannot be")
+        raise Refusal(where, f"{code.co_name} is an async function, which a script cannot be")
     try:
         # The whole file or notebook cell, since a function's own lines may not parse alone.
         lines, _ = inspect.findsource(code)
         module, definitions = _parse("".join(lines))
     except (OSError, SyntaxError):
-        raise refusal(
+        raise Refusal(
             where,
             f"the source of {code.co_name} cannot be read; define it in a file or a notebook cell",
         ) from None
     found = [d for d in definitions.get((code.co_name, code.co_firstlineno), ()) if _spans(d, code)]
     if not found or _is_outdated(function, module):
-        raise refusal(where, f"the file has changed since {code.co_name} was defined; reload it")
+        raise Refusal(where, f"the file has changed since {code.co_name} was defined; reload it")
     return Source(function, found[-1], module, lines)
 
 
@@ -98,11 +126,11 @@ def _is_outdated(function: FunctionType, module: ast.Module) -> bool:
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(module: ast.Module) -> list[CodeType]:
+def _compiled(module: ast.Module) -> set[CodeType]:
     codes = [compile(module, "<script>", "exec", dont_inherit=True)]
     for code in codes:  # grows as it is read
         codes += (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return codes
+    return set(codes)
 
 
 def _spans(definition: Definition, code: CodeType) -> bool:

@@ -1,10 +1,10 @@
 """Statements."""
 
 import ast
-import importlib.util
+import importlib
 
 from farcall_vm.kernels.library.control import ABSENT
-from farcall_vm.script import expressions, loops
+from farcall_vm.script import exceptions, expressions, loops, objects
 from farcall_vm.script.body import Body, Loop
 from farcall_vm.script.captures import is_data
 from farcall_vm.script.ir import Function, Known, Label, Operand
@@ -12,17 +12,16 @@ from farcall_vm.script.scopes import Definition, free_names, parameters_of
 from farcall_vm.script.spellings import OPERATORS
 
 _REFUSED: dict[type[ast.stmt], str] = {
-    ast.Try: "a script cannot use `try`: an error ends the whole call",
-    ast.With: "a script cannot use `with`",
+    ast.TryStar: "a script cannot use `except*`; write `except`",
     ast.Match: "a script cannot use `match`; write if and elif",
-    ast.ClassDef: "a script cannot define a class",
+    ast.ClassDef: "a script cannot define a class; define it outside, and use it here",
     ast.Global: "a script cannot use `global`: what it captures becomes a constant",
 }
 
 
 def run(body: Body, nodes: list[ast.stmt]) -> None:
     for node in nodes:
-        with body.at(node):
+        with body.recovering(), body.at(node):
             _statement(body, node)
 
 
@@ -42,35 +41,34 @@ def _statement(body: Body, node: ast.stmt) -> None:
             for each in targets:
                 _delete(body, each)
         case ast.Return(result):
-            body.emit("return", [expressions.evaluate(body, result) if result else Known(None)])
+            _return(body, expressions.evaluate(body, result) if result else Known(None))
         case ast.If():
             _conditional(body, node)
         case ast.While() | ast.For():
             _loop(body, node)
-        case ast.Break():
-            body.goto(body.loops[-1].out)
-        case ast.Continue():
-            body.goto(body.loops[-1].again)
+        case ast.Break() | ast.Continue():
+            label = body.loops[-1].out if isinstance(node, ast.Break) else body.loops[-1].again
+            exceptions.leave(body, lambda: body.goto(label), len(body.loops))
+        case ast.Try():
+            exceptions.try_(body, node)
+        case ast.With(items, nodes):
+            exceptions.with_(body, items, nodes)
         case ast.Assert(test, message):
             expressions.jump_if(body, test, True, passed := Label())
-            text = expressions.evaluate(body, message) if message else Known(ast.unparse(test))
-            body.fail("AssertionError", text)
+            if message:
+                body.fail("AssertionError", expressions.evaluate(body, message))
+            else:
+                body.fail(f"AssertionError: {ast.unparse(test)}")
             body.place(passed)
         case ast.Raise():
-            _raise(body, node)
+            exceptions.raise_(body, node)
         case ast.FunctionDef(name, decorator_list=decorators):
             if decorators:
                 body.refuse("a function inside a script cannot have a decorator")
             slot = body.slots.get(name)
             body.write(name, make_closure(body, node, slot.variable.function if slot else None))
-        case ast.Import(names) if all("." not in alias.name for alias in names):
-            for alias in names:
-                if importlib.util.find_spec(alias.name) is None:
-                    body.refuse(f"there is no module named {alias.name!r}")
-                module = Known(importlib.import_module(alias.name), alias.name)
-                _bind(body, node, ast.Name(alias.asname or alias.name), module)
         case ast.Import() | ast.ImportFrom():
-            body.refuse("put this import outside the script")
+            _import(body, node)
         case _:
             body.refuse(_REFUSED.get(type(node), f"a script cannot use {type(node).__name__}"))
 
@@ -123,8 +121,9 @@ def assign(body: Body, target: ast.expr, value: Operand) -> None:
             items = body.kernel("op.unpack", value, Known(len(places)), *star)
             for position, place in enumerate(places):
                 assign(body, place, body.produce("field", [items], position))
-        case _:
-            body.refuse("a script cannot set an attribute")
+        case ast.Attribute(owner, name):
+            record = expressions.evaluate(body, owner)
+            objects.set_attribute(body, record, body.source.mangled(name), value)
 
 
 def _augmented(body: Body, node: ast.AugAssign) -> None:
@@ -134,6 +133,13 @@ def _augmented(body: Body, node: ast.AugAssign) -> None:
         old = body.kernel("op.getitem", container, key)
         new = body.kernel(kernel, old, expressions.evaluate(body, node.value))
         body.kernel("op.setitem", container, key, new)
+    elif isinstance(target, ast.Attribute):
+        record, name = expressions.evaluate(body, target.value), body.source.mangled(target.attr)
+        field = expressions.known_attribute(body, record, name) or objects.attribute(
+            body, record, name
+        )
+        new = body.kernel(kernel, field, expressions.evaluate(body, node.value))
+        objects.set_attribute(body, record, name, new)
     else:
         before = expressions.evaluate(body, target)
         assign(body, target, body.kernel(kernel, before, expressions.evaluate(body, node.value)))
@@ -146,8 +152,12 @@ def _delete(body: Body, target: ast.expr) -> None:
     elif isinstance(target, ast.Subscript):
         container, key = (expressions.evaluate(body, part) for part in (target.value, target.slice))
         body.kernel("op.delitem", container, key)
+    elif isinstance(target, ast.Attribute):
+        record = expressions.evaluate(body, target.value)
+        objects.set_attribute(body, record, body.source.mangled(target.attr), None)
     else:
-        body.refuse("`del` takes variables and the items of lists")
+        for each in getattr(target, "elts", ()):
+            _delete(body, each)
 
 
 def _conditional(body: Body, node: ast.If) -> None:
@@ -185,26 +195,33 @@ def _loop(body: Body, node: ast.While | ast.For) -> None:
     body.place(loop.out)
 
 
-def _raise(body: Body, node: ast.Raise) -> None:
-    call = node.exc if isinstance(node.exc, ast.Call) else None
-    named = call.func if call else node.exc
-    known = expressions.peek(body, named) if named else None
-    if not (known and isinstance(known.value, type) and issubclass(known.value, BaseException)):
-        body.refuse('`raise` needs an exception class, as in raise ValueError("why")')
-    arguments = call.args if call else []
-    if len(arguments) == 1:
-        message = expressions.evaluate(body, arguments[0])
-    else:
-        message = expressions.sequence(body, arguments) if arguments else Known("")
-    body.fail(known.value.__name__, message)
+def _return(body: Body, value: Operand) -> None:
+    kept = body.settled(value) if body.cleanups else value
+    exceptions.leave(body, lambda: body.emit("return", [kept]))
+
+
+def _import(body: Body, node: ast.Import | ast.ImportFrom) -> None:
+    """It happens here, while compiling."""
+    module, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
+    scope = body.source.function.__globals__
+    for alias in node.names:
+        try:
+            if isinstance(node, ast.ImportFrom):
+                value = getattr(__import__(module, scope, {}, [alias.name], level), alias.name)
+            else:
+                value = (
+                    importlib.import_module(alias.name) if alias.asname else __import__(alias.name)
+                )
+        except (ImportError, AttributeError) as error:
+            body.refuse(f"this import fails: {error}")
+        name = alias.asname or alias.name.partition(".")[0]
+        _bind(body, node, ast.Name(name), Known(value, name))
 
 
 def make_closure(body: Body, definition: Definition, function: Function | None = None) -> int:
     """Capture the cells and the defaults of a nested function, which is compiled later."""
     if function is None:
-        function = body.program.declare_nested(body.function, definition)
-        if function.is_generator:
-            body.refuse("a generator inside a script needs a name that nothing else is bound to")
+        function = body.program.declare_nested(body, definition)
     defaults = [
         expressions.evaluate(body, parameter.default)
         for parameter in parameters_of(definition).parameters.values()

@@ -5,16 +5,18 @@ errs towards copying. A write to a captured value is refused, and that side errs
 which leaves numpy to refuse the write when it runs.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from farcall_vm.bytecode.executable import Executable
 from farcall_vm.kernels.library import LIBRARY
+from farcall_vm.objects import classes
 from farcall_vm.script.flow import Block
 from farcall_vm.script.ir import Function, Op
-from farcall_vm.script.source import refusal
+from farcall_vm.script.source import Refusal
 
 # An "own" operation, and whether its value's members are meant rather than the value itself.
 Origin = tuple[Op, bool]
@@ -28,12 +30,20 @@ _JOINS: dict[str, Callable[[Iterator[bool]], bool]] = {
     "op.mul": any,
     "op.imul": any,
     "op.copy": any,
+    **{f"op.{name}": all for name in ("sub", "or", "and", "xor")},
+    **{f"op.i{name}": next for name in ("sub", "or", "and", "xor")},
 }
 _NEW_CONTAINERS = {
     *("array_split", "finfo", "iinfo", "nonzero", "op.divmod", "shape", "split", "top_k"),
     *("linalg.eigh", "linalg.qr", "linalg.svd", "histogram", "meshgrid", "unique", "unravel_index"),
 }
-_STORES = ("op.add_term", "op.setitem", "op.append", "op.extend", "op.insert")
+# These put their last argument, or its members, into their first.
+_STORES = {
+    *(f"op.{name}" for name in ("add_term", "setitem", "append", "extend", "insert", "set_add")),
+    *(f"op.{name}" for name in ("appendleft", "extendleft", "setdefault", "update")),
+    *(f"heapq.{name}" for name in ("heappush", "heappushpop", "heapreplace")),
+    "op.merge_keywords",
+}
 _SURE_VIEWS = ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "reshape", "ravel")
 
 
@@ -43,7 +53,9 @@ class Value(NamedTuple):
     itself: frozenset[Origin] = frozenset()  # it may be one of these, or a view of one
     members: frozenset[Origin] = frozenset()  # it may contain these, at any depth
     captured: frozenset[Captured] = frozenset()
-    container: bool = False  # whether it may be a tuple or a list, and not a tensor or a number
+    container: bool = (
+        False  # whether it may be a container or a record, and not a tensor or a number
+    )
 
     @property
     def origins(self) -> frozenset[Origin]:
@@ -66,7 +78,7 @@ def _holder(values: Iterable[Value]) -> Value:
 
 
 def plan_copies(functions: Mapping[Function, list[Block]]) -> None:
-    """Fill in the detail of every "own" operation."""
+    """Fill in the detail of every "own" operation, and refuse each write to a constant."""
     written = _Analysis(functions).run()
     for op, _ in written:
         op.detail = (op, False) in written, (op, True) in written
@@ -79,10 +91,12 @@ class _Analysis:
         values = {op.detail for op in ops if op.kind == "closure"}
         self._closures = values & functions.keys()
         self._a_value_writes = any(LIBRARY[k].writes is not None for k in values & LIBRARY.keys())
-        # By place: a block's register, a function's result, a cell's Variable, or "stored".
+        # By place: a block's register, a result, a cell's Variable, a field, or "stored".
         self._facts: defaultdict[object, Value] = defaultdict(Value)
         self._changed = True
         self._written: set[Origin] = set()
+        self._objects: dict[str, object] = {}  # the captured values, by name
+        self._refused: dict[Op, str] = {}
 
     def run(self) -> set[Origin]:
         while self._changed:
@@ -90,6 +104,13 @@ class _Analysis:
             for function, blocks in self._functions.items():
                 for block in blocks:
                     self._visit(function, block)
+        for function, blocks in self._functions.items() if self._refused else ():
+            for op in (op for block in blocks for op in block.ops if op in self._refused):
+                reason = (
+                    f"this changes {self._refused[op]}, which a script captures as a constant; "
+                    "change a .copy() of it, or pass it as an argument"
+                )
+                function.refusals.append(Refusal(op.source, reason))
         return self._written
 
     def _add(self, place: object, value: Value) -> None:
@@ -100,7 +121,9 @@ class _Analysis:
         state = {register: self._facts[block, register] for register in block.live_in}
         for op in block.ops:
             args = [state[register] for register in op.args]
-            if op.kind == "return":
+            if op.kind == "return" and function.resumer:
+                self._add(("field", "result"), args[0]._replace(captured=frozenset()))
+            elif op.kind in ("return", "yield"):
                 self._add(function, args[0]._replace(captured=frozenset()))
             elif op.dst is not None:
                 state[op.dst] = self._result(op, args)
@@ -113,12 +136,16 @@ class _Analysis:
             case "own":
                 return Value(frozenset([(op, False)]), frozenset([(op, True)]), container=True)
             case "captured":
-                sorts = _sorts(op.detail.value)
+                sorts, self._objects[op.detail.name] = _sorts(op.detail.value), op.detail.value
                 return args[0]._replace(
                     captured=frozenset([(op.detail.name, sorts)] if sorts else [])
                 )
+            case "move" if op.about == "caught":
+                return self._part(self._facts["thrown"])
             case "move":
                 return args[0]
+            case "resume":
+                return self._facts[op.detail]
             case "tuple":
                 return _holder(args)
             case "field":
@@ -141,7 +168,7 @@ class _Analysis:
         if callee in self._functions:
             for register, value in args:
                 self._add((self._functions[callee][0], register), value)
-        return self._facts[callee]
+        return _CONTAINER if callee.resumer else self._facts[callee]
 
     def _apply_to_any(self, callee: Function | None, args: list[Value]) -> Value:
         """A call whose arguments may go to any parameter. An unknown callee may be a kernel."""
@@ -166,6 +193,12 @@ class _Analysis:
             return _NOTHING
         if name == "op.cell_get":
             return self._facts[op.about]
+        if name in ("op.attribute", "op.set_attribute"):
+            return self._field(op, args)
+        if name in ("op.throw", "op.raise"):
+            self._add("thrown", _holder(args))
+        if name in ("op.fields", "op.asdict"):
+            args = [*args, self._facts["fields"]]
         if kernel is None:  # a plugin, which may return what it was given
             return self._part(_holder(args))
 
@@ -188,31 +221,52 @@ class _Analysis:
             self._write(op, target)
             if target.container and name in _STORES:
                 self._add("stored", _holder(args[-1:]))
-            elif target.container and name == "op.iadd":
+            elif target.container and name in ("op.iadd", "op.ior"):
                 self._add("stored", Value(members=args[1].members))
-            return _join([result, target._replace(captured=frozenset())])
+            is_part = kernel.shares == "any" and kernel.is_operator
+            return result if is_part else _join([result, target._replace(captured=frozenset())])
         return result
+
+    def _field(self, op: Op, args: list[Value]) -> Value:
+        """A field holds what its record was made with, and what is stored under its name."""
+        record, place = args[0], ("field", op.about)
+        if op.detail == "op.set_attribute":
+            self._write(op, record)
+            self._add(place, args[2]._replace(captured=frozenset()))
+            self._add("fields", _holder(args[2:3]))
+            return _NOTHING
+        captured = set()
+        for name, _ in record.captured:
+            value = getattr(self._objects.get(name), "__dict__", {}).get(op.about)
+            if sorts := _sorts(value):
+                self._objects[f"{name}.{op.about}"] = value
+                captured.add((f"{name}.{op.about}", sorts))
+        # It may also be a tensor's own view, or a method that is bound to the value.
+        origins = record.origins if op.about in ("T", "mT", "real", "imag") else record.members
+        if len(args) > 2:
+            self._add(("field", "0"), record._replace(captured=frozenset()))
+        made = Value(origins, record.members, frozenset(captured), container=True)
+        return _join([made, self._facts[place]])
 
     def _write(self, op: Op, target: Value) -> None:
         self._written |= target.itself
         for name, sorts in sorted(target.captured):
             if sorts[0] != "tuple":
-                raise refusal(
-                    op.source,
-                    f"this changes {name}, which a script captures as a constant; "
-                    "change a .copy() of it, or pass it as an argument",
-                )
+                self._refused.setdefault(op, name)
 
 
 def _sorts(value: object) -> tuple[str, ...]:
     """Empty for a value that cannot change."""
     if isinstance(value, np.ndarray):
         return ("array",) * max(value.ndim, 1)
-    if not isinstance(value, tuple | list):
-        return ()
-    inner = {_sorts(member)[:1] for member in value}
+    if not isinstance(value, tuple | list | dict):
+        is_object = classes.is_user_class(type(value)) and not isinstance(value, Executable)
+        return ("list",) if is_object or isinstance(value, set | deque) else ()
+    inner = {
+        _sorts(member)[:1] for member in (value.values() if isinstance(value, dict) else value)
+    }
     return (
-        "list" if isinstance(value, list) else "tuple",
+        "tuple" if isinstance(value, tuple) else "list",
         *(inner.pop() if len(inner) == 1 else ()),
     )
 

@@ -1,0 +1,167 @@
+"""What Python's operators and built-ins do with a generator, or with a class's own methods."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from farcall_vm.script import calls, loops, objects, prelude
+from farcall_vm.script.arguments import Arguments
+from farcall_vm.script.body import Body
+from farcall_vm.script.ir import Known, Label, Op, Operand, Site
+from farcall_vm.script.reach import FACTORY, Inside, Running, Token
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+_DIRECT = "neg pos invert abs len int float round getitem setitem delitem contains reversed"
+# By kernel and operand: the methods that may stand for it, best first.
+_METHODS: dict[str, tuple[tuple[str, ...], ...]] = {
+    **{f"op.{name}": ((name,), (f"r{name}",)) for name in _ARITHMETIC},
+    **{f"op.i{name}": ((f"i{name}", name), (f"r{name}",)) for name in _ARITHMETIC},
+    **{f"op.{name}": ((name,), (other,)) for name, other in _MIRRORED.items()},
+    **{f"op.{name}": ((name,),) for name in _DIRECT.split()},
+    "op.ne": (("ne", "eq"), ("ne", "eq")),
+    "op.bool": (("bool", "len"),),
+    "op.not": (("bool", "len"),),
+    "op.format": (("format", "str", "repr"),),
+    "op.iter": (("iter", "getitem"),),
+    "op.next": (("next",),),
+}
+_LAZY = {"op.any": prelude.any_, "op.all": prelude.all_, "op.contains": prelude.contains}
+# Those that are seldom in the midst of arithmetic, and so get arms for any class that is near.
+CHEAP = {"op.format", "op.iter", "op.len", "op.contains", *prelude.FOR_ORDERING} - {
+    "op.min",
+    "op.max",
+}
+# Those whose arms depend on what their first operand holds.
+OF_ITEMS = {"op.sum", "op.zip", *prelude.FOR_ORDERING}
+
+
+def _iterable(kernel: str) -> int | None:
+    return 1 if kernel == "op.iadd" else calls.iterable_of(kernel)
+
+
+@functools.cache
+def _positions(kernel: str) -> list[int]:
+    positions: set[Any] = {*range(len(_METHODS.get(kernel, ()))), _iterable(kernel)}
+    return sorted((positions | {0} if kernel in OF_ITEMS else positions) - {None})
+
+
+def watched(op: Op) -> list[int]:
+    """The positions of the operands that could give the operation an arm."""
+    return [at for at in _positions(op.detail) if at < len(op.args)] if op.kind == "kernel" else []
+
+
+def expand(body: Body, op: Op, site: Site, position: int, token: Token) -> None:
+    """Emit the arm for the token, if it needs one."""
+    kernel, cls = op.detail, objects.class_of(token)
+    members = body.program.catalogue.members(cls) if cls else {}
+    choices = _METHODS.get(kernel, ())[position:][:1] or [()]
+    skipped = (
+        ("format", "str")[: {"r": 2, "s": 1}.get(op.about, 0)] if kernel == "op.format" else ()
+    )
+    method = next((n for n in choices[0] if f"__{n}__" in members and n not in skipped), None)
+    is_iterable = _is_iterable(body, token)
+
+    def arm(make: Callable[[int], Operand]) -> None:
+        objects.arm(body, site, op.args[position], token, make)
+
+    if kernel == "op.iter" and (isinstance(token, Running) or (op.about and "__next__" in members)):
+        arm(lambda me: me)
+    elif kernel == "op.next" and isinstance(token, Running):
+        arm(lambda me: body.produce("resume", [me], token.function))
+    elif cls and method and not (kernel == "op.iter" and op.about):
+        _by_method(body, op, site, position, token, method)
+    elif kernel in _LAZY and is_iterable:
+        arm(lambda me: _prelude(body, _LAZY[kernel], me, *op.args[1:]))
+    elif position == _iterable(kernel) and is_iterable and op.about != "read":
+        before, after = op.args[:position], op.args[position + 1 :]
+        arm(lambda me: body.kernel(kernel, *before, _drained(body, me), *after, about="read"))
+    elif kernel == "op.getitem" and token == FACTORY:
+        _supply_missing(body, *op.args)
+    elif kernel == "op.zip" and isinstance(token, Inside) and _is_iterable(body, token.token):
+        _replace(body, op, site, prelude.zip_all)
+    elif isinstance(token, Inside) and (inner := objects.class_of(token.token)) and not position:
+        _by_items(body, op, site, inner)
+
+
+def _is_iterable(body: Body, token: Token) -> bool:
+    members = body.program.catalogue.members(cls) if (cls := objects.class_of(token)) else {}
+    return isinstance(token, Running) or "__iter__" in members or "__getitem__" in members
+
+
+def _prelude(body: Body, function: Any, *operands: Operand) -> Operand:
+    return calls.call_operand(body, Known(function), function.__name__, Arguments(list(operands)))
+
+
+def _drained(body: Body, iterable: Operand) -> int:
+    return loops.mapped(body, iterable, lambda item: item)
+
+
+def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, method: str) -> None:
+    kernel, others = op.detail, [*op.args[:position], *op.args[position + 1 :]]
+    cls, onward = objects.class_of(token), Label()
+    assert cls is not None
+
+    def make(me: int) -> Operand:
+        if kernel == "op.next":
+            return _prelude(body, prelude.next_of, me)
+        if kernel == "op.iter" and method == "getitem":
+            return _prelude(body, prelude.by_index, me)
+        given: list[Operand] = [
+            *(others[: int(method == "format")] if kernel == "op.format" else others)
+        ]
+        result = objects.call_member(body, cls, me, f"__{method}__", Arguments(given))
+        if kernel == "op.format":
+            return result if method == "format" else body.kernel(kernel, result, others[0])
+        if kernel in ("op.iter", "op.bool", "op.not", "op.contains"):
+            return body.kernel(
+                "op.bool" if kernel == "op.contains" else kernel, result, about="made"
+            )
+        if len(_METHODS[kernel]) == 1:
+            return result
+        # NotImplemented is compiled as no value at all.
+        declined, result = Label(), body.held(body.settled(result))
+        body.leave_if(body.kernel("op.is_absent", result), declined)
+        body.move(
+            body.kernel("op.not", result) if f"{kernel} {method}" == "op.ne eq" else result,
+            site.result,
+        )
+        body.goto(site.end)
+        body.place(declined)
+        if kernel not in ("op.eq", "op.ne"):
+            body.goto(onward)
+        same = body.kernel("op.is", *op.args)
+        return body.kernel("op.not", same) if kernel == "op.ne" else same
+
+    if position:  # A tensor would have applied the method to each of its elements.
+        body.leave_if(body.kernel("op.isinstance", op.args[0], Known(("numpy.ndarray",))), onward)
+    objects.arm(body, site, op.args[position], token, make)
+    body.place(onward)
+
+
+def _by_items(body: Body, op: Op, site: Site, cls: type) -> None:
+    """For a kernel that would call a method of the items. Its stand-in suits any others too."""
+    members = body.program.catalogue.members(cls).keys()
+    function = prelude.FOR_ORDERING.get(op.detail) if {"__lt__", "__gt__"} & members else None
+    if op.detail == "op.sum" and "__add__" in members:
+        function = prelude.sum_
+    if function:
+        _replace(body, op, site, function)
+
+
+def _replace(body: Body, op: Op, site: Site, function: Any) -> None:
+    if len(op.args) > function.__code__.co_argcount or site.is_replaced:
+        return
+    site.is_replaced, plain = True, Label()
+    body.leave_if(body.kernel("op.has_record", *op.args[:2]), plain, equals=False)
+    body.move(_prelude(body, function, *op.args), site.result)
+    body.goto(site.end)
+    body.place(plain)
+
+
+def _supply_missing(body: Body, mapping: int, key: int) -> None:
+    factory, present = body.kernel("op.factory_for", mapping, key), Label()
+    body.leave_if(body.kernel("op.is", factory, Known(None)), present)
+    value = calls.call_operand(body, factory, "the factory", Arguments([]))
+    body.kernel("op.setitem", mapping, key, value)
+    body.place(present)

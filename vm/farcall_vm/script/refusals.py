@@ -1,0 +1,81 @@
+"""Gathers what a script's functions cannot do into one error, each at a line of the user's own."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from farcall_vm.errors import InvalidExecutable
+from farcall_vm.script.body import Body
+from farcall_vm.script.callables import Partial
+from farcall_vm.script.ir import Function
+from farcall_vm.script.source import Refusal
+
+_MOST_SHOWN = 50
+
+
+def needed_by(roots: Iterable[Function]) -> set[Function]:
+    pending = list(roots)
+    found = set(pending)
+    while pending:
+        new = pending.pop().needs - found
+        found |= new
+        pending += new
+    return found
+
+
+def fatal(
+    entry: Function,
+    functions: list[Function],
+    guesses: Mapping[Function, list[list[set[Function]]]],
+) -> list[Refusal]:
+    """A method that was compiled only on a guess may be refused, unless no other could be meant."""
+    if not any(function.refusals for function in functions):
+        return []
+    needed, judged = needed_by([entry]), set[Function]()
+    while pending := [function for function in functions if function in needed - judged]:
+        judged.update(pending)
+        for choices in (each for function in pending for each in guesses.get(function, ())):
+            reached = [needed_by(choice) for choice in choices]
+            if len(choices) == 1 or all(any(f.refusals for f in each) for each in reached):
+                needed |= reached[0]
+    return [shown(f, each) for f in functions if f in needed for each in f.refusals]
+
+
+def check_results(body: Body) -> None:
+    """Refuse a generator or a partial that the script is sure to hand to its caller."""
+    ops = body.function.ops
+    counts = Counter(op.dst for op in ops)
+    makers = {op.dst: op for op in ops if counts[op.dst] == 1}
+    for op in ops:
+        if op.kind == "return" or (op.kind == "kernel" and op.detail == "vm.yield"):
+            maker = makers.get(op.args[0])
+            for _ in range(4):  # through a few variables
+                maker = makers.get(maker.args[0]) if maker and maker.kind == "move" else maker
+            if maker and maker.kind == "call" and maker.detail.resumer:
+                reason = "a generator cannot leave a script; use `yield from`, or wrap it in list"
+            elif maker and isinstance(getattr(maker.about, "token", None), Partial):
+                reason = "a partial, a class or a method cannot leave a script; return a lambda"
+            else:
+                continue
+            body.function.refusals.append(Refusal(op.source, reason))
+
+
+def shown(function: Function, refusal: Refusal) -> Refusal:
+    """One inside a library moves to the line at which the user's code called that."""
+    if function.entered is None:
+        return refusal
+    where, name = function.entered
+    inner = refusal.where
+    reason = f'a script cannot call {name}: {refusal.reason} (in "{inner.file}", line {inner.line})'
+    return Refusal(where, reason, is_inherited=True)
+
+
+def report(refusals: list[Refusal]) -> InvalidExecutable:
+    files = list(dict.fromkeys(each.where.file for each in refusals))
+    distinct: dict[object, Refusal] = {}
+    for each in refusals:  # A library's first refusal says enough.
+        distinct.setdefault((each.where, each.is_inherited or each.reason), each)
+    ordered = sorted(distinct.values(), key=lambda r: (files.index(r.where.file), r.where.line))
+    texts = [str(each) for each in ordered[:_MOST_SHOWN]]
+    if len(ordered) > _MOST_SHOWN:
+        texts.append(f"and {len(ordered) - _MOST_SHOWN} more")
+    return InvalidExecutable("\n".join(texts))
