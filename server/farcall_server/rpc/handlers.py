@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import grpc
@@ -72,7 +73,8 @@ def _with_status(method: Method) -> Method:
             if not isinstance(error, Error):
                 log.exception("a method failed")
             failure = failure_from(error)
-        await context.abort(_STATUS_CODES[failure.kind], failure.message)
+        with suppress(grpc.aio.InternalError):  # The caller's deadline has just passed.
+            await context.abort(_STATUS_CODES[failure.kind], failure.message)
 
     return handle
 
