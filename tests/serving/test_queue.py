@@ -4,10 +4,14 @@ import itertools
 import math
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+import farcall
 from farcall_protos.v1.models_pb2 import Batching
+from farcall_protos.v1.session_pb2 import Request
+from farcall_server.models import lines
 from farcall_session.models.model_queue import ModelQueue, Waiting
 from farcall_session.models.run_times import RunTimes, kind_of
 
@@ -69,6 +73,25 @@ def test_an_overloaded_model_answers_at_its_capacity(
     assert waits[len(waits) // 2] < timeout / 2
 
 
+@pytest.mark.parametrize("overload", [2, 10])
+def test_few_calls_are_run_only_to_be_late_when_the_speed_swings(overload):
+    spent = []
+
+    def cost(rows):
+        spent.append(rows)
+        return (0.02 + 0.005 * rows) * (2 if done.now % 1.5 > 0.75 else 1)
+
+    done = Simulation(cost, 16)
+    done.run(poisson(overload * 160, 8, 4, 1))
+    assert len(done.answered) > 0.95 * sum(spent) and sum(spent) > 15 * len(spent)
+
+
+def test_a_burst_is_answered_as_far_as_its_timeout_reaches():
+    done = Simulation(lambda rows: 0.02).run([(0, 0, math.inf)] * 2)
+    done.run(poisson(500, 2, 1, 1) + [(10, 0, 2)] * 400)
+    assert sum(call.arrived == 10 for call in done.answered) > 0.8 * 2 / 0.02
+
+
 def test_below_its_capacity_nothing_is_refused_even_after_runs_that_hung():
     costs = itertools.chain([0.02] * 10, [60] * 3, itertools.repeat(0.02))
     done = Simulation(lambda rows: next(costs)).run([(0, 0, math.inf)] * 13)
@@ -97,3 +120,32 @@ def test_clients_alternate_and_each_keeps_its_order():
     done.now = 1
     order = [round(call.arrived * 1e6) for call in done.run(arrivals).answered]
     assert order == [0, 4, 8, 1, 5, 9, 2, 6, 3, 7]
+
+
+def test_the_front_repeats_a_refusal_only_for_calls_that_are_no_better_placed(monkeypatch):
+    def call(client=1, function="f", size=1000, timeout=1):
+        fields = {"place": {"client": client}, "call": {"function": function}}
+        return Request(**fields, payload={"size": size}, timeout=timeout)
+
+    def is_refused(request):
+        try:
+            front.check(request)
+        except farcall.Timeout:
+            return True
+        return False
+
+    front, clock = lines.Lines(), SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(lines, "time", clock)
+    for client in (1, 1, 1, 2, 2, 2):
+        front.enter(client)
+    front.note_refusal(call())
+    front.leave(1)
+    assert is_refused(call()) and is_refused(call(timeout=0.5))
+    better = call(2), call(function="g"), call(size=10), call(timeout=2), call(timeout=None)
+    assert not any(map(is_refused, better))
+    front.leave(1)
+    assert not is_refused(call())
+    front.enter(1)
+    assert is_refused(call())
+    clock.monotonic = lambda: 0.6
+    assert not is_refused(call())

@@ -1,16 +1,20 @@
 """Deadlines, turns, and calls that would take their batch down, on a real server."""
 
+import asyncio
 import os
 import runpy
 import signal
 import time
+from unittest.mock import AsyncMock
 
+import grpc
 import numpy as np
 import pytest
 
 import farcall
 from farcall.transport.channels import Credentials, call_once
 from farcall_protos.v1.service_pb2 import InvokeRequest
+from farcall_server.rpc.handlers import _with_status
 from farcall_vm.wire.values import encode_values
 from tests.support.served import maker, model_worker, remove_models, with_batch_size
 from tests.support.servers import PLUGIN, Server, wait_until
@@ -67,6 +71,27 @@ def test_calls_that_cannot_meet_their_deadline_are_refused_early(owner):
     with pytest.raises(farcall.Timeout, match="refused: the model is busy"):
         futures[-1].result(20)
     assert futures[0].result(20) == 1 and not futures[200].done()
+
+
+@pytest.mark.slow
+def test_the_worker_is_spared_most_refusals(owner):
+    owner.publish("m", numbered)
+    model, futures = owner.model("m").options(timeout=4), []
+    while not any("open calls" in str(f.exception()) for f in futures if f.done()):
+        assert len(futures) < 5000
+        futures += [model.submit(0, 0.1) for _ in range(20)]
+        time.sleep(0.05)
+    patient = owner.model("m").submit(0, 0.1)
+    for future in futures:
+        future.cancel()
+    assert patient.result(20) > 0
+
+
+def test_a_refusal_that_finds_its_caller_gone_is_no_error():
+    context = AsyncMock(**{"abort.side_effect": grpc.aio.InternalError("execute_batch")})
+    refusing = _with_status(AsyncMock(side_effect=farcall.Timeout("late")))
+    asyncio.run(refusing(b"", context))
+    context.abort.assert_awaited_once_with(grpc.StatusCode.DEADLINE_EXCEEDED, "late")
 
 
 def test_cancelled_calls_stand_in_nobodys_way(server, owner):

@@ -9,7 +9,8 @@ from farcall_server.models.catalog import Catalog
 from farcall_server.monitoring.journal import Recorder
 from farcall_server.workers.calls import Pieces, Take, WorkerCall
 from farcall_session.failures import refusal
-from farcall_vm.errors import Cancelled, Error
+from farcall_session.models.model_queue import BUSY
+from farcall_vm.errors import Cancelled, Error, Timeout
 
 
 class ModelCall(WorkerCall):
@@ -35,13 +36,19 @@ class ModelCall(WorkerCall):
         self._client = request.place.client = hash(client)
         if request.HasField("timeout"):
             request.place.arrived_ns = self._arrived_ns
-        self.version.enter(self._client)
+        try:
+            self.version.enter(request)
+        except Error as error:
+            self._record(refusal(self.callers_id, error))
+            raise
 
     async def run(self, payload: Pieces, take: Take) -> Reply:
         try:
             self.version.check_room(self._request)
             reply = await super().run(payload, take)
         except BaseException as error:
+            if isinstance(error, Timeout) and str(error).startswith(BUSY):
+                self.version.lines.note_refusal(self._request)
             gave_up = isinstance(error, asyncio.CancelledError)
             reason = Cancelled("the client gave up") if gave_up else error
             self._record(refusal(self.callers_id, reason))

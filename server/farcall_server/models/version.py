@@ -10,6 +10,7 @@ from pathlib import Path
 from farcall_protos.v1.models_pb2 import KeptVersion, ModelSpec, ModelStatus
 from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Release, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
+from farcall_server.models.lines import Lines
 from farcall_server.models.statistics import Statistics
 from farcall_server.monitoring.journal import Tally
 from farcall_server.state import ServerState
@@ -44,6 +45,7 @@ class Version:
         self.loaded: Loaded | None = None
         self.failure: Failure | None = None
         self.statistics = Statistics()
+        self.lines = Lines()
         self._calls = 0
         self._batching_refused = ""
         self._max_memory = state.settings.max_session_memory
@@ -52,7 +54,6 @@ class Version:
         self._pause = _FIRST_PAUSE
         self._retry: asyncio.TimerHandle | None = None
         self._users = 0
-        self._open_calls: dict[int, int] = {}  # by client
         self._on_end: Callable[[], None] | None = None
         self._settled = asyncio.Event()
         self._setup = WorkerSetup(model=spec, shared=True, blob_folder=str(blob_folder))
@@ -81,7 +82,7 @@ class Version:
 
         The last eighth of each limit is kept for clients that have no other call open.
         """
-        backlog, has_others = self.supervisor.backlog, self._open_calls[request.place.client] > 1
+        backlog, has_others = self.supervisor.backlog, self.lines.length(request.place.client) > 1
         if has_others and len(backlog.jobs) >= self._max_calls - self._max_calls // 8:
             count = len(backlog.jobs)
             raise ResourceExhausted(f"{count} calls are queued already (--max-queued-calls)")
@@ -103,14 +104,14 @@ class Version:
             self._settled.clear()
             self._load()
 
-    def enter(self, client: int) -> None:
-        self._open_calls[client] = self._open_calls.get(client, 0) + 1
-        self._users += 1
+    def enter(self, request: Request) -> None:
         self._calls += 1
+        self.lines.check(request)
+        self.lines.enter(request.place.client)
+        self._users += 1
 
     def leave(self, client: int) -> None:
-        if others := self._open_calls.pop(client) - 1:
-            self._open_calls[client] = others
+        self.lines.leave(client)
         self._users -= 1
         self._end_if_unused()
 

@@ -11,14 +11,21 @@ from farcall_protos.v1.models_pb2 import Batching
 from farcall_session.models.run_times import Estimate, RunTimes, kind_of
 from farcall_session.models.turns import Turns
 
+# How the message of an early refusal begins.
+BUSY = "the call was refused: the model is busy"
 # A worker lists the calls that it is running in one page of shared memory.
 MAX_CALLS_IN_BATCH = 400
 # The share of a timeout that is left for the reply to travel.
 _TRAVEL = 0.05
 # A wait is taken to be this much longer than usual, so that few calls are kept only to be late.
 _CAUTION = 1.15
-# The whole queue is gone through for at most this share of the time.
-_REVIEW_SHARE = 0.03
+# And for a new call up to this much more, while others keep being refused. The next will take its
+# place, and those that are kept can then bear a slow spell, which overload itself brings about.
+_CAUTION_IN_OVERLOAD = 0.85
+# Overload is judged by about this many reviews of the whole queue.
+_MEMORY = 4
+# Seconds between reviews, for each waiting call. They then take a few percent of the time.
+_REVIEW_PAUSE = 1e-4
 
 T = TypeVar("T")
 
@@ -35,6 +42,7 @@ class Waiting(Generic[T]):
     timeout: float = math.inf
     key: Hashable = None
     rows: int = 0
+    is_new: bool = True  # until a review has kept it
 
 
 @dataclass(slots=True, eq=False)
@@ -74,9 +82,12 @@ class ModelQueue(Generic[T]):
         self._numbers = itertools.count()
         self._with_deadline = 0
         self._next_review = 0.0
+        self._overload = 0.0  # the share of recent reviews that refused a new call
         self._last_client: int | None = None
 
     def add(self, call: Waiting[T]) -> None:
+        if not self.length:
+            self._overload = 0
         self.length += 1
         self._with_deadline += call.timeout < math.inf
         if call.key is not None:
@@ -161,19 +172,24 @@ class ModelQueue(Generic[T]):
         """Play the queue through, and refuse the calls that would end too late."""
         end = 0.0  # of the runs so far, in seconds from now
         batches: dict[Hashable, tuple[float, int]] = {}  # the last of each key: its start and room
+        was_full, new_caution = False, _CAUTION + self._overload * _CAUTION_IN_OVERLOAD
         for call in self._turns.in_order():
             start, room = batches.get(call.key, (0, -1))
             if is_first := call.key is None or call.rows > room:
                 start, room = end, self._max_batch
-            if not self._refuse_if_late(call, now, start):
+            if self._refuse_if_late(call, now, start * (new_caution if call.is_new else _CAUTION)):
+                was_full |= call.is_new
+            else:
+                call.is_new = False
                 batches[call.key] = start, room - call.rows
                 end += self._estimate(call).usual if is_first else 0
-        self._next_review = now + (self._clock() - now) / _REVIEW_SHARE
+        self._overload += (was_full - self._overload) / _MEMORY
+        self._next_review = now + self.length * _REVIEW_PAUSE
 
     def _refuse_if_late(self, call: Waiting[T], now: float, wait: float) -> bool:
         if call.timeout == math.inf or self.length == 1:
             return False
-        needs = wait * _CAUTION + self._estimate(call).quick
+        needs = wait + self._estimate(call).quick
         if is_late := _is_late(call, now + needs):
             self.remove(call)
             self._refuse(call, needs)

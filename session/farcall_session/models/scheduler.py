@@ -13,7 +13,7 @@ from farcall_session.executor import InOrder, Task
 from farcall_session.handles import HandleTable
 from farcall_session.models.batcher import Batcher, CannotBatch, CannotCheck
 from farcall_session.models.joining import Joiner, Part
-from farcall_session.models.model_queue import ModelQueue, Waiting
+from farcall_session.models.model_queue import BUSY, ModelQueue, Waiting
 from farcall_session.models.run_times import Kind, RunTimes, kind_of
 from farcall_session.models.spot_check import spot_check
 from farcall_session.operations import Steps, perform, take_keywords
@@ -145,7 +145,7 @@ class Batching(InOrder):
         seconds = time.monotonic() + needs - waiting.arrived
         task.context.stop(
             Timeout(
-                f"the call was refused: the model is busy, and would take about {seconds:.3g} s, "
+                f"{BUSY}, and would take about {seconds:.3g} s, "
                 f"which leaves too little of the timeout of {waiting.timeout:.3g} s"
             )
         )

@@ -1,0 +1,72 @@
+"""Each client's line of open calls to one model, and how long a line the worker has refused."""
+
+import time
+from dataclasses import dataclass
+
+from farcall_protos.v1.session_pb2 import Request
+from farcall_session.models.model_queue import BUSY
+from farcall_session.models.run_times import Kind, kind_of
+from farcall_vm.errors import Timeout
+
+# A verdict holds for half of the refused call's timeout, and at most this many seconds.
+_LONGEST_VERDICT = 1.0
+# What is left of equal gRPC deadlines differs a little on arrival.
+_ALIKE = 1.1
+
+
+@dataclass(frozen=True, slots=True)
+class _Verdict:
+    """A call of this kind and timeout was too late behind so many others of its client."""
+
+    kind: Kind
+    timeout: float
+    others: int
+    until: float
+
+
+class Lines:
+    """The open calls of each client. For a moment, it repeats the worker's last refusal of each.
+
+    The worker's time is what an overloaded model is short of, so it should refuse few calls itself.
+    """
+
+    def __init__(self) -> None:
+        self._lengths: dict[int, int] = {}
+        self._verdicts: dict[int, _Verdict] = {}
+
+    def length(self, client: int) -> int:
+        return self._lengths.get(client, 0)
+
+    def check(self, request: Request) -> None:
+        """Refuse a new call that is no better placed than one that the worker has just refused."""
+        verdict = self._verdicts.get(client := request.place.client)
+        if (
+            verdict is not None
+            and 0 < request.timeout <= verdict.timeout * _ALIKE
+            and (others := self._lengths[client]) >= verdict.others
+            and time.monotonic() < verdict.until
+            and _kind(request) == verdict.kind
+        ):
+            raise Timeout(
+                f"{BUSY}, and this client's {others} open calls "
+                f"leave too little of the timeout of {request.timeout:.3g} s"
+            )
+
+    def enter(self, client: int) -> None:
+        self._lengths[client] = self.length(client) + 1
+
+    def note_refusal(self, request: Request) -> None:
+        """Before the call leaves."""
+        client, timeout = request.place.client, request.timeout
+        until = time.monotonic() + min(timeout / 2, _LONGEST_VERDICT)
+        self._verdicts[client] = _Verdict(_kind(request), timeout, self._lengths[client] - 1, until)
+
+    def leave(self, client: int) -> None:
+        if others := self._lengths.pop(client) - 1:
+            self._lengths[client] = others
+        else:
+            self._verdicts.pop(client, None)
+
+
+def _kind(request: Request) -> Kind:
+    return kind_of(request.call.function, request.call.arguments.ByteSize() + request.payload.size)
