@@ -9,7 +9,7 @@ from pathlib import Path
 
 ALL = [
     "calls", "transfers", "models", "generation", "serving", "vm_chain", "vm_load", "sessions",
-    "soak", "pool", "replicas", "npbench",
+    "soak", "overload", "pool", "replicas", "npbench",
 ]  # fmt: skip
 
 
