@@ -15,9 +15,8 @@ _GRAPH = helper.make_graph(
     [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["n"])],
     [numpy_helper.from_array(np.float32(1), "one")],
 )
-ADD_ONE = import_model(
-    helper.make_model(_GRAPH, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-)
+ADD_ONE_MODEL = helper.make_model(_GRAPH, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+ADD_ONE = import_model(ADD_ONE_MODEL)
 
 
 def checked(

@@ -1,0 +1,127 @@
+"""Published models beside NVIDIA's Triton, whose Python backend runs the same ONNX Runtime.
+
+Clients and servers share this machine's cores. `tritonserver` must be on PATH.
+"""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+
+import farcall
+from benchmarks.add_one import ADD_ONE, ADD_ONE_MODEL, checked
+from benchmarks.harness import Figure, Report, alternate, main
+from benchmarks.serving import MAX_BATCH, compare, largest_difference, make_feeds
+from examples import embed
+from farcall.launcher import ServerProcess
+from farcall.transport.channels import Credentials, call_once
+from farcall_protos.v1.service_pb2 import DescribeRequest
+
+AT_ONCE = 16
+X = np.arange(16, dtype=np.float32)
+
+
+def triton_client(stack: ExitStack, protocol: str, address: str, model: str) -> Callable[..., Any]:
+    import tritonclient.grpc
+    import tritonclient.http
+    from tritonclient.utils import np_to_triton_dtype
+
+    module = getattr(tritonclient, protocol)
+    client = stack.enter_context(module.InferenceServerClient(address))
+    output = "y" if model == "tiny" else "last_hidden_state"
+
+    def call(**feed: np.ndarray) -> np.ndarray:
+        inputs = [
+            module.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
+            for name, x in feed.items()
+        ]
+        return client.infer(model, inputs).as_numpy(output)
+
+    return call
+
+
+def analyzed_rate(protocol: str, address: str) -> float:
+    """By a client in C++, which leaves more of the cores to the server."""
+    command = f"perf_analyzer -m tiny -i {protocol} -u {address} --shape x:16"
+    command += f" --concurrency-range {AT_ONCE} --measurement-interval 500 -s 999"
+    output = subprocess.run(command.split(), capture_output=True, text=True, check=True).stdout
+    return float(re.findall(r"Throughput: ([\d.]+)", output)[0])
+
+
+def time_tiny_calls(
+    report: Report, stack: ExitStack, addresses: dict[str, dict[str, str]], own: farcall.Session
+) -> None:
+    functions = {"farcall's client": own.model("tiny")}
+    for server, by_protocol in addresses.items():
+        for protocol, address in by_protocol.items():
+            call = triton_client(stack, protocol, address, "tiny")
+            functions[f"{server}, tritonclient.{protocol}"] = lambda x, call=call: call(x=x)
+    report.timings |= alternate(checked(functions, X))
+    report.ratio("farcall, tritonclient.grpc", "Triton, tritonclient.grpc", at_most=1.4)
+    report.ratio("farcall, tritonclient.http", "Triton, tritonclient.http", at_most=1.4)
+    report.ratio("farcall's client", "Triton, tritonclient.grpc", at_most=0.5)
+    report.ratio("farcall's client", "Triton, tritonclient.http")
+
+
+def run() -> Report:
+    report = Report("Beside Triton")
+    if not shutil.which("tritonserver"):
+        report.title += ": skipped, since tritonserver is not on PATH (peers/install-triton)"
+        return report
+    from benchmarks.peers.triton_server import start_triton
+
+    path = hf_hub_download(embed.MODEL, "onnx/model.onnx")
+    feeds = make_feeds([16] * 64, "input_ids", "attention_mask", "token_type_ids")
+    with ExitStack() as stack:
+        # Like Triton, it has no token.
+        process = ServerProcess({"port": 0, "http_port": 0, "drain_time": 0}, None)
+        stack.callback(process.stop)
+        own = stack.enter_context(farcall.connect(process.address))
+        own.publish("tiny", ADD_ONE)
+        own.publish("minilm", path, max_batch=MAX_BATCH)
+        models = {"tiny": (ADD_ONE_MODEL, 0), "minilm": (onnx.load(path), MAX_BATCH)}
+        theirs = start_triton(stack, models, own.targets[0].attrs["num-cores"])
+        about = call_once(
+            process.address, Credentials(None, None), "Describe", DescribeRequest(), 10
+        )
+        addresses = {
+            "farcall": {"grpc": process.address, "http": f"127.0.0.1:{about.http_port}"},
+            "Triton": dict(zip(("grpc", "http"), theirs, strict=True)),
+        }
+        time_tiny_calls(report, stack, addresses, own)
+
+        contenders = {
+            f"{server}, {model}, {AT_ONCE} at once": (
+                [triton_client(stack, "grpc", at["grpc"], model) for _ in range(AT_ONCE)],
+                inputs,
+            )
+            for model, inputs in (("tiny", [{"x": X}]), ("minilm", feeds))
+            for server, at in addresses.items()
+        }
+        ours, others = (contenders[f"{s}, minilm, {AT_ONCE} at once"][0] for s in addresses)
+        difference = max(
+            largest_difference(ours, others[0], feeds), largest_difference(others, ours[0], feeds)
+        )
+        report.figures.append(Figure("largest difference of MiniLM's results", difference, 1e-4))
+        rates = compare(report, contenders)
+        for model, wanted in (("tiny", 0.8), ("minilm", 1)):
+            name = f"{model}, {AT_ONCE} at once"
+            ratio = rates[f"farcall, {name}"] / rates[f"Triton, {name}"]
+            report.figures.append(Figure(f"rate, {name}: farcall / Triton", ratio, at_least=wanted))
+        assert not any(model.error for model in own.models())
+
+        for protocol in ("grpc", "http") if shutil.which("perf_analyzer") else ():
+            for server, at in addresses.items():
+                name = f"{server}, tiny, perf_analyzer over {protocol}: calls a second"
+                report.figures.append(Figure(name, analyzed_rate(protocol, at[protocol])))
+    return report
+
+
+if __name__ == "__main__":
+    main(run)
