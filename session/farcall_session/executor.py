@@ -72,6 +72,10 @@ class InOrder:
         self.ready: deque[Task] = deque()
         self._workspace = workspace
 
+    def takes_layouts(self) -> bool:
+        """Whether a call may be added as it came in a layout, to be run by that layout's plan."""
+        return True
+
     def add(self, task: Task) -> None:
         self.ready.append(task)
 

@@ -6,14 +6,16 @@ whoever does not know its layout.
 """
 
 import itertools
+import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from operator import call
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from farcall_protos.v1.session_pb2 import ClientFrame, ServerFrame
+from farcall_protos.v1.session_pb2 import ClientFrame, Request, ServerFrame
 from farcall_protos.v1.values_pb2 import Handle, Value, Values
 from farcall_session.holes import EXTREMES, Kinds, fill, hole_for, kinds_of
 from farcall_vm.dtypes import STRING
@@ -34,6 +36,8 @@ class Layout:
 
     A call's are its id, its values and the frame's `acknowledged`. A reply's are its id, its
     `busy_ns` and its values. `template % holes` writes a frame, and `holes.unpack` reads one.
+    A call that `is_placed` in a model's queue also has its timeout before the values, and its
+    client and arrival after them.
     """
 
     def __init__(self, frame: Frame, table: Sequence[Value], values: Sequence[Any]) -> None:
@@ -45,7 +49,9 @@ class Layout:
         kinds = [hole_for(value) for value in values]
         self.writers = [hole.write for hole in kinds]
         self._readers = [hole.read for hole in kinds]
-        self._first = 1 if isinstance(frame, ClientFrame) else 2
+        is_call = isinstance(frame, ClientFrame)
+        self.is_placed = isinstance(frame, ClientFrame) and frame.requests[0].HasField("place")
+        self._first = 1 if is_call and not self.is_placed else 2
         # The holes are where two frames differ that have no byte of theirs in common.
         low, high = _filled(frame, table, 0), _filled(frame, table, 1)
         edges = np.flatnonzero(np.diff(low != high, prepend=False, append=False)).tolist()
@@ -59,12 +65,15 @@ class Layout:
         )
         self.template = b"%b".join(part.replace(b"%", b"%%") for part in self.fixed)
         formats = [f"{end - start}s" for start, end in holes]
-        formats[0] = formats[-1 if isinstance(frame, ClientFrame) else 1] = "Q"
+        formats[0] = formats[-1 if is_call else 1] = "Q"
+        if self.is_placed:
+            formats[1], formats[-3:-1] = "d", "qq"
         self.holes = _struct([f"{len(part)}x" for part in self.fixed], formats)
         self.rest = _struct([f"{len(p)}s" for p in self.fixed], [f"{b - a}x" for a, b in holes])
         if isinstance(frame, ClientFrame):
             self.request = frame.requests[0]
             self.has_timeout = self.request.HasField("timeout")
+            self.for_model = self.request.call.HasField("model")
         else:
             self.reply = frame.replies[0]
             self.is_tuple = bool(self.reply.values.roots)
@@ -75,6 +84,16 @@ class Layout:
         for at in self._handles:
             values[at] = resolve(values[at])
         return values
+
+    @cached_property
+    def placed(self) -> "Layout":
+        """The same call of a model, as the front gives it to the model's worker."""
+        frame = ClientFrame(requests=[self.request])
+        frame.requests[0].timeout = math.inf
+        frame.requests[0].place.SetInParent()
+        layout = Layout.of(frame)
+        assert layout is not None
+        return layout
 
     @classmethod
     def of(cls, frame: Frame) -> Self | None:
@@ -87,11 +106,19 @@ class Layout:
             plain = ClientFrame(acknowledged=frame.acknowledged)
             copy = plain.requests.add(id=request.id).call
             copy.machine, copy.function = request.call.machine, request.call.function
+            copy.prints = request.call.prints
             copy.keywords.extend(request.call.keywords)
-            if request.call.HasField("keep"):
+            if request.call.HasField("model"):
+                copy.model.CopyFrom(request.call.model)
+            elif request.call.HasField("keep"):
                 copy.keep.CopyFrom(request.call.keep)
             if request.HasField("timeout"):
                 plain.requests[0].timeout = request.timeout
+                if request.HasField("place") and copy.HasField("model"):
+                    place = Request.Place(
+                        client=request.place.client, arrived_ns=request.place.arrived_ns
+                    )
+                    plain.requests[0].place.CopyFrom(place)
             source, message = request.call.arguments, copy.arguments
         elif isinstance(frame, ServerFrame) and len(frame.replies) == 1:
             reply, plain = frame.replies[0], ServerFrame()
@@ -139,7 +166,12 @@ def _flatten(message: Values, is_result: bool) -> list[Any] | None:
 
 def _filled(frame: Frame, table: Sequence[Value], extreme: int) -> Any:
     if isinstance(frame, ClientFrame):
-        frame.requests[0].id = frame.acknowledged = EXTREMES[extreme]
+        (request,) = frame.requests
+        request.id = frame.acknowledged = EXTREMES[extreme]
+        if request.HasField("place"):
+            eight = bytes([1 + extreme]) * 8
+            (request.timeout,) = struct.unpack("<d", eight)
+            request.place.client = request.place.arrived_ns = int.from_bytes(eight)
     else:
         frame.replies[0].id = frame.replies[0].busy_ns = EXTREMES[extreme]
     for entry in table:
@@ -189,7 +221,7 @@ class ReadLayouts:
         """Call this with each frame that `find` did not know."""
         is_padded = len(data) <= self._largest and frame.ByteSize() < len(data)
         if is_padded and (layout := Layout.of(frame)) and layout.rest.size == len(data):
-            if len(self._by_length) >= _MOST_LAYOUTS // _MOST_OF_A_LENGTH:
+            if sum(map(len, self._by_length.values())) >= _MOST_LAYOUTS:
                 self._by_length.clear()
             known = self._by_length.get(len(data), [])
             self._by_length[len(data)] = [layout, *known[: _MOST_OF_A_LENGTH - 1]]

@@ -124,12 +124,11 @@ def test_clients_alternate_and_each_keeps_its_order():
 
 def test_the_front_repeats_a_refusal_only_for_calls_that_are_no_better_placed(monkeypatch):
     def call(client=1, function="f", size=1000, timeout=1):
-        fields = {"place": {"client": client}, "call": {"function": function}}
-        return Request(**fields, payload={"size": size}, timeout=timeout)
+        return Request(call={"function": function}, payload={"size": size}), client, timeout or 0
 
     def is_refused(request):
         try:
-            front.check(request)
+            front.check(*request)
         except farcall.Timeout:
             return True
         return False
@@ -138,7 +137,7 @@ def test_the_front_repeats_a_refusal_only_for_calls_that_are_no_better_placed(mo
     monkeypatch.setattr(lines, "time", clock)
     for client in (1, 1, 1, 2, 2, 2):
         front.enter(client)
-    front.note_refusal(call())
+    front.note_refusal(*call())
     front.leave(1)
     assert is_refused(call()) and is_refused(call(timeout=0.5))
     better = call(2), call(function="g"), call(size=10), call(timeout=2), call(timeout=None)

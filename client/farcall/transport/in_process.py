@@ -11,7 +11,13 @@ from typing import Any
 from farcall.transport.connection import Connection, Progress
 from farcall.transport.local_models import LocalModels
 from farcall.transport.pending import Pending, Repeat, Repeated
-from farcall_protos.v1.session_pb2 import Reply, ServerDescription, ServerFrame, ServerLimits
+from farcall_protos.v1.session_pb2 import (
+    ClientFrame,
+    Reply,
+    ServerDescription,
+    ServerFrame,
+    ServerLimits,
+)
 from farcall_session.executor import InOrder, Task
 from farcall_session.executor_thread import ExecutorThread
 from farcall_session.failures import refusal
@@ -92,10 +98,13 @@ class InProcessConnection(Connection):
         pending.payload = Payload.of(pending.payload.to_buffer())
 
     def _transmit(self, pending: Pending) -> None:
-        if isinstance(pending, Repeat):
+        if not isinstance(pending, Repeat):
+            request = pending.request
+        elif pending.for_model:
+            request = ClientFrame.FromString(pending.encode(0)).requests[0]
+        else:
             return self._own.repeat(pending.layout, pending.layout.holes.unpack(pending.encode(0)))
         payload = pending.payload.parts[0][1].data if pending.payload else None
-        request = pending.request
         if not pending.for_model:
             return self._own.submit(request, payload)
         try:

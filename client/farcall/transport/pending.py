@@ -65,7 +65,7 @@ class Repeat(Pending):
 
     def __init__(self, layout: Layout, args: Sequence[Any]) -> None:
         self.frame = layout.frame  # type: ignore[assignment]
-        self.layout = layout
+        self.layout, self.for_model = layout, layout.for_model
         self._filling = tuple(map(call, layout.writers, args))
 
     def encode(self, acknowledged: int) -> bytes:

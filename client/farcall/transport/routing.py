@@ -37,7 +37,7 @@ class RoutedConnection(Connection):
         pending.caller = threading.get_ident()
         is_alone = not (self._pending or self._garbage)
         if type(pending) is Repeat and is_alone and pending.deadline == math.inf:
-            return self._repeat_alone(pending, usual)
+            return self._repeat_alone(pending, self._front if pending.for_model else usual)
         self.prepare_to_wait()
         try:
             if self._garbage and not pending.for_model:
@@ -82,7 +82,7 @@ class RoutedConnection(Connection):
                     self._pending[pending.id], pending.lane, pending.sent = pending, lane, True
                     link.write_request(pending, lane.received)
                     lane.reader, lane.waiting = pending, 1
-                    self._relayed = relayed = int(lane is self._front)
+                    self._relayed = relayed = int(lane is self._front and not pending.for_model)
             if link is None:
                 pending.caller = 0
                 self.send(pending)

@@ -34,7 +34,10 @@ async def read_body(
     wait, counted = patience(state.settings), 0
     try:
         if content.is_eof():  # The usual case: it came with its headers.
-            body.write(content.read_nowait())
+            data = content.read_nowait()
+            if content.at_eof() and len(data) <= limit:
+                return memoryview(data)
+            body.write(data)
         deadline = now() + wait
         with ExitStack() as held:
             while not content.at_eof():

@@ -1,6 +1,7 @@
 """The codec of `infer`: KServe's JSON, with Triton's binary tensors after it."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from farcall_server.http.json_values import kind_of, parse_object, to_array, wri
 from farcall_server.kserve import tensors
 from farcall_server.kserve.effort import Effort
 from farcall_server.kserve.interface import Interface
+from farcall_server.kserve.plans import Plan, Plans
 from farcall_server.kserve.questions import (
     Pieces,
     Question,
@@ -18,11 +20,14 @@ from farcall_server.kserve.questions import (
     check_parameters,
     chosen,
 )
+from farcall_server.workers.supervisor import LARGEST_LAYOUT
 from farcall_vm.dtypes import STRING, Array
 from farcall_vm.errors import InvalidArgument
 
 T = TypeVar("T")
 
+# As Triton's clients write it. It needs no escapes, and another member follows.
+_LEADING_ID = re.compile(rb'\{"id":"([\w.:-]*)",(?=")')
 _WANTED = {
     dict: "an object",
     list: "an array",
@@ -73,6 +78,29 @@ class _Binary:
             )
         taken, self.rest = self.rest[:size], self.rest[size:]
         return taken
+
+
+def find_plan(
+    plans: Plans, model: str, version: str, interface: Interface, body: memoryview, json_size: int
+) -> tuple[Plan, memoryview, str] | None:
+    """The plan of a request that repeats another, its binary tensors and its id."""
+    if len(body) > LARGEST_LAYOUT:
+        return None
+    head, binary, request_id = bytes(body[:json_size]), body[json_size:], ""
+    if match := _LEADING_ID.match(head):
+        head, request_id = b"{" + head[match.end() :], match[1].decode()
+
+    def read() -> Question:
+        question = read_infer(model, interface, memoryview(head + binary), len(head), Effort())
+        question.take_version(version)
+        return question
+
+    plan = plans.find((model, version, head, len(binary)), len(binary), read)
+    return None if plan is None else (plan, binary, request_id)
+
+
+def add_id(head: bytes, request_id: str) -> bytes:
+    return b'{"id":"%b",%b' % (request_id.encode(), head[1:])
 
 
 def read_infer(

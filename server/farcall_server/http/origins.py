@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Mapping
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from farcall_server.http.refusals import Refusal
@@ -47,11 +48,16 @@ class Origins:
         name = (host[1:].partition("]") if host[:1] == "[" else host.partition(":"))[0].lower()
         if name in self._names or name in ("", "localhost") or name.endswith(".localhost"):
             return True
-        try:
-            ipaddress.ip_address(name)
-        except ValueError:
-            return False
-        return True
+        return _is_address(name)
+
+
+@lru_cache(maxsize=16)
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
 
 
 def _as_browsers_write(origin: str) -> str:

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from farcall_server.http.bodies import read_body, write_body
 from farcall_server.http.generate import read_flat
-from farcall_server.http.infer import read_infer
+from farcall_server.http.infer import add_id, find_plan, read_infer
 from farcall_server.http.json_values import parse_object
 from farcall_server.http.origins import Origins
 from farcall_server.http.refusals import Refusal
@@ -114,22 +114,33 @@ class Routes:
         body = await read_body(request, self._state)
         codec: Callable[..., Question] = read_infer if what == "infer" else read_flat
         option = _json_size(request, len(body)) if what == "infer" else what == "generate_stream"
-        interface = None
-        # The model may be replaced while a converter works.
-        while interface is not (interface := await inference.interface(model)):
+        interface = await inference.interface(model)
+        if what == "infer" and option:
+            found = find_plan(inference.plans, name, version, interface, body, option)
+            if found is not None:
+                answer = await inference.repeat(*found, add_id, caller)
+                return await self._respond(request, answer, headers)
+        while True:
             question = await inference.convert(codec, len(body), name, interface, body, option)
+            # The model may be replaced while a converter works.
+            if interface is (interface := await inference.interface(model)):
+                break
         del body
         question.take_version(version)
         if what == "generate_stream":
             return await self._stream(request, question, caller, interface.yields, headers)
-        answer = await inference.answer(question, caller)
+        return await self._respond(request, await inference.answer(question, caller), headers)
+
+    async def _respond(
+        self, request: web.BaseRequest, answer: Answer, headers: dict[str, str]
+    ) -> web.StreamResponse:
         headers[_VERSION], headers["Content-Type"] = str(answer.version), "application/json"
         if answer.head_size is not None:
             headers[_JSON_SIZE] = str(answer.head_size)
             headers["Content-Type"] = "application/octet-stream"
         if len(answer.data) <= READ_SIZE:
             return web.Response(body=answer.data, headers=headers)
-        with inference.holding(len(answer.data)):
+        with self._inference.holding(len(answer.data)):
             response = web.StreamResponse(headers=headers)
             response.content_length = len(answer.data)
             await response.prepare(request)

@@ -159,7 +159,7 @@ class DirectRequests:
             is_queued = True
             if is_past_share:
                 self._host.ask(WorkerQuestion(queued_bytes=task.size))
-            if task.layout is None and task.request.call.HasField("model"):
+            if task.layout.for_model if task.layout else task.request.call.HasField("model"):
                 raise InvalidArgument("a published model is called through the front")
             if payload_size:
                 self._find_payload(task, payload_size)

@@ -63,9 +63,10 @@ class Worker:
         forward_vm_logs(host.log, setup.log_level)
         self._workspace = workspace = _workspace(setup, host)
         self._is_model = is_model = setup.HasField("model")
-        self._executor = Executor(
+        self._scheduler = (
             Batching(workspace, setup.model, setup.was_served) if is_model else InOrder(workspace)
         )
+        self._executor = Executor(self._scheduler)
         limits = setup.server.limits
         unread = [(extent.offset, extent.size) for extent in setup.unread]
         self._replies = ReplySpace(Arena(descriptors.replies), limits.max_session_memory, unread)
@@ -123,10 +124,12 @@ class Worker:
 
     def _take_frame(self, message: bytes) -> None:
         executor, workspace, send = self._executor, self._workspace, self._send_to_front
-        if (layout := self._layouts.find(message)) is not None:
+        if (layout := self._layouts.find(message)) is not None and self._scheduler.takes_layouts():
             holes = layout.holes.unpack(message)
             return executor.submit(Task.repeating(workspace, layout, holes, send))
-        self._layouts.learn(frame := ClientFrame.FromString(message), message)
+        frame = ClientFrame.FromString(message)
+        if layout is None:
+            self._layouts.learn(frame, message)
         for request in frame.requests:
             payload = None
             if request.HasField("payload"):

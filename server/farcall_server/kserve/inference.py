@@ -3,17 +3,19 @@
 import asyncio
 import io
 import time
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from farcall_protos.v1.session_pb2 import ModelName, Reply
+from farcall_protos.v1.session_pb2 import ModelName, Reply, ServerFrame
 from farcall_server.kserve.effort import ON_THE_LOOP, Effort, TooMuch
 from farcall_server.kserve.interface import Interface
-from farcall_server.kserve.questions import Pieces, Question, write_answer
+from farcall_server.kserve.plans import Plan, Plans
+from farcall_server.kserve.questions import Form, Pieces, Question, write_answer
 from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
+from farcall_server.models.repeats import RepeatedCall
 from farcall_server.models.version import Version
 from farcall_server.workers.calls import check_message_size
 from farcall_server.workers.converters import Converters
@@ -49,6 +51,7 @@ class Inference:
         self.models = models
         self._state = models.state
         self._converters = Converters(models.state.spawner, models.state.settings)
+        self.plans = Plans()
         self._interfaces: WeakKeyDictionary[Version, Interface] = WeakKeyDictionary()
 
     async def interface(self, model: ModelName) -> Interface:
@@ -75,18 +78,39 @@ class Inference:
             return await self._converters.run(codec, *args, Effort())
 
     async def answer(self, question: Question, caller: Caller) -> Answer:
-        answers: list[Answer] = []
+        _refuse_generator(call := self._call(question, caller))
+        return await self._run(call, question.take_payload(), question.form)
 
-        async def take(reply: Reply, payload: memoryview | None) -> None:
-            answers.append(await self._write(question, call.version, reply, payload))
-
-        call = self._call(question, caller)
-        if call.version.loaded is not None and call.version.loaded.entry_yields:
-            call.cancel(
-                InvalidArgument("the model yields values: use generate_stream or ModelStreamInfer")
-            )
-        await call.run(question.take_payload(), take)
-        return answers.pop()
+    async def repeat(
+        self,
+        plan: Plan,
+        tensors: bytes | memoryview,
+        request_id: str,
+        add_id: Callable[[bytes, str], bytes],
+        caller: Caller,
+    ) -> Answer:
+        """Like `answer`, for a request with a plan. `add_id` puts an id into an answer's head."""
+        recorder = self._state.journal.unary_recorder(request_id)
+        timeout = _timeout(plan.timeout, caller)
+        call = RepeatedCall(
+            self.models, plan.layout.request, recorder, caller.client, callers_id=1, timeout=timeout
+        )
+        version = call.version
+        _refuse_generator(call)
+        result = await call.result(plan.layout, plan.tensors.unpack(tensors))
+        if result is None:
+            return await self._run(call, (), plan.form_for(request_id))
+        frame, layout = result
+        if (known := plan.answers.get(layout)) is None:
+            (reply,) = ServerFrame.FromString(frame).replies
+            answer = await self._write(plan.form_for(request_id), version, reply, None)
+            plan.learn(layout, frame, self._interfaces[version], version.number)
+            return answer
+        head = add_id(known.head, request_id) if request_id else known.head
+        if known.rest is None:
+            return Answer(head, None, version.number)
+        rest = known.rest % tuple(map(layout.holes.unpack(frame).__getitem__, known.holes))
+        return Answer(head + rest, len(head), version.number)
 
     async def stream(
         self, question: Question, caller: Caller, send: Callable[[Answer], Awaitable[None]]
@@ -100,7 +124,7 @@ class Inference:
         async def take(reply: Reply, payload: memoryview | None) -> None:
             if reply.more:
                 answer, held = (
-                    await self._write(question, call.version, reply, payload),
+                    await self._write(question.form, call.version, reply, payload),
                     ExitStack(),
                 )
                 held.enter_context(self.holding(len(answer.data)))
@@ -135,17 +159,25 @@ class Inference:
         return call.version.number
 
     def _call(self, question: Question, caller: Caller) -> ModelCall:
-        request, timeout = question.request, question.timeout
-        if caller.deadline is not None:
-            left = max(caller.deadline - time.monotonic(), 0)
-            timeout = left if timeout is None else min(timeout, left)
-        if timeout is not None:
+        request = question.request
+        if (timeout := _timeout(question.timeout, caller)) is not None:
             request.timeout = timeout
         recorder = self._state.journal.unary_recorder(question.id)
         call = ModelCall(self.models, request, recorder, caller.client)
         if (problem := question.problem) is not None:
             call.cancel(error_from(problem.kind, problem.message))
         return call
+
+    async def _run(
+        self, call: ModelCall, payload: Iterable[bytes | memoryview], form: Form
+    ) -> Answer:
+        answers: list[Answer] = []
+
+        async def take(reply: Reply, payload: memoryview | None) -> None:
+            answers.append(await self._write(form, call.version, reply, payload))
+
+        await call.run(payload, take)
+        return answers.pop()
 
     async def _interface_of(self, version: Version) -> Interface:
         if version not in self._interfaces:
@@ -154,16 +186,31 @@ class Inference:
         return self._interfaces[version]
 
     async def _write(
-        self, question: Question, version: Version, reply: Reply, payload: memoryview | None
+        self, form: Form, version: Version, reply: Reply, payload: memoryview | None
     ) -> Answer:
         check_message_size(reply.payload.size)
         interface = self._interfaces.get(version) or await self._interface_of(version)
         pieces = await self.convert(
-            write_answer, 0, question.form, interface, version.number, reply.values, payload
+            write_answer, 0, form, interface, version.number, reply.values, payload
         )
         size = sum(map(len, pieces))
         data = b"".join(pieces) if size <= CHUNK_SIZE else await _join(pieces)
         return Answer(data, len(pieces[0]) if len(pieces) > 1 else None, version.number)
+
+
+def _refuse_generator(call: ModelCall) -> None:
+    if (loaded := call.version.loaded) is not None and loaded.entry_yields:
+        call.cancel(
+            InvalidArgument("the model yields values: use generate_stream or ModelStreamInfer")
+        )
+
+
+def _timeout(seconds: float | None, caller: Caller) -> float | None:
+    """The shorter of the message's own and the caller's."""
+    if caller.deadline is None:
+        return seconds
+    left = max(caller.deadline - time.monotonic(), 0)
+    return left if seconds is None else min(seconds, left)
 
 
 async def _join(pieces: Pieces) -> bytes:

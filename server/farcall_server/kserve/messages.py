@@ -14,6 +14,7 @@ from farcall_protos.v1.kserve_pb2 import (
 from farcall_server.kserve import tensors
 from farcall_server.kserve.effort import ON_THE_LOOP, Effort
 from farcall_server.kserve.interface import Interface
+from farcall_server.kserve.plans import Plan, Plans
 from farcall_server.kserve.questions import (
     Pieces,
     Question,
@@ -22,6 +23,7 @@ from farcall_server.kserve.questions import (
     check_parameters,
     chosen,
 )
+from farcall_server.workers.supervisor import LARGEST_LAYOUT
 from farcall_session.frames import chunk_header
 from farcall_vm.dtypes import STRING, Array
 from farcall_vm.errors import InvalidArgument
@@ -74,6 +76,30 @@ class Response:
         head.model_name, head.model_version, head.id = self.model, str(version or ""), self.id
         head.parameters[_FINAL].bool_param = True
         return message.SerializeToString()
+
+
+def find_plan(plans: Plans, data: bytes) -> tuple[Plan, bytes, str] | None:
+    """The plan of a request that repeats another, its raw tensors and its id."""
+    if len(data) > LARGEST_LAYOUT:
+        return None
+    try:
+        request = ModelInferRequest.FromString(data)
+    except DecodeError:
+        return None
+    request_id, raws = request.id, request.raw_input_contents[:]
+    request.id, tensors = "", b"".join(raws)
+    request.ClearField("raw_input_contents")
+
+    def read() -> Question:
+        request.raw_input_contents.extend(raws)
+        return read_request(memoryview(request.SerializeToString()), False, Effort())
+
+    plan = plans.find((request.SerializeToString(), *map(len, raws)), len(tensors), read)
+    return None if plan is None else (plan, tensors, request_id)
+
+
+def add_id(head: bytes, request_id: str) -> bytes:
+    return head + ModelInferResponse(id=request_id).SerializeToString()
 
 
 def read_request(data: memoryview, in_stream: bool, effort: Effort) -> Question:

@@ -6,7 +6,7 @@ import time
 from farcall_protos.v1 import kserve_pb2 as pb
 from farcall_server.kserve.descriptions import Descriptions
 from farcall_server.kserve.inference import Answer, Caller, Inference
-from farcall_server.kserve.messages import Response, read_request
+from farcall_server.kserve.messages import Response, add_id, find_plan, read_request
 from farcall_server.kserve.questions import Question
 from farcall_server.rpc.handlers import Context, time_left
 from farcall_session.failures import failure_from
@@ -66,6 +66,8 @@ class InferenceService:
 
     async def ModelInfer(self, data: bytes, context: Context) -> bytes:
         caller, inference = _caller(context), self._inference
+        if (found := find_plan(inference.plans, data)) is not None:
+            return (await inference.repeat(*found, add_id, caller)).data
         question = await inference.convert(read_request, len(data), memoryview(data), False)
         return (await inference.answer(question, caller)).data
 

@@ -16,52 +16,69 @@ from farcall_vm.errors import Cancelled, Error, Timeout
 class ModelCall(WorkerCall):
     """A call of the version that is served when it is made. It must be run, once.
 
-    Calls with an equal `client` share a turn. The request's timeout must be set by now.
+    Calls with an equal `client` share a turn. The timeout counts from now. The keywords are for
+    a request that many calls share, and so lacks their own.
     """
 
     def __init__(
-        self, models: Catalog, request: Request, recorder: Recorder | None, client: Hashable = ""
+        self,
+        models: Catalog,
+        request: Request,
+        recorder: Recorder | None,
+        client: Hashable = "",
+        *,
+        callers_id: int = 0,
+        timeout: float | None = None,
     ) -> None:
         self._recorder = recorder
         self._busy_ns = 0
+        callers_id = callers_id or request.id or 1
         self._arrived_ns = time.monotonic_ns()
         try:
             self.version = models.find(request.call.model)
         except Error as error:
             if recorder is not None:
-                recorder.record(request, refusal(request.id or 1, error), self._arrived_ns)
+                recorder.record(request, refusal(callers_id, error), self._arrived_ns)
             raise
         super().__init__(self.version.supervisor, request)
-        request.ClearField("place")
-        self._client = request.place.client = hash(client)
-        if request.HasField("timeout"):
-            request.place.arrived_ns = self._arrived_ns
+        self.callers_id, self._client = callers_id, hash(client)
+        self._timeout = request.timeout if request.HasField("timeout") else timeout
         try:
-            self.version.enter(request)
+            self.version.enter(request, self._client, self._timeout or 0)
         except Error as error:
-            self._record(refusal(self.callers_id, error))
+            self._record(refusal(callers_id, error))
             raise
 
     async def run(self, payload: Pieces, take: Take) -> Reply:
         try:
-            self.version.check_room(self._request)
             reply = await super().run(payload, take)
         except BaseException as error:
             if isinstance(error, Timeout) and str(error).startswith(BUSY):
-                self.version.lines.note_refusal(self._request)
+                self.version.lines.note_refusal(self._request, self._client, self._timeout or 0)
             gave_up = isinstance(error, asyncio.CancelledError)
             reason = Cancelled("the client gave up") if gave_up else error
-            self._record(refusal(self.callers_id, reason))
+            self._end(refusal(self.callers_id, reason))
             raise
-        finally:
-            self.version.leave(self._client)
-        self._record(reply)
+        self._end(reply)
         return reply
+
+    async def _start(self, payload: Pieces) -> None:
+        request = self._request
+        request.ClearField("place")
+        request.place.client = self._client
+        if request.HasField("timeout"):
+            request.place.arrived_ns = self._arrived_ns
+        self.version.check_room(request, self._client)
+        await super()._start(payload)
 
     def _receive(self, reply: Reply, frame: bytes) -> None:
         self.version.note(reply)
         self._busy_ns += reply.busy_ns
         super()._receive(reply, frame)
+
+    def _end(self, reply: Reply) -> None:
+        self.version.leave(self._client)
+        self._record(reply)
 
     def _record(self, reply: Reply) -> None:
         self.version.statistics.note(reply, self._arrived_ns, self._busy_ns)

@@ -37,27 +37,26 @@ class Lines:
     def length(self, client: int) -> int:
         return self._lengths.get(client, 0)
 
-    def check(self, request: Request) -> None:
+    def check(self, request: Request, client: int, timeout: float) -> None:
         """Refuse a new call that is no better placed than one that the worker has just refused."""
-        verdict = self._verdicts.get(client := request.place.client)
+        verdict = self._verdicts.get(client)
         if (
             verdict is not None
-            and 0 < request.timeout <= verdict.timeout * _ALIKE
+            and 0 < timeout <= verdict.timeout * _ALIKE
             and (others := self._lengths[client]) >= verdict.others
             and time.monotonic() < verdict.until
             and _kind(request) == verdict.kind
         ):
             raise Timeout(
                 f"{BUSY}, and this client's {others} open calls "
-                f"leave too little of the timeout of {request.timeout:.3g} s"
+                f"leave too little of the timeout of {timeout:.3g} s"
             )
 
     def enter(self, client: int) -> None:
         self._lengths[client] = self.length(client) + 1
 
-    def note_refusal(self, request: Request) -> None:
+    def note_refusal(self, request: Request, client: int, timeout: float) -> None:
         """Before the call leaves."""
-        client, timeout = request.place.client, request.timeout
         until = time.monotonic() + min(timeout / 2, _LONGEST_VERDICT)
         self._verdicts[client] = _Verdict(_kind(request), timeout, self._lengths[client] - 1, until)
 

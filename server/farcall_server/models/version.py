@@ -77,12 +77,12 @@ class Version:
         assert self.loaded is not None
         return self.loaded
 
-    def check_room(self, request: Request) -> None:
+    def check_room(self, request: Request, client: int) -> None:
         """What is queued counts as the worker's memory, and must not get it killed.
 
         The last eighth of each limit is kept for clients that have no other call open.
         """
-        backlog, has_others = self.supervisor.backlog, self.lines.length(request.place.client) > 1
+        backlog, has_others = self.supervisor.backlog, self.lines.length(client) > 1
         if has_others and len(backlog.jobs) >= self._max_calls - self._max_calls // 8:
             count = len(backlog.jobs)
             raise ResourceExhausted(f"{count} calls are queued already (--max-queued-calls)")
@@ -104,10 +104,10 @@ class Version:
             self._settled.clear()
             self._load()
 
-    def enter(self, request: Request) -> None:
+    def enter(self, request: Request, client: int, timeout: float) -> None:
         self._calls += 1
-        self.lines.check(request)
-        self.lines.enter(request.place.client)
+        self.lines.check(request, client, timeout)
+        self.lines.enter(client)
         self._users += 1
 
     def leave(self, client: int) -> None:

@@ -1,19 +1,23 @@
 """A session's calls of published models, which bypass its own worker."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 from farcall_protos.v1.session_pb2 import Credit, Reply, Request, ServerFrame
 from farcall_protos.v1.values_pb2 import Extent
 from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
+from farcall_server.models.repeats import RepeatedCall, Result
 from farcall_server.state import ServerState
-from farcall_server.workers.backlog import Backlog, Job, Receive
+from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
 from farcall_server.workers.calls import Pieces, copy_bytes
 from farcall_server.workers.supervisor import Supervisor
 from farcall_session.arena import FRONT_HALF, Allocator
 from farcall_session.failures import refusal
 from farcall_session.frames import MAX_FRAME_SIZE
+from farcall_session.holes import padded
+from farcall_session.layouts import Layout
 from farcall_session.outbox import Outbox
 from farcall_vm.errors import Cancelled, Error, ResourceExhausted
 
@@ -35,7 +39,9 @@ class ModelCalls:
         self._outbox = outbox
         self._max_memory = state.settings.max_session_memory
         self._space = Allocator(own.replies, FRONT_HALF, own.warm_size)
-        self._running: dict[int, tuple[ModelCall, asyncio.Task[None]]] = {}
+        self._running: dict[int, ModelCall] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.unbegun = 0  # calls that a repeat would overtake
         self._closed = False
 
     def admit(
@@ -54,33 +60,63 @@ class ModelCalls:
             return self.fail(job, error)
         if job.stopped is not None:
             call.cancel(job.stopped[0])
-        self._running[request.id] = call, asyncio.create_task(self._run(call, payload))
+        self._running[request.id] = call
+        self._spawn(call, payload)
+
+    def repeat(self, job: RepeatedJob, layout: Layout, values: Sequence[bytes]) -> None:
+        """Admit and dispatch a call in a known layout. If this raises, nothing has been done."""
+        self._check_outbox()
+        self.backlog.add(job)
+        try:
+            call = RepeatedCall(
+                self._models, layout.request, self._own.recorder, self, callers_id=job.id
+            )
+        except Error as error:
+            return self.fail(job, error)
+        self._running[job.id] = call
+        call.begin(layout, values, partial(self._take_result, job.id))
 
     def fail(self, job: Job, reason: Error) -> None:
-        self._deliver(refusal(job.request.id, reason))
+        self._deliver(refusal(job.id, reason))
 
     def cancel(self, request_id: int, reason: Error) -> None:
         if request_id in self._running:
-            self._running[request_id][0].cancel(reason)
+            self._running[request_id].cancel(reason)
         elif job := self.jobs.get(request_id):
             job.stopped = job.stopped or (reason, 0)
 
     def grant(self, credits: Iterable[Credit]) -> None:
         for credit in credits:
             if credit.id in self._running:
-                self._running[credit.id][0].grant(credit.total)
+                self._running[credit.id].grant(credit.total)
 
     def release(self, offset: int) -> None:
         self._space.free(offset)
 
     def close(self) -> None:
         self._closed = True
-        for call, _ in self._running.values():
+        for call in self._running.values():
             call.cancel(Cancelled("the session has ended"))
         for request_id in list(self.jobs):
             self.backlog.remove(request_id)
 
+    def _take_result(self, request_id: int, result: Result | None) -> None:
+        if result is None:
+            return self._spawn(self._running[request_id], ())
+        del self._running[request_id]
+        if not self._closed:
+            frame, layout = result
+            at = len(layout.fixed[0])
+            frame = frame[:at] + padded(request_id) + frame[at + 8 :]
+            self.backlog.remove(request_id).receive(layout.reply, frame)
+
+    def _spawn(self, call: ModelCall, payload: Pieces) -> None:
+        self.unbegun += 1
+        self._tasks.add(task := asyncio.create_task(self._run(call, payload)))
+        task.add_done_callback(self._tasks.discard)
+
     async def _run(self, call: ModelCall, payload: Pieces) -> None:
+        self.unbegun -= 1
         try:
             await call.run(payload, self._relay)
         except Exception as error:

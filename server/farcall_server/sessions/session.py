@@ -199,14 +199,22 @@ class Session:
         """Hand on a repeated call without parsing it, unless there is something to decide."""
         holes, supervisor = layout.holes.unpack(data), self.supervisor
         request_id = unpadded(holes[0])
-        is_plain = not (layout.has_timeout or self._transfer or self._cancelled_early)
-        if not is_plain or request_id <= self.last_id or supervisor.worker is None:
+        is_plain = not (layout.is_placed or self._transfer or self._cancelled_early)
+        if not is_plain or request_id <= self.last_id:
             return False
+        job = RepeatedJob(request_id, data, self._deliver)
         try:
-            supervisor.backlog.add(RepeatedJob(request_id, data, self._deliver))
+            if layout.for_model:
+                if self._model_calls.unbegun:
+                    return False
+                self._model_calls.repeat(job, layout, holes[1:-1])
+            elif layout.has_timeout or supervisor.worker is None:
+                return False
+            else:
+                supervisor.backlog.add(job)
+                supervisor.forward(data, request_id)
         except Error:
             return False
-        supervisor.forward(data, request_id)
         self.last_id = request_id
         self._calls += 1
         self.outbox.acknowledge(unpadded(holes[-1]))

@@ -10,6 +10,7 @@ from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
 from farcall_server.state import ServerState
 from farcall_server.workers.quota import Quota
 from farcall_session.arena import Allocator
+from farcall_session.layouts import Layout
 from farcall_vm.errors import Error
 
 # Given each reply of a request, and the serialised `ServerFrame` that holds just that reply.
@@ -38,6 +39,8 @@ class Job:
 
 class RepeatedJob(Job):
     """A call in a frame of a known layout, which is parsed only if something asks."""
+
+    reply_layout: Layout | None = None  # once a reply has come in a known one
 
     def __init__(self, request_id: int, frame: bytes, receive: Receive) -> None:
         self.id, self.frame, self.size, self.receive = request_id, frame, len(frame), receive

@@ -25,6 +25,7 @@ class WorkerCall:
         self.callers_id = request.id or 1
         self._supervisor = supervisor
         self._request = request
+        self._id = 0  # as the worker knows it
         self._stopped: Error | None = None
         self._replies: deque[tuple[Reply, memoryview | None]] = deque()
         self._arrival: asyncio.Future[None] | None = None
@@ -52,23 +53,19 @@ class WorkerCall:
                 if not reply.more:
                     return reply
         finally:
-            self._abandoned = True
-            while replies:
-                self._release(replies.pop()[0])
-            if self._in_worker:
-                self.cancel(Cancelled("the call was cancelled"))
+            self._abandon()
 
     def cancel(self, reason: Error) -> None:
         self._stopped = self._stopped or reason
         if self._in_worker:
-            self._supervisor.cancel(self._request.id, reason)
+            self._supervisor.cancel(self._id, reason)
 
     def grant(self, total: int) -> None:
         call = self._request.call
         if call.HasField("stream") and total > call.stream.credit:
             call.stream.credit = total  # for a worker that is yet to be given the request
             if self._in_worker:
-                self._supervisor.grant([Credit(id=self._request.id, total=total)])
+                self._supervisor.grant([Credit(id=self._id, total=total)])
 
     async def _start(self, payload: Pieces) -> None:
         """The id is taken after the copy, since a worker must get its ids in order."""
@@ -80,7 +77,7 @@ class WorkerCall:
                 await copy_bytes(supervisor.requests.view(offset, size), payload)
             if self._stopped is not None:
                 raise self._stopped
-            request.id = next(supervisor.ids)
+            self._id = request.id = next(supervisor.ids)
             job = supervisor.admit(request, request.ByteSize(), self._receive)
             job.staged_at, offset = offset, None
         finally:
@@ -88,6 +85,13 @@ class WorkerCall:
                 supervisor.staging.free(offset)
         self._in_worker = True
         supervisor.dispatch(job)
+
+    def _abandon(self) -> None:
+        self._abandoned = True
+        while self._replies:
+            self._release(self._replies.pop()[0])
+        if self._in_worker:
+            self.cancel(Cancelled("the call was cancelled"))
 
     def _receive(self, reply: Reply, frame: bytes) -> None:
         self._in_worker = reply.more

@@ -135,15 +135,18 @@ class Supervisor:
         self, request: Request, message_size: int, receive: Receive, *, stage: bool = False
     ) -> Job:
         """Queue a request and start its clock, or raise the reason for refusing it."""
-        if has_timeout := request.HasField("timeout"):
-            check_timeout(request.timeout)
+        timeout = request.timeout if request.HasField("timeout") else None
+        return self.admit_job(Job(request, message_size, receive), timeout, stage=stage)
+
+    def admit_job(self, job: Job, timeout: float | None, *, stage: bool = False) -> Job:
+        if timeout is not None:
+            check_timeout(timeout)
         if self.worker is None:
             self.live_worker()
-        job = self.backlog.add(Job(request, message_size, receive), stage=stage)
-        if has_timeout:
-            job.timer = asyncio.get_running_loop().call_later(
-                request.timeout, self.cancel, request.id, timed_out(request.timeout)
-            )
+        self.backlog.add(job, stage=stage)
+        if timeout is not None:
+            loop = asyncio.get_running_loop()
+            job.timer = loop.call_later(timeout, self.cancel, job.id, timed_out(timeout))
         return job
 
     def dispatch(self, job: Job) -> None:
@@ -274,7 +277,8 @@ class Supervisor:
         for frame in frames:
             if (layout := self._layouts.find(frame)) is not None and not wants_all:
                 job = jobs.get(unpadded(layout.holes.unpack(frame)[0]))
-                if type(job) is RepeatedJob:
+                if type(job) is RepeatedJob and not job.streaming:
+                    job.reply_layout = layout
                     self.backlog.remove(job.id).receive(layout.reply, frame)
                     continue
             try:

@@ -1,5 +1,6 @@
 """A published model's scheduler: loads it, and runs what its queue gives, alone or joined."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -62,6 +63,9 @@ class Batching(InOrder):
         self._last_run: tuple[Task, Kind, float] | None = None  # yet to be timed
         self._results: dict[Exchange, Any] = {}  # of the last batch
 
+    def takes_layouts(self) -> bool:
+        return self._machine is not None and self._batcher is None
+
     def add(self, task: Task) -> None:
         if task.request.HasField("call"):
             self._arrivals.append(task)
@@ -116,11 +120,15 @@ class Batching(InOrder):
         if not (queue.length or self.ready or self._arrivals or queue.max_delay):
             _count_rows(task, part)
             return self.ready.append(task)
-        place = request.place
-        arrived = (place.arrived_ns or task.arrived_ns) / 1e9
-        waiting = Waiting((task, part), place.client, *self._measure(task), arrived)
-        if request.HasField("timeout") and task.steps is None:  # A stream that has begun goes on.
-            waiting.timeout = request.timeout
+        if task.layout is not None:
+            _, timeout, *_, client, arrived_ns, _ = task.holes
+        else:
+            client, arrived_ns = request.place.client, request.place.arrived_ns
+            timeout = request.timeout if request.HasField("timeout") else math.inf
+        arrived = (arrived_ns or task.arrived_ns) / 1e9
+        waiting = Waiting((task, part), client, *self._measure(task), arrived)
+        if task.steps is None:  # A stream that has begun goes on.
+            waiting.timeout = timeout
         if part is not None and part.rows <= self._spec.batching.max_batch:
             waiting.key, waiting.rows = part.key, part.rows
         self._waiting[task] = waiting

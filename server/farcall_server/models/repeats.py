@@ -1,0 +1,93 @@
+"""A model's call in a known layout, which the front neither parses nor encodes."""
+
+import asyncio
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from farcall_protos.v1.session_pb2 import Reply
+from farcall_server.models.calls import ModelCall
+from farcall_server.workers.backlog import RepeatedJob
+from farcall_server.workers.calls import Pieces
+from farcall_session.failures import refusal
+from farcall_session.holes import padded, unpadded
+from farcall_session.layouts import Layout
+from farcall_vm.errors import Cancelled, Error
+
+# A result's frame, under the worker's id, and its layout.
+Result: TypeAlias = tuple[bytes, Layout]
+
+_DOUBLE, _INTEGER = struct.Struct("<d").pack, struct.Struct("<q").pack
+_NOTHING_ACKNOWLEDGED = padded(0)
+
+
+class RepeatedCall(ModelCall):
+    """A call whose request is a layout's, and so is left as it is.
+
+    It is begun, once. A reply in a known layout ends it. After any other it must be run.
+    """
+
+    # Both until the first reply.
+    _job: RepeatedJob | None = None
+    _then: Callable[[Result | None], None] | None = None
+
+    def begin(
+        self, layout: Layout, values: Sequence[bytes], then: Callable[[Result | None], None]
+    ) -> None:
+        """`values` fill their holes. `then` is given the result, or None if it is to be run."""
+        supervisor, timeout, self._then = self._supervisor, self._timeout, then
+        self._id = request_id = next(supervisor.ids)
+        frame = layout.placed.template % (
+            padded(request_id),
+            _DOUBLE(math.inf if timeout is None else timeout),
+            *values,
+            _INTEGER(self._client),
+            _INTEGER(self._arrived_ns),
+            _NOTHING_ACKNOWLEDGED,
+        )
+        try:
+            self.version.check_room(self._request, self._client)
+            if self._stopped is not None:
+                raise self._stopped
+            supervisor.admit_job(job := RepeatedJob(request_id, frame, self._receive), timeout)
+        except Error as error:
+            return self._receive(refusal(request_id, error), b"")
+        self._job, self._in_worker = job, True
+        supervisor.forward(frame, request_id)
+
+    async def result(self, layout: Layout, values: Sequence[bytes]) -> Result | None:
+        """Like `begin`, for a coroutine. Cancelling it ends the call."""
+        outcome: asyncio.Future[Result | None] = asyncio.get_running_loop().create_future()
+
+        def settle(result: Result | None) -> None:
+            if not outcome.done():
+                outcome.set_result(result)
+
+        self.begin(layout, values, settle)
+        try:
+            return await outcome
+        except asyncio.CancelledError:
+            if self._in_worker or self._replies:
+                self._abandon()
+                self._end(refusal(self.callers_id, Cancelled("the client gave up")))
+            raise
+
+    async def _start(self, payload: Pieces) -> None:
+        """It has begun already."""
+
+    def _receive(self, reply: Reply, frame: bytes) -> None:
+        job, then, self._job, self._then = self._job, self._then, None, None
+        if job is None or (layout := job.reply_layout) is None:
+            super()._receive(reply, frame)
+            if then is not None:
+                then(None)
+            return
+        self._in_worker = False
+        if then is not None and not self._abandoned:
+            self.version.note(reply)
+            self._busy_ns = unpadded(layout.holes.unpack(frame)[1])
+            if self._recorder is not None and self._recorder.wants_all:
+                reply = Reply(id=self.callers_id, busy_ns=self._busy_ns)
+            self._end(reply)
+            then((frame, layout))
