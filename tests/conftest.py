@@ -1,6 +1,5 @@
 import os
 import runpy
-import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,12 +19,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A background job inherits SIGINT as ignored, and an earlier test's library may reset it."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

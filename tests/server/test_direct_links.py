@@ -15,6 +15,7 @@ import pytest
 
 import farcall
 from tests.support.commands import succeeds
+from tests.support.ctrl_c import ended_by_ctrl_c
 from tests.support.relay import Relay
 from tests.support.servers import Server, own_lane, wait_until
 from tests.support.workbench import WORKBENCH
@@ -201,18 +202,13 @@ def test_replies_that_a_dead_worker_had_sent_arrive_whole(remote, vm):
 
 
 def test_an_alarm_ends_a_call_with_its_own_error(vm):
-    def ring(*_):
-        raise TimeoutError("the alarm")
+    class Alarm(TimeoutError):
+        pass
 
-    previous = signal.signal(signal.SIGUSR1, ring)
-    try:
-        for delay in (0.005, 0.1):
-            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGUSR1]).start()
-            with pytest.raises(TimeoutError, match="the alarm"):
-                vm["spin"]()
-            assert vm(1) == 2
-    finally:
-        signal.signal(signal.SIGUSR1, previous)
+    for delay in (0.005, 0.1):
+        with ended_by_ctrl_c(delay, raised=Alarm):
+            vm["spin"]()
+        assert vm(1) == 2
 
 
 @pytest.mark.parametrize("remote", ["unix", "tcp"], indirect=True)

@@ -10,11 +10,8 @@ import pytest
 
 import farcall
 from farcall.transport.channels import method_of
+from tests.support.ctrl_c import ended_by_ctrl_c
 from tests.support.servers import own_lane, wait_until
-
-
-def press_ctrl_c_in(seconds):
-    threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
 
 
 def test_closing_from_a_callback_ends_the_session_on_the_server(server, remote, vm):
@@ -34,8 +31,7 @@ def test_ctrl_c_while_closing_still_fails_what_is_running(server, remote, vm):
     running = vm["test.sleep"].submit(30)
     server.process.send_signal(signal.SIGSTOP)
     try:
-        press_ctrl_c_in(0.2)
-        with pytest.raises(KeyboardInterrupt):
+        with ended_by_ctrl_c(after=0.2):
             remote.close()
     finally:
         server.process.send_signal(signal.SIGCONT)

@@ -13,6 +13,7 @@ import pytest
 import farcall
 from farcall.waiters import STREAM_WINDOW
 from tests.support import onnx_models
+from tests.support.ctrl_c import ended_by_ctrl_c
 from tests.support.servers import wait_until
 
 X = np.arange(4.0)
@@ -84,8 +85,7 @@ def test_a_queued_call_times_out_behind_an_endless_one(vm):
 
 
 def test_ctrl_c_then_another_call(vm):
-    threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
+    with ended_by_ctrl_c():
         vm["spin"]()
     assert vm["echo"]("mine") == "mine"
 

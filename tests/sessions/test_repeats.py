@@ -3,7 +3,6 @@
 import gc
 import signal
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from farcall_protos.v1.values_pb2 import Handle
 from farcall_session.holes import kinds_of, padded, unpadded
 from farcall_session.layouts import Layout, ReadLayouts
 from farcall_vm.wire.values import decode_values, encode_values
+from tests.support.ctrl_c import ended_by_ctrl_c
 from tests.support.onnx_models import counting_loop, parse
 from tests.support.workbench import WORKBENCH, holding
 
@@ -229,8 +229,7 @@ def test_a_brief_graph_answers_and_fails_like_any_other(session):
 def test_a_loop_that_has_been_brief_can_still_be_stopped(session):
     loop, x = session.load(counting_loop()), np.zeros(1, np.float32)
     assert [loop(np.array(n), x)[0] for n in range(2 * TIMES)] == list(range(2 * TIMES))
-    threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
+    with ended_by_ctrl_c():
         loop(np.array(2**60), x)
     assert loop(np.array(1), x) == 1
 
