@@ -58,7 +58,8 @@ class Plan:
         values = result if type(result) is tuple else (result,)
         kinds = kinds_of(values)
         key = kinds, values is result
-        if (layout := self._results.by_key.get(key)) is not None:
+        layout = self._results.by_key.get(key)
+        if layout is not None and not (len(layout.arrays) > 1 and _has_twins(values, layout)):
             exchange.encoded = layout.template % (
                 exchange.holes[0].to_bytes(8, "little"),
                 padded(busy_ns),
@@ -68,6 +69,11 @@ class Plan:
         exchange.write([result], exchange.reply if self._keeps else exchange.begin_reply())
         if kinds is not None:
             self._results.learn(key, kinds, exchange.frame)
+
+
+def _has_twins(values: tuple[Any, ...], layout: Layout) -> bool:
+    """An array that is returned twice reaches the caller as one, which holes cannot say."""
+    return len({id(values[at]) for at in layout.arrays}) < len(layout.arrays)
 
 
 def repeat(exchange: Exchange, layout: Layout, start: int) -> None:

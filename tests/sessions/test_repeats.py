@@ -188,6 +188,20 @@ def test_keywords_and_one_array_twice(session):
             vm(a, a=b)
 
 
+@farcall.script
+def pair(x, is_one):
+    y = x + 1
+    return y, (y if is_one else x + 1)
+
+
+def test_an_array_returned_twice_stays_one(session):
+    vm = session.load(pair)
+    for is_one in [1] * TIMES + [0] * TIMES + [1, 0]:
+        first, second = vm(np.zeros(2), is_one)
+        first += 1
+        assert second.tolist() == [1 + is_one] * 2
+
+
 def test_a_result_may_change_its_form(session):
     vm = session.load(by_content)
     for first, last in [(f, n) for f in (0, 1, 2, 3, 4, 1) for n in (1, 2) for _ in range(TIMES)]:
