@@ -135,6 +135,46 @@ def test_a_scan_into_a_single_number_does_not_crash(name):
         call(name, np.ones(2), 0, None, np.zeros(()))
 
 
+@pytest.mark.parametrize(
+    ("args", "reason"),
+    [
+        (("repeat", np.ones(4), 2**62), "too big"),
+        (("repeat", np.ones(4), [2**62] * 4), "too big"),
+        (("repeat", np.ones((4, 0)), np.full(4, 2**62), 0), "too big"),
+        (("tile", np.ones((2, 2, 2)), 2**62), "too big"),
+        (("ufunc.at", "add", np.ones((1,) * 33), [0], 1), "32 axes"),
+        (("ufunc.at", "add", np.ones(2), np.zeros((1,) * 33, int), 1), "32 axes"),
+        (("ufunc.at", "add", np.ones(2), (*[None] * 33, [0]), 1), "32 axes"),
+        (("cast", "text", "bfloat16"), "could not convert"),
+        (("cast", b"text", "bfloat16"), "could not convert"),
+        (("scipy.special.pro_ang1", 3, 3, [1, 199], 0.5), "c <= 190"),
+        (("scipy.special.obl_cv", 1, 1, np.nan), "c <= 190"),
+        (("scipy.special.pro_rad1_cv", 2, 2, -1000, 3, 2), "c >= 0"),
+        (("scipy.special.obl_rad2_cv", 185, 185, 1, -2.5, 0), "m <= 100"),
+        (("scipy.special.mathieu_cem", 40, 2**31, 2), "1e6"),
+        (("scipy.special.mathieu_modsem1", 1e18, np.nan, 7), "1e6"),
+    ],
+)
+def test_arguments_that_would_corrupt_memory_are_refused(args, reason):
+    with pytest.raises((ValueError, InvalidArgument), match=reason):
+        call(*args)
+
+
+@pytest.mark.parametrize("indices", [[[1, 0], [0, 1]], ([[[1, 0]], [[0, 1]]],)])
+def test_at_repeats_a_vector_for_each_row_of_indices_and_reads_no_further(indices):
+    totals, memory = np.zeros(2), np.array([1.0, 2, 100, 100])
+    call("ufunc.at", "add", totals, indices, memory[:2])
+    assert totals.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("mode", ["raise", "clip", "wrap"])
+def test_choose_stays_inside_an_output_with_strides(mode):
+    memory = np.zeros(6, int)
+    out = memory[3:0:-2]
+    assert call("choose", [1, 0], [5, 6], out, mode) is out
+    assert memory.tolist() == [0, 5, 0, 6, 0, 0]
+
+
 @pytest.mark.parametrize("args", [("factorial", 10**9), ("comb", 10**9, 10**8), ("perm", 10**9)])
 def test_a_huge_product_is_refused_at_once(args):
     with pytest.raises(ResourceExhausted, match="bits"):
@@ -162,7 +202,12 @@ def test_objects_stay_out_of_tensors_and_text():
 
 
 @pytest.mark.parametrize(
-    "args", [("atleast_1d", slice(1)), ("full", 2, None), ("squeeze", [np.array("a", object)])]
+    "args",
+    [
+        *[("atleast_1d", slice(1)), ("full", 2, None), ("squeeze", [np.array("a", object)])],
+        *[("meshgrid", [slice(1)]), ("split", [None], [1]), ("unique", slice(1), True)],
+        ("broadcast_arrays", [None]),
+    ],
 )
 def test_no_tensor_kernel_wraps_other_values_in_an_array(args):
     with pytest.raises(InvalidArgument, match="holds numbers"):

@@ -116,6 +116,12 @@ math.erfc(v[0]); math.exp2(n); math.frexp(9.0); math.fsum(x for x in v); math.ga
 math.isqrt(99); math.lgamma(9); math.modf(v[2]); math.dist(v, k); math.lcm(4, 6); math.ldexp(3, n)
 math.nextafter(n, 0); math.remainder(7, n); math.isclose(n, 2.1, rel_tol=0.1); math.factorial(30)
 math.perm(5); math.perm(5, n); math.perm(n, 10**9); math.comb(10**9, 10**9 - n); math.comb(n, 5)
+np.eye(2, 3, order="F").ravel("K"); m.astype(float, order="F").ravel("K"); np.repeat(n, k[0])
+np.trim_zeros(m * (k > 0)[::-1], "f", axis=0); np.vecdot(m, m, keepdims=True); m.repeat(k, 1)
+np.einsum("ij,j->ij", m, v, dtype="f4", casting="unsafe", order="F").ravel("K"); np.repeat([1], 2)
+np.fft.ihfft(v, out=np.zeros(3, complex)); special.zeta(k + 2, 1, v); np.repeat(v[:0], [])
+np.histogram(m.flat); np.r_[m.flat, 1]; np.fill_diagonal(s, v.flat); np.nanstd(m.T.flat)
+k.flat > 2; k.flat >= 2; k.flat < 2; k.flat <= 2; np.float32("1.5")
 special.softmax(m); special.softmax(m, axis=1); special.log_softmax(t, -1); special.expit(m, out=m)
 special.logsumexp(m); special.logsumexp(m, 1, v, True, True); special.psi(v); special.jn(n, v)
 special.sinc(v); special.softplus(m); special.zeta(n); special.zeta(3, k); special.polygamma(k, 1.5)
@@ -132,16 +138,19 @@ negative_binomial(3, 0.5); noncentral_chisquare(2, 3); noncentral_f(2, 3, 4); pa
 permuted(m, axis=1); permuted(v, out=v); poisson(k); rayleigh(size=1); spawn(n)[1].random()
 standard_cauchy(2); standard_exponential(n, np.float32, "inv"); standard_gamma(k + 1); zipf(n)
 standard_t(3, (n, 1)); triangular(-3, v, 4); vonmises(0, 1); wald(1, 2); weibull(n)
+shuffle(t, -1); shuffle(t[:, :0]); shuffle(m.T)
 random(out=v); standard_normal(dtype=np.float32, out=m); standard_gamma(2, out=t)
 """
 LEGACY_DRAWS = """
 rand(); rand(n, 3); randn(*m.shape); randint(5); randint(1, 9, size=n); random_sample(n); shuffle(m)
+shuffle(t[:, :0]); shuffle(k); shuffle(t.T)
 normal(1, 2, n); uniform(size=2); choice(v, 2, replace=False); permutation(4); poisson(3); random(2)
 """
 
 # Statements, between bars.
 WRITES = """
 m.flat[::5] = 0 | s.T.flat[1] += n | k.flat[[0, 1]] = v[:2] * 2 | t[0].flat[:] = [1, 2]
+s.flat[:4] = v.flat
 np.rot90(m)[0] = 1 | np.hsplit(s, 3)[1][:] = 2 | np.unstack(t)[1][0] = 3 | np.atleast_3d(v)[0] = 4
 np.matrix_transpose(m)[0] = 1 | np.trim_zeros(k)[0] = 7 | np.rollaxis(t, 1)[0] = 2
 np.linalg.matrix_power(s, 1)[0] = 1 | np.polyder(v, 0)[0] = 2 | np.real_if_close(m)[0] = 3
@@ -177,6 +186,12 @@ def test_expressions(line):
 def test_draws(maker, line):
     draws = ", ".join(f"rng.{draw}" for draw in line.split("; "))
     check(f"rng = np.random.{maker}(n)", result=f"{draws}, rng.random()")
+
+
+@pytest.mark.parametrize("maker", ["default_rng", "RandomState"])
+def test_seeds(maker):
+    seeds = "n", "k[0]", "k[:1]", "k", "[n]", "(n, 1)"
+    check(result=", ".join(f"np.random.{maker}({seed}).random()" for seed in seeds))
 
 
 @pytest.mark.parametrize("program", WRITES.strip().splitlines())

@@ -10,9 +10,14 @@ from farcall_vm.devices.access import is_writable
 from farcall_vm.dtypes import STRING, DType, parse_dtype
 from farcall_vm.errors import InvalidArgument
 
+
+class TensorLike:
+    """A value of the library's own that numpy reads as a tensor, through `__array__`."""
+
+
 _READY = frozenset({bool, int, tuple})
 _ATOMS = frozenset({type(None), type(...), range, *np.ScalarType} - {memoryview})
-_WHOLE = (np.generic, np.dtype, np.random.Generator, np.random.RandomState)
+_WHOLE = (np.generic, np.dtype, np.random.Generator, np.random.RandomState, TensorLike)
 MAX_DEPTH = 64  # as many as a tensor has axes
 
 
@@ -48,10 +53,12 @@ def check_plain(name: str, values: Any, depth: int = 0) -> None:
 
 def checked_results(value: Any) -> Any:
     """`checked_elements`, for a result that may be a sequence of tensors."""
-    if isinstance(value, tuple | list):
+    if type(value) is np.ndarray:
+        return checked_elements(value) if value.dtype.hasobject else value
+    if isinstance(value, (tuple, list)):
         for member in value:
             checked_results(member)
-    return checked_elements(value)
+    return value
 
 
 def numeric_target(a: Any) -> Any:

@@ -20,7 +20,6 @@ from farcall_vm.kernels.arguments import (
     CONVERTERS,
     as_output,
     check_plain,
-    checked_elements,
     checked_results,
     is_array,
 )
@@ -38,7 +37,7 @@ _IN_FLOAT32 = {
 }
 # Before one of those names, this gives numpy's own result, which a script has to match.
 EXACT = "numpy."
-_ML_FLOATS = {t for name, t in vars(ml_dtypes).items() if name.startswith(("float", "bfloat"))}
+ML_FLOATS = {t for name, t in vars(ml_dtypes).items() if name.startswith(("float", "bfloat"))}
 _REDUCTIONS: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,
@@ -49,7 +48,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 }
 _ALSO_METHODS = {
     *("all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "max", "mean", "min"),
-    *("prod", "ravel", "repeat", "reshape", "squeeze", "std", "sum", "swapaxes", "take", "var"),
+    *("prod", "ravel", "reshape", "squeeze", "std", "sum", "swapaxes", "take", "var"),
 }
 
 
@@ -227,7 +226,7 @@ def _by_position(
             raise InvalidArgument(f"{name}({names}) cannot take {len(args)} arguments")
         run = method if method and type(args[0]) is np.ndarray else function
         if not plan:
-            return checked_elements(run(*args))
+            return checked_results(run(*args))
         leading, keywords = list(args[:required]), {}
         for position, keyword, default, convert in plan:
             value = args[position]
@@ -238,15 +237,17 @@ def _by_position(
                     leading[position] = value
                 else:
                     keywords[keyword] = value
-        return checked_elements(run(*leading, **keywords))
+        return checked_results(run(*leading, **keywords))
+
+    if on_gpu is None:
+        return call
 
     def guarded(*args: Any) -> Any:
-        if on_gpu is None or len(args) <= on_gpu:
-            return call(*args)
-        check_plain(name, args)
-        return checked_results(call(*args))
+        if len(args) > on_gpu:
+            check_plain(name, args)
+        return call(*args)
 
-    return call if on_gpu is None else guarded
+    return guarded
 
 
 def _widening(call: Function, signature: inspect.Signature) -> Function:
@@ -254,7 +255,7 @@ def _widening(call: Function, signature: inspect.Signature) -> Function:
 
     def widened(*args: Any) -> Any:
         dtype = getattr(args[0], "dtype", None) if args else None
-        if dtype is None or dtype.type not in _ML_FLOATS:
+        if dtype is None or dtype.type not in ML_FLOATS:
             return call(*args)
         given = dict(zip(signature.parameters, args, strict=False))
         if given.get("dtype") is not None or given.get("out") is not None:

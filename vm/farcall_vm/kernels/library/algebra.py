@@ -31,8 +31,11 @@ def einsum(
     optimize: Any = False,
     out: Any = None,
     dtype: Any = None,
+    casting: Any = None,
+    order: Any = None,
 ) -> Any:
-    options = {name: value for name, value in [("out", out), ("dtype", dtype)] if value is not None}
+    given = {"out": out, "dtype": dtype, "casting": casting, "order": order}
+    options = {name: value for name, value in given.items() if value is not None}
     return xp.einsum(subscripts, *operands, optimize=optimize, **options)
 
 
@@ -94,7 +97,7 @@ numpy_kernels(
     lambda a, n=None, axis=-1, norm=None, out=None: ...,
     host_from="out",
 )
-host_kernels("fft.hfft fft.ihfft", lambda a, n=None, axis=-1, norm=None: ..., _ON_HOST)
+host_kernels("fft.hfft fft.ihfft", lambda a, n=None, axis=-1, norm=None, out=None: ..., _ON_HOST)
 # Over no axes, these give their argument.
 host_kernels(
     "fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2",
@@ -118,4 +121,10 @@ host_kernels("polyadd polysub polymul", lambda a1, a2: ...)
 host_kernels("polydiv", lambda u, v: ..., outputs=2)
 host_kernels("polyder", lambda p, m=1: ..., shares="view")
 host_kernels("polyint", lambda p, m=1, k=None: ..., shares="view", converters={"k": None})
-host_kernels("polyfit", lambda x, y, deg, rcond=None, full=False, w=None, cov=False: ..., outputs=0)
+# With `full`, an `rcond` that is given comes back itself.
+host_kernels(
+    "polyfit",
+    lambda x, y, deg, rcond=None, full=False, w=None, cov=False: ...,
+    outputs=0,
+    shares="any",
+)

@@ -9,13 +9,20 @@ from farcall_vm.devices.access import on_host
 from farcall_vm.dtypes import STRING
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import as_dtype, as_number, is_array
-from farcall_vm.kernels.declaring import host_kernels, numpy_kernels, tensor_kernel, value_kernel
+from farcall_vm.kernels.declaring import (
+    ML_FLOATS,
+    host_kernels,
+    numpy_kernels,
+    tensor_kernel,
+    value_kernel,
+)
 
 numpy_kernels("zeros ones", lambda shape, dtype=None, *, order="C": ...)
 numpy_kernels("full", lambda shape, fill_value, dtype=None, order="C": ...)
 numpy_kernels("zeros_like ones_like", lambda a, dtype=None, *, shape=None, order="K": ...)
 numpy_kernels("full_like", lambda a, fill_value, dtype=None, *, shape=None, order="K": ...)
-numpy_kernels("eye tri", lambda N, M=None, k=0, dtype=None: ...)
+numpy_kernels("eye", lambda N, M=None, k=0, dtype=None, order="C": ..., host_from="order")
+numpy_kernels("tri", lambda N, M=None, k=0, dtype=None: ...)
 numpy_kernels("identity", lambda n, dtype=None: ...)
 numpy_kernels(
     "linspace",
@@ -69,11 +76,13 @@ def arange(xp: Any, start: Any, stop: Any = None, step: Any = None, dtype: Any =
 
 
 @tensor_kernel("astype")
-def astype(xp: Any, x: Any, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Any:
+def astype(
+    xp: Any, x: Any, dtype: Any, *, casting: str = "unsafe", copy: bool = True, order: str = "K"
+) -> Any:
     x = x if isinstance(x, np.generic) else xp.asarray(x)
     # CuPy takes no `casting`, so it gets one only to refuse, and numpy then gives the reason.
     is_allowed = casting == "unsafe" or np.can_cast(x.dtype, dtype, casting)  # type: ignore[arg-type]
-    return x.astype(dtype, copy=copy, **({} if is_allowed else {"casting": casting}))
+    return x.astype(dtype, order=order, copy=copy, **({} if is_allowed else {"casting": casting}))
 
 
 @tensor_kernel("dtype", outputs=0)
@@ -86,6 +95,8 @@ def cast(xp: Any, value: Any, dtype: Any) -> Any:
     """What calling a numpy type does, as in `np.float32(value)`."""
     if dtype is None:
         raise InvalidArgument("cast needs a dtype")
+    if isinstance(value, str | bytes) and dtype.type in ML_FLOATS:
+        value = float(value)  # They crash on text that is no number.
     return value.astype(dtype, copy=False)[()] if is_array(value) else dtype.type(value)
 
 

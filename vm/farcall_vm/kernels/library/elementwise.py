@@ -66,7 +66,7 @@ _ufuncs(BINARY, lambda x1, x2, out=None: ...)
 HOST_UNARY, HOST_BINARY = "bitwise_count spacing", "ldexp logaddexp2 matvec nextafter vecmat"
 host_kernels(f"{HOST_UNARY} fix isneginf isposinf", lambda x, out=None: ...)
 host_kernels(HOST_BINARY, lambda x1, x2, out=None: ...)
-host_kernels("vecdot", lambda x1, x2, out=None, *, axis=-1: ...)
+host_kernels("vecdot", lambda x1, x2, out=None, *, axis=-1, keepdims=False: ...)
 host_kernels("frexp modf", lambda x: ..., outputs=2)
 host_kernels("divmod", lambda x1, x2: ..., outputs=2)
 
@@ -139,6 +139,13 @@ def ufunc_at(name: str, a: Any, indices: Any, b: Any = None) -> None:
     function = _named(np, name, "ufunc.at")
     if function.signature:
         raise InvalidArgument("ufunc.at takes the name of an elementwise kernel")
+    # numpy crashes where the indexed part has more than 32 axes.
+    parts = indices if isinstance(indices, tuple) else (indices,)
+    added = sum(part is None for part in parts) + max(map(np.ndim, parts), default=0)
+    if np.ndim(a) + added > 32:
+        raise InvalidArgument("ufunc.at takes at most 32 axes, in the tensor and its indices")
+    if np.ndim(a) == np.ndim(b) == 1 and added > 1:
+        b = np.asarray(b)[None]  # numpy would read past a vector's end, rather than repeat it.
     function.at(as_output(a), indices, *([] if b is None else [b]))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from farcall_vm.devices.access import on_host
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import (
+    TensorLike,
     as_numbers,
     as_output,
     check_plain,
@@ -78,7 +79,7 @@ def all_indices(shape: Any) -> Iterator[tuple[int, ...]]:
     return itertools.product(*map(range, sizes))
 
 
-class Flat:
+class Flat(TensorLike):
     """What `a.flat` gives: the elements in row-major order, on any device."""
 
     def __init__(self, array: Any) -> None:
@@ -106,6 +107,18 @@ class Flat:
 
     def __ne__(self, other: object) -> Any:
         return np.asarray(self) != other
+
+    def __lt__(self, other: Any) -> Any:
+        return np.asarray(self) < other
+
+    def __le__(self, other: Any) -> Any:
+        return np.asarray(self) <= other
+
+    def __gt__(self, other: Any) -> Any:
+        return np.asarray(self) > other
+
+    def __ge__(self, other: Any) -> Any:
+        return np.asarray(self) >= other
 
     def __getitem__(self, key: Any) -> Any:
         check_plain("flat", [key])

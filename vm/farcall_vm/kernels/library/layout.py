@@ -1,5 +1,8 @@
 """Reshaping, joining, indexing and writing in place."""
 
+import math
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,6 @@ from farcall_vm.kernels.arguments import (
     as_number,
     as_numbers,
     as_output,
-    checked_results,
 )
 from farcall_vm.kernels.arguments import numeric_target as numeric_target
 from farcall_vm.kernels.declaring import (
@@ -59,14 +61,11 @@ numpy_kernels(
 numpy_kernels("dstack column_stack", lambda tup: ...)
 host_kernels("block", lambda arrays: ...)
 host_kernels("resize", lambda a, new_shape: ...)
-host_kernels("choose", lambda a, choices, out=None, mode="raise": ...)
 host_kernels("compress", lambda condition, a, axis=None, out=None: ...)
 host_kernels("extract", lambda condition, arr: ...)
 numpy_kernels("append", lambda arr, values, axis=None: ...)
 numpy_kernels("insert", lambda arr, obj, values, axis=None: ...)
 numpy_kernels("delete", lambda arr, obj, axis=None: ...)
-numpy_kernels("tile", lambda A, reps: ...)
-numpy_kernels("repeat", lambda a, repeats, axis=None: ...)
 numpy_kernels("roll", lambda a, shift, axis=None: ...)
 numpy_kernels("take", lambda a, indices, axis=None, *, mode="raise", out=None: ..., host_from="out")
 
@@ -83,6 +82,35 @@ def shape(a: Any) -> Any:
 @tensor_kernel("transpose", shares="view")
 def transpose(xp: Any, a: Any, axes: Any = None) -> Any:
     return a.transpose(axes) if type(a) is np.ndarray else xp.transpose(a, axes)
+
+
+@host_kernel("choose")
+def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+    if out is None:
+        return np.choose(a, choices, mode=mode)
+    # In some modes, numpy writes to its output as if that were dense, and so outside it.
+    out[...] = np.choose(a, choices, out.copy(), mode)
+    return out
+
+
+def _check_copies(a: Any, copies: Any) -> None:
+    """numpy's count of the result would wrap around, and it would write past what it allocates."""
+    if copies * max(a.size, 1) >= 2**62:
+        raise ValueError("array is too big")
+
+
+@tensor_kernel("tile")
+def tile(xp: Any, A: Any, reps: Any) -> Any:
+    reps = tuple(reps) if isinstance(reps, Iterable) else (reps,)
+    _check_copies(A := xp.asarray(A), math.prod(max(operator.index(n), 1) for n in reps))
+    return xp.tile(A, reps)
+
+
+@tensor_kernel("repeat")
+def repeat(xp: Any, a: Any, repeats: Any, axis: Any = None) -> Any:
+    most = repeats if type(repeats) is int else np.asarray(repeats, float).max(initial=0)
+    _check_copies(a := xp.asarray(a), most)
+    return a.repeat(repeats, axis)
 
 
 @tensor_kernel("pad", host_from="end_values")
@@ -122,7 +150,7 @@ def unstack(xp: Any, x: Any, *, axis: Any = 0) -> Any:
 @tensor_kernel("broadcast_arrays", outputs=0, shares="any")
 def broadcast_arrays(xp: Any, arrays: Any) -> Any:
     """Those that are stretched are read-only, as numpy means to make them."""
-    arrays = checked_results([xp.asarray(each) for each in arrays])
+    arrays = [xp.asarray(each) for each in arrays]
     shape = np.broadcast_shapes(*(each.shape for each in arrays))
     return tuple(a if a.shape == shape else xp.broadcast_to(a, shape) for a in arrays)
 
@@ -132,9 +160,13 @@ def broadcast_shapes(shapes: Any) -> Any:
     return np.broadcast_shapes(*shapes)
 
 
-@tensor_kernel("trim_zeros", shares="any")
-def trim_zeros(xp: Any, filt: Any, trim: str = "fb") -> Any:
-    return xp.trim_zeros(filt, as_choice(trim))
+numpy_kernels(
+    "trim_zeros",
+    lambda filt, trim="fb", axis=None: ...,
+    shares="any",
+    host_from="axis",
+    converters={"trim": as_choice},
+)
 
 
 @tensor_kernel("sliding_window_view", shares="view")

@@ -9,7 +9,7 @@ import numpy as np
 
 from farcall_vm.devices.access import on_host
 from farcall_vm.errors import InvalidArgument
-from farcall_vm.kernels.arguments import as_number, as_numbers
+from farcall_vm.kernels.arguments import as_number, as_numbers, as_output
 from farcall_vm.kernels.declaring import (
     Function,
     host_kernel,
@@ -17,7 +17,6 @@ from farcall_vm.kernels.declaring import (
     tensor_kernel,
     value_kernel,
 )
-from farcall_vm.kernels.library.layout import numeric_target
 
 
 def _seed(seed: Any) -> Any:
@@ -33,7 +32,8 @@ def default_rng(seed: Any = None) -> np.random.Generator:
 
 @value_kernel("random.RandomState")
 def legacy_generator(seed: Any = None) -> np.random.RandomState:
-    return np.random.RandomState(_seed(seed))
+    # It takes a tensor of one element for a number, which gives other draws than a list of one.
+    return np.random.RandomState(_seed(as_number(seed)))
 
 
 def _generator(rng: Any) -> Any:
@@ -127,8 +127,8 @@ host_kernel("random.randn")(lambda rng, sizes: _generator(rng).randn(*sizes))
 
 @tensor_kernel("random.shuffle", outputs=0, writes=1)
 def shuffle(xp: Any, rng: Any, x: Any, axis: Any = 0) -> None:
-    if type(x) is list:
-        _generator(rng).shuffle(x)
-    else:
-        options = {"axis": axis} if axis else {}  # The legacy generator takes none.
-        x[...] = xp.asarray(_generator(rng).permutation(on_host(numeric_target(x)), **options))
+    options = {"axis": axis} if axis else {}  # The legacy generator takes none.
+    items = x if type(x) is list else on_host(as_output(x))
+    _generator(rng).shuffle(items, **options)
+    if items is not x:
+        x[...] = xp.asarray(items)

@@ -3,7 +3,9 @@
 import importlib
 from typing import Any
 
-from farcall_vm.errors import NotFound
+import numpy as np
+
+from farcall_vm.errors import InvalidArgument, NotFound
 from farcall_vm.kernels.declaring import Function, host_kernels
 
 PREFIX = "scipy.special."
@@ -59,6 +61,24 @@ _STUBS: dict[tuple[int, bool], Function] = {
 }
 
 
+def _check_spheroidal(name: str, m: Any, n: Any, c: Any, *_: Any) -> None:
+    if not np.all((abs(m) <= 100) & (c >= 0) & (abs(n) + 2 * c <= 190)):
+        raise InvalidArgument(f"{name} needs m <= 100, c >= 0 and n + 2 * c <= 190")
+
+
+def _check_mathieu(name: str, m: Any, q: Any, *_: Any) -> None:
+    if not np.all((abs(m) <= 1e4) & (abs(q) <= 1e6)):
+        raise InvalidArgument(f"{name} needs |m| <= 1e4 and |q| <= 1e6")
+
+
+# By a name's first word. Past these bounds, scipy writes beyond tables of a fixed size.
+_CHECKS: dict[str, Function] = {
+    "obl": _check_spheroidal,
+    "pro": _check_spheroidal,
+    "mathieu": _check_mathieu,
+}
+
+
 def _find(name: str) -> Any:
     try:
         special = importlib.import_module("scipy.special")
@@ -66,7 +86,15 @@ def _find(name: str) -> Any:
         raise NotFound(f"{name} needs scipy where it runs: install farcall[scipy] there") from None
     if not hasattr(special, bare := name.removeprefix(PREFIX)):
         raise NotFound(f"{name} is not in the version of scipy that is installed where it runs")
-    return getattr(special, bare)
+    function = getattr(special, bare)
+    if (check := _CHECKS.get(bare.partition("_")[0])) is None:
+        return function
+
+    def checked(*args: Any, **options: Any) -> Any:
+        check(name, *(np.asarray(arg, float) for arg in args))
+        return function(*args, **options)
+
+    return checked
 
 
 def _kernels(names: str, stub: Function, **traits: Any) -> None:
@@ -79,7 +107,7 @@ for (_inputs, _outputs), _names in UFUNCS.items():
 _kernels("softmax log_softmax", lambda x, axis=None: ...)
 _kernels("logsumexp", lambda a, axis=None, b=None, keepdims=False, return_sign=False: ...)
 _kernels("sinc softplus", lambda x: ...)
-_kernels("zeta", lambda x, q=None: ...)
+_kernels("zeta", lambda x, q=None, out=None: ...)
 _kernels("polygamma", lambda n, x: ..., converters={"n": None})
 _kernels("multigammaln", lambda a, d: ...)
 _kernels("lambertw", lambda z, k=0, tol=1e-08: ..., converters={"k": None})
