@@ -175,6 +175,15 @@ def test_choose_stays_inside_an_output_with_strides(mode):
     assert memory.tolist() == [0, 5, 0, 6, 0, 0]
 
 
+def test_vecmat_stays_inside_an_output_with_strides():
+    x = np.array([[1j, 2], [3, 4]])
+    for args in [("vecmat", x, x), ("ufunc", "vecmat", (x, x))]:
+        memory = np.zeros((6, 2), complex)
+        call(*args, memory[2:0:-1, ::-1])
+        assert memory[2:0:-1, ::-1].tolist() == (x.conj() @ x).tolist()
+        assert np.count_nonzero(memory) == 4
+
+
 @pytest.mark.parametrize("args", [("factorial", 10**9), ("comb", 10**9, 10**8), ("perm", 10**9)])
 def test_a_huge_product_is_refused_at_once(args):
     with pytest.raises(ResourceExhausted, match="bits"):

@@ -65,7 +65,21 @@ _ufuncs(BINARY, lambda x1, x2, out=None: ...)
 
 HOST_UNARY, HOST_BINARY = "bitwise_count spacing", "ldexp logaddexp2 matvec nextafter vecmat"
 host_kernels(f"{HOST_UNARY} fix isneginf isposinf", lambda x, out=None: ...)
-host_kernels(HOST_BINARY, lambda x1, x2, out=None: ...)
+
+
+def _vecmat(x1: Any, x2: Any, out: Any = None, **options: Any) -> Any:
+    if out is None:
+        return np.vecmat(x1, x2, **options)
+    # For complex numbers, numpy writes to its output as if that were dense, and so outside it.
+    out[...] = np.vecmat(x1, x2, as_output(out).copy(), **options)
+    return out
+
+
+def _on_host(name: str) -> Any:
+    return _vecmat if name == "vecmat" else getattr(np, name)
+
+
+host_kernels(HOST_BINARY, lambda x1, x2, out=None: ..., _on_host)
 host_kernels("vecdot", lambda x1, x2, out=None, *, axis=-1, keepdims=False: ...)
 host_kernels("frexp modf", lambda x: ..., outputs=2)
 host_kernels("divmod", lambda x1, x2: ..., outputs=2)
@@ -91,6 +105,7 @@ def ufunc(
 ) -> Any:
     """An elementwise kernel, with the options that its bare form has no place for."""
     function = _named(xp, name, "ufunc")
+    function = _on_host(name) if xp is np else function
     if where is not True and not is_array(out):
         raise InvalidArgument(f"{name}: `where` needs `out`, or part of the result is unwritten")
     options = {} if where is True else {"where": where}
