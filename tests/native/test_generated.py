@@ -17,6 +17,7 @@ EXPRESSIONS = {
         {m}[{i}, {i}]; {m}[{i}][{i}]; ({s} if {b} else {s}); max({s}, {s}); min({s}, 1); z; z[()]
         ({v} > {s}).sum(); {m}.astype(np.int8).max(); pick({s}, {s}); np.float32({s}); ({s} < {s})
         (({v} > 0) * 3) @ ({v} < 2); ({s} and {s}); np.argmax({v}); {v}.argmin()
+        box.s; alias.double; table["s"]; table.get("none", {s}); pair.s; at_least({s}); safely({k})
     """,
     "v": """
         {w}; {w}; ({v} + {v}); ({v} * {s}); ({s} - {v}); ({v} / 2); -{v}; abs({v}); {v}[::-1]
@@ -24,7 +25,7 @@ EXPRESSIONS = {
         ({m} > {s}).sum(axis=0); ({m} != {v}).any(axis=-1); {m}[{i}]; twice({v}); np.zeros(n)
         ({v} // 2); ({v} ** 2); np.ones_like({v}); ({v} + {v}[:1]); (TABLE[:n] * {v})
         np.fmax({v}, {v}); np.clip({v}, -1, 2); {v}[({v} > 0) * -1]; {v}[TABLE[3 : n + 3]]
-        np.full(n, {s}); np.array([{s}, {s}])[TABLE[:n] % 2]; np.flip({v})
+        np.full(n, {s}); np.array([{s}, {s}])[TABLE[:n] % 2]; np.flip({v}); box.swap({v})
     """,
     "m": """
         {x}; {x}; ({m} + {v}); ({m} * {s}); ({m} - {m}); ({v}[:, None] - {v}); {m}.copy(); {m}.T
@@ -32,7 +33,9 @@ EXPRESSIONS = {
         ({m} + ({m} < 1).sum(1, keepdims=True)); np.where({v} < {m}, 1, {m})
         (np.expand_dims(({m} > 0) * 1, 1) @ ({m} < 1))[:, 0]
     """,
-    "w": "{V}; {V}[::-1]; {M}[{i}]; {M}[:, {i}]; {M}[::-1, {i}]; {V}[...]; {V}[None][0]",
+    "w": """
+        {V}; {V}[::-1]; {M}[{i}]; {M}[:, {i}]; {M}[::-1, {i}]; {V}[...]; {V}[None][0]; box.v; pair.v
+    """,
     "x": "{M}; {M}[::-1]; {M}[:, ::-1]; {M}.T; {M}[..., :]; np.flip({M}, 0); {M}.swapaxes(0, -1)",
     "b": "{s} < {s}; {k} == {k}; (not {b}); ({b} and {b}); ({b} or {b}); ({v} > {s}).all(); {s}",
     "i": "0; -1; 0; -1; ({k} % n); (-1 - {k} % n)",
@@ -45,10 +48,32 @@ STATEMENTS = """
     {M}[{i}, {i}] -= 1; {M}[:, {i}] = {v}; {V}[{v} > {s}] = 1; poke({w}, {i}); z[...] = {s}
     {w}[::2] = {w}[: (n + 1) // 2]; np.negative({W}, out={V}); t = {v}[{l}]; t = {m}[{l}, {l}]
     t = ({v}, {s}); {w}[: n // 2] = {w}[1::2]; {S} = {V}[{k}]; big = big * 3; z += 1
-    t = [{s}, {V}]
+    t = [{s}, {V}]; box.s = {s}; alias.v = {v}; box.s += 1; table["s"] = {s}; table["v"] = {v}
+    {V} = table["v"]; pair = Pair({v}, {s}); {V}, {S} = pair; box, other = other, box
 """
 PRELUDE = """
-TABLE = np.arange(-3, 40, dtype=np.int16)
+from collections import namedtuple
+from functools import partial
+
+TABLE, Pair = np.arange(-3, 40, dtype=np.int16), namedtuple("Pair", "v s")
+
+class Box:
+    def __init__(self, v, s):
+        self.v, self.s = v, s
+
+    @property
+    def double(self):
+        return 2 * self.s
+
+    def swap(self, v):
+        old, self.v = self.v, v
+        return old
+
+def safely(k):
+    try:
+        return 6 // k
+    except ZeroDivisionError:
+        return 0.5
 
 def twice(a):
     return a + a
@@ -61,8 +86,18 @@ def pick(a, b):
 def poke(v, i):
     for _ in range(2):
         v[i] += 1
+
+at_least = partial(pick, b=0.5)
 """
-RESULT = "return k0, k1, s0, s1, v0, v1, m0, m1, t, z, big"
+START = [
+    "k0, k1, s1, t, fuel, other, pair = 0, 1, 0, None, 6, Box(v1, 2), Pair(v0, s0)",
+    "box = alias = Box(v0.copy(), s0)",
+    "table = {'s': 1, 'v': v1}",
+]
+RESULT = (
+    "return k0, k1, s0, s1, v0, v1, m0, m1, t, z, big, "
+    "box.v, box.s, other.v, other.s, *pair, *table.values()"
+)
 LOOPS = [
     "for {K} in range(2):",
     "for {K} in range({k} % 4, -1, -1):",
@@ -111,10 +146,15 @@ class Writer:
         if roll < 0.77:
             arms = self.block(level + 1, in_loop), self.block(level + 1, in_loop)
             return [self.fill("if {b}:"), *arms[0], "else:", *arms[1]]
+        if roll < 0.84:
+            before, after, handler, last = (self.block(2, False)[:1] for _ in range(4))
+            risk = self.fill(self.random.choice(["    {S} = {V}[{k}]", "    {K} = 3 // ({k} % 2)"]))
+            caught = "except (IndexError, ZeroDivisionError):"
+            return ["try:", *before, risk, *after, caught, *handler, "finally:", *last]
         return [self.fill(self.random.choice(LOOPS)), *self.block(level + 1, True)]
 
     def program(self):
-        start = "    k0, k1, s1, t, fuel = 0, 1, 0, None, 6"
+        start = "\n".join(f"    {line}" for line in START)
         body = self.block(0, False)
         if self.random.random() < 0.6:
             body = ["    for _ in range(2):", *(f"    {line}" for line in body)]

@@ -1,7 +1,9 @@
 """Random programs, run by Python and as scripts."""
 
 import copy
+import io
 import random
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -62,8 +64,6 @@ def linked(v, k=1):
         v[1] = 0
     return v
 """
-VARIABLES = [f"{sort}{number}" for sort in "nvmtlf" for number in (0, 1)]
-RESULT = f"return log, {', '.join(VARIABLES[:-2])}"
 
 
 def options(text):
@@ -71,16 +71,30 @@ def options(text):
 
 
 class Writer:
+    statements = STATEMENTS
+    sorts = "nvmtlf"  # those that have variables
+    parameters = "n0, v0, m0, t0, l0"
+    start = (
+        "log, fuel, rng, f0, f1 = [], [], np.random.default_rng(1), poke, linked",
+        "n1, v1, m1, t1, l1 = 2, np.arange(3), np.eye(3), (v0, m0[1]), [np.ones(3)]",
+    )
+
     def __init__(self, seed):
+        self.seed = seed
+        self.variables = [f"{sort}{number}" for sort in self.sorts for number in (0, 1)]
+        self.result = f"return log, {', '.join(self.variables[:-2])}"
         self.random = random.Random(seed)
         self.depth = 0
         self.may_assign = True
 
+    def choices(self, sort):
+        return options(EXPRESSIONS[sort])
+
     def __getitem__(self, sort):
         leaf = self.depth > 2 or self.random.random() < 0.35
-        if sort.isupper() or (leaf and sort not in "bi"):
+        if sort.isupper() or (leaf and sort in self.sorts):
             return f"{sort.lower()}{self.random.randrange(2)}"
-        choices = options(EXPRESSIONS[sort])
+        choices = self.choices(sort)
         return self.fill(choices[0] if leaf else self.random.choice(choices))
 
     def fill(self, template):
@@ -100,13 +114,13 @@ class Writer:
     def statement(self, level, in_loop):
         roll = self.random.random()
         if level > 2 or roll < 0.68:
-            return [self.fill(self.random.choice(options(STATEMENTS)))]
+            return [self.fill(self.random.choice(options(self.statements)))]
         if roll < 0.73:
-            leave = self.random.choice(["break", "continue"]) if in_loop else RESULT
+            leave = self.random.choice(["break", "continue"]) if in_loop else self.result
             return [self.fill("if {b}:"), f"    {leave}"] if in_loop or level == 1 else ["pass"]
         if roll < 0.77 and level == 0:
             body = self.block(2, False)
-            shared = f"    nonlocal {', '.join(VARIABLES)}"
+            shared = f"    nonlocal {', '.join(self.variables)}"
             return ["def inner():", shared, *body, "inner()"]
         if roll < 0.87:
             head, inner = ["if {b}:"], in_loop
@@ -126,12 +140,8 @@ class Writer:
         return lines
 
     def program(self):
-        start = [
-            "log, fuel, rng, f0, f1 = [], [], np.random.default_rng(1), poke, linked",
-            "n1, v1, m1, t1, l1 = 2, np.arange(3), np.eye(3), (v0, m0[1]), [np.ones(3)]",
-        ]
-        body = [*(f"    {line}" for line in start), *self.block(0, False, 8), f"    {RESULT}"]
-        return "\n".join(["def f(n0, v0, m0, t0, l0):", *body])
+        lines = [*(f"    {line}" for line in self.start), *self.block(0, False, 8)]
+        return "\n".join([f"def f({self.parameters}):", *lines, f"    {self.result}"])
 
 
 def arguments(seed):
@@ -144,23 +154,26 @@ def arguments(seed):
     return [3, -1.5][seed % 2], tensor(3), tensor(3, 3), (tensor(3), tensor(3)), [tensor(3)]
 
 
-def compare(seed, namespace):
+def compare(writer, args, namespace):
     """Says whether the program ran to its end."""
-    text, args = Writer(seed).program(), arguments(seed)
+    text = writer.program()
     function = run_cell(text, namespace)["f"]
     try:
         compiled = farcall.script(function)
         try:
-            expected = run_plainly(function, *args)
+            with redirect_stdout(io.StringIO()) as said:
+                expected = run_plainly(function, *args)
         except Exception:
             with pytest.raises(farcall.Error):
                 compiled(*args)
             return False
         before = copy.deepcopy(args)
-        assert_same(compiled(*args), expected)
+        with redirect_stdout(io.StringIO()) as printed:
+            assert_same(compiled(*args), expected)
+        assert printed.getvalue() == said.getvalue()
         assert_same(args, before, "the arguments")
     except BaseException as error:
-        error.add_note(f"seed {seed}:\n{text}")
+        error.add_note(f"seed {writer.seed}:\n{text}")
         raise
     return True
 
@@ -170,5 +183,5 @@ def compare(seed, namespace):
 )
 def test_generated_programs_agree_with_python(seeds):
     namespace = run_cell(PRELUDE)
-    finished = sum(compare(seed, namespace) for seed in seeds)
+    finished = sum(compare(Writer(seed), arguments(seed), namespace) for seed in seeds)
     assert finished > 0.7 * len(seeds)
