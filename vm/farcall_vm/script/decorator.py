@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, overload
@@ -13,6 +14,20 @@ from farcall_vm.script.inputs import Inputs, read_inputs
 from farcall_vm.script.outputs import Outputs, read_outputs, with_outputs
 from farcall_vm.script.program import Program
 from farcall_vm.script.source import NotDefinedYet
+
+
+def _compile(
+    function: FunctionType, inputs: Mapping[str, ValueSpec], outputs: Sequence[ValueSpec]
+) -> Executable:
+    # Nearly all that is made lives to the end, and for a long script the collector would spend a
+    # third of the time in finding that out.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return with_outputs(Program(function, inputs).build(), outputs)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Waiting(Executable):
@@ -28,7 +43,8 @@ class _Waiting(Executable):
     def __getattribute__(self, name: str) -> Any:
         state = super().__getattribute__("__dict__")
         if name in _FIELDS and state["_waiting"]:
-            built = with_outputs(Program(*state["_waiting"]).build(), state["_outputs"])
+            function, inputs = state["_waiting"]
+            built = _compile(function, inputs, state["_outputs"])
             state.update(vars(built), _waiting=None)
         return super().__getattribute__(name)
 
@@ -67,7 +83,7 @@ def script(
     specs = read_inputs(function.__name__, names, inputs)
     results = read_outputs(function.__name__, outputs)
     try:
-        executable = with_outputs(Program(function, specs).build(), results)
+        executable = _compile(function, specs, results)
     except NotDefinedYet:
         executable = _Waiting(function, specs, results)
     except InvalidExecutable as error:

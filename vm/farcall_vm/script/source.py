@@ -5,6 +5,7 @@ import builtins
 import functools
 import inspect
 import itertools
+import linecache
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
@@ -89,7 +90,8 @@ def find_source(function: FunctionType) -> Source:
         raise Refusal(where, f"{code.co_name} is an async function, which a script cannot be")
     try:
         # The whole file or notebook cell, since a function's own lines may not parse alone.
-        lines, _ = inspect.findsource(code)
+        linecache.checkcache(code.co_filename)  # inspect would first search every module.
+        lines = linecache.getlines(code.co_filename) or inspect.findsource(code)[0]
         module, definitions = _parse("".join(lines))
     except (OSError, SyntaxError):
         raise Refusal(
