@@ -13,6 +13,7 @@ from farcall_cli.array_files import check_destination, check_format, write_array
 from farcall_cli.workload import Workload
 from farcall_vm.bytecode.signature import Signature, ValueSpec
 from farcall_vm.dtypes import Array
+from farcall_vm.objects.classes import fields_of, is_user_class
 
 # Deeper values are linked lists, whose names would grow with the square of their length.
 _MAX_NAME = 1000
@@ -79,6 +80,8 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             parts = [("tag", value.tag), *enumerate(value.fields)]
         elif isinstance(value, dict):
             parts = list(value.items())
+        elif is_user_class(type(value)) and not isinstance(value, tuple):
+            parts = list(fields_of(value).items())
         else:
             parts = list(enumerate(value)) if isinstance(value, tuple | list) else []
         if not parts:
@@ -99,7 +102,9 @@ def _as_array(name: str, value: Any) -> Array:
 
 
 def _is_too_deep(name: str, value: Any) -> bool:
-    return len(name) > _MAX_NAME and isinstance(value, farcall.ADT | dict | tuple | list)
+    return len(name) > _MAX_NAME and (
+        isinstance(value, farcall.ADT | dict | tuple | list) or is_user_class(type(value))
+    )
 
 
 def _describe(name: str, value: Any, with_values: bool) -> str:

@@ -4,12 +4,14 @@ import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
+import farcall
 from tests.support.commands import command, fails, succeeds
 from tests.support.hub import hub_file
 from tests.support.onnx_models import parse, random_floats
@@ -105,6 +107,12 @@ def test_nested_results_are_named_by_their_path():
     results = saved(closures, "-i", "v.npy", "-i", "3")
     wanted = {"output.tag": 4, "output.0": [7, 17], "output.1": [4, 14]}
     assert {name: v.tolist() for name, v in results.items()} == wanted
+
+
+def test_an_objects_fields_are_saved_by_name():
+    farcall.script(lambda n: SimpleNamespace(twice=2 * n, ones=np.ones(n))).save("object.fcx")
+    results = {name: v.tolist() for name, v in saved("object.fcx", "-i", "2").items()}
+    assert results == {"output.twice": 4, "output.ones": [1, 1]}
 
 
 def test_a_long_linked_list_is_cut_short_and_not_saved(folder):

@@ -1,11 +1,10 @@
-"""Small functions that use dicts, classes, exceptions and generators. Each is given `x` and `n`."""
+"""Small functions that use containers, classes and strings. Each is given `x` and `n`."""
 
 import abc
 import copy
 import dataclasses
 import functools
 import heapq
-import itertools
 import numbers
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
@@ -158,54 +157,11 @@ class Node:
             node = node.next
 
 
-class Countdown:
-    def __init__(self, n):
-        self.n = n
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        if not self.n:
-            raise StopIteration
-        self.n -= 1
-        return self.n
-
-
-class Diverged(ArithmeticError):
-    def __init__(self, step):
-        super().__init__(f"at step {step}")
-        self.step = step
-
-
 NET, HALF = Stack(Scale(), Shifted(bias=1)), functools.partial(np.multiply, 0.5)
 
 
 def options(a, /, b=1, *rest, c=2, **more):
     return a, b, rest, c, more
-
-
-def upto(n, start=0):
-    total = 0
-    for i in range(start, n):
-        total += i
-        yield i
-    return total
-
-
-def walk(tree):
-    if isinstance(tree, list):
-        for branch in tree:
-            yield from walk(branch)
-    else:
-        yield tree
-
-
-def sink(n):
-    try:
-        return 1 // n if n <= 0 else sink(n - 1)
-    except KeyError:
-        return -1
 
 
 def traced(function):
@@ -376,143 +332,3 @@ def strings(x, n):
     shown = "%5.2f %s" % (x[0], n), "{} {k:>3}".format(n, k="v"), repr(s), f"{[{1: n}]} {s!r}"  # noqa: UP031
     codes = ord(s[0]), chr(97 + n), int("ff", 16), s.encode().decode(), s.startswith(("x", "a"))
     return parts, shown, codes, "-".join(str(v) for v in x), s.title().zfill(10), format(n, "03")
-
-
-@form
-def generators(x, n):
-    def pairs():
-        for i in upto(n - 1):
-            yield i, x[i]
-
-    def both():
-        total = yield from upto(n)
-        yield total
-
-    ahead, squares = upto(9), (v * n for v in x)
-    n += 1
-    first = next(ahead), next(ahead), next((v for v in x if v > 9), None)
-    a, b = upto(2)
-    flat = list(walk([1, [2, [3]], 4]))
-    lazy = any(upto(10**12)), 3 in upto(10**12), list(zip(ahead, "ab", strict=False)), list(ahead)
-    return dict(pairs()), list(both()), first, a, b, flat, lazy, sum(squares), list(Countdown(3))
-
-
-@form
-def lazy_built_ins(x, n):
-    odd = filter(lambda v: v % 2, itertools.count())
-    zipped = zip(upto(3), x, strict=True)
-    return (
-        list(itertools.islice(odd, 1, 6, 2)),
-        next(odd),
-        [*map(float, range(2)), *map(max, x, upto(9))],
-        list(zipped),
-        [a + b for a, b in zip(*[upto(2), upto(3)], strict=False)],
-        list(itertools.chain(x, upto(2), itertools.chain.from_iterable([[1], [2]]))),
-        list(itertools.product(range(2), "ab")) + list(itertools.combinations(upto(3), 2)),
-        list(itertools.accumulate(x)) + list(itertools.pairwise(upto(n))),
-        list(itertools.zip_longest(x, "a")),
-        functools.reduce(operator.mul, upto(5, 1)),
-        heapq.nsmallest(2, x, key=abs),
-        max([], default=n),
-    )
-
-
-@form
-def catching(x, n):
-    log = []
-    for attempt in range(8):
-        kept = "before"
-        try:
-            kept = [
-                x[9 * (attempt == 0)],
-                1 // (attempt - 1),
-                {2: 0, 4: 0, 5: 0, 6: 0, 7: 0}[attempt],
-            ]
-            assert attempt != 4
-            if attempt == 5:
-                raise Diverged(attempt)
-            np.linalg.inv(np.eye(2) * (attempt - 6))
-        except (IndexError, ZeroDivisionError) as error:
-            log.append((type(error).__name__, str(error), kept))
-        except LookupError as error:
-            log.append((error.args, f"{error} {error!r}"))
-        except ArithmeticError as error:
-            log.append((error.step, str(error), kept))
-        except np.linalg.LinAlgError as error:
-            log.append(error)
-        except Exception as error:
-            log.append(repr(error))
-        else:
-            log.append("fine")
-    return log
-
-
-@form
-def cleaning_up(x, n):
-    log = []
-
-    def leave(how):
-        for i in range(2):
-            try:
-                try:
-                    if how == 0:
-                        return log[-1:]
-                    if how == 1:
-                        break
-                    if how == 2:
-                        continue
-                    raise ValueError(how)
-                finally:
-                    log.append(("inner", how, i))
-            except ValueError:
-                if how == 3:
-                    raise
-            finally:
-                log.append("outer")
-        return "end"
-
-    for how in range(5):
-        try:
-            log.append(leave(how))
-        except ValueError as error:
-            log.append(error.args)
-    return log
-
-
-@form
-def catching_through_calls(x, n):
-    def fails():
-        yield 1
-        raise KeyError(n)
-
-    log, numbers = [], fails()
-    for action in (lambda: sink(40), lambda: list(numbers), lambda: next(numbers), lambda: n.pop()):
-        try:
-            log.append(action())
-        except Exception as error:
-            log.append(type(error).__name__)
-    try:
-        Job(1).cost = 2
-    except AttributeError:
-        log.append("frozen")
-    return log
-
-
-@form
-def floating_point_faults(x, n):
-    log = []
-    with np.errstate(all="raise", under="ignore"):
-        with np.errstate(divide="ignore"):
-            log.append(x[1:] / 0)
-        try:
-            log.append(x[1:] / 0)
-        except FloatingPointError as error:
-            log.append(str(error))
-    return log, x[1:] / 0
-
-
-@form
-def other_results(x, n):
-    from math import tau
-
-    return x.dtype, range(n), slice(1, n), tau, Diverged(2), {None: {1.5}}

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import sys
 
 import numpy as np
@@ -24,6 +25,8 @@ class Plain:
     def __init__(self, a):
         self.a = a
 PLAIN = Plain(1)
+def options():
+    return OPTIONS
 def counter(n):
     yield n
 """
@@ -38,6 +41,8 @@ REFUSALS = [
     ("return (v for v in x)", "a generator cannot leave"),
     ("return zip(x, x)", "wrap it in list"),
     ("return functools.partial(abs, x)", "return a lambda"),
+    ("return 1, {1: x}.keys()", "view cannot leave"),
+    ("np.vectorize(abs)(x)", "write a loop"),
     ("print(x, file=x)", "standard output"),
     ("return type(x)", "use isinstance"),
     ("return isinstance(x, x)", "name the classes"),
@@ -49,6 +54,7 @@ REFUSALS = [
     ("return Plain(1, 2)", r"Plain.__init__ takes \(self, a\)"),
     ("PLAIN.a = 2", "this changes PLAIN"),
     ("OPTIONS['a'] = 2", "this changes OPTIONS"),
+    ("options()['a'] = 2", "this changes OPTIONS"),
     ("OPTIONS.update(b=2)", "this changes OPTIONS"),
     ("open(x)", "cannot call open"),
     ("os.system(x)", "cannot call os.system"),
@@ -86,6 +92,28 @@ def test_a_refusal_gives_the_file_the_line_and_the_reason(line, reason):
     ) as error:
         script(function)
     assert str(error.value).endswith(line.splitlines()[0])
+
+
+def test_all_refusals_come_at_once_at_the_users_own_lines():
+    cell = """\
+        import time
+        from packaging.utils import canonicalize_version
+        def helper(x):
+            return id(x)
+        def f(x):
+            start = time.time()
+            y = helper(x) + np.load(x)
+            return canonicalize_version(y), start
+    """
+    with pytest.raises(InvalidExecutable) as refused:
+        script(run_cell(cell)["f"])
+    found = re.findall(
+        r'^File "(.*?)", line (\d+): a script cannot call ([\w.]+)', str(refused.value), re.M
+    )
+    assert all(file.startswith("<cell") for file, _, _ in found)
+    calls = [("4", "id"), ("6", "time.time"), ("7", "np.load"), ("8", "canonicalize_version")]
+    assert [each[1:] for each in found] == calls
+    assert "register_func" not in "".join(str(refused.value).splitlines()[:6])
 
 
 def test_what_is_no_plain_function_is_refused():

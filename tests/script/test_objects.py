@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict, deque, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
+import farcall
 from farcall import InvalidArgument, InvalidExecutable, script
 from farcall_protos.v1.values_pb2 import Values
 from farcall_vm.objects.records import Record, new_type
@@ -60,6 +61,28 @@ def test_a_namedtuples_fields_are_not_taken_for_a_tensors(session):
     agrees(read, np.ones((2, 3)))
 
 
+def test_a_namedtuple_with_its_own_new_can_be_passed_but_not_made():
+    class Span(namedtuple("Span", "start stop")):
+        def __new__(cls, start, stop):
+            return super().__new__(cls, min(start, stop), max(start, stop))
+
+    agrees(lambda span: (span.stop - span[0], span), Span(3, 1))
+    with pytest.raises(InvalidExecutable, match="Span defines __new__"):
+        script(lambda: Span(3, 1))
+
+
+def test_a_batch_is_split_inside_objects():
+    def scored(x, scale=2.0):
+        return Scale(x, bias=-x), Vector(x * scale, -x)
+
+    rows = np.arange(16.0).reshape(8, 1, 2)
+    with farcall.local() as session:
+        session.publish("scored", script(scored), max_batch=8, max_delay=60)
+        futures = [session.model("scored").submit(x) for x in rows]
+        for x, future in zip(rows, futures, strict=True):
+            assert_same(future.result(), scored(x))
+
+
 def test_a_kept_object_is_as_unchangeable_as_any_handle(session):
     make = session.load(script(lambda: Sampler(0))).options(keep=True)
     draw = session.load(script(lambda sampler: (sampler.draw(), sampler)))
@@ -78,6 +101,49 @@ def test_a_method_that_is_only_a_guess_is_refused_only_if_it_is_reached():
         largest(Sampler(0))
     with pytest.raises(InvalidExecutable, match="`with` takes only"):
         script(lambda: Sampler(0).max())
+
+
+def test_a_repr_that_nothing_shows_need_not_compile():
+    class Noisy:
+        def __repr__(self):
+            return hex(id(self))
+
+    def counts():
+        things, sizes = [], []
+        things.append(Noisy())
+        sizes.append(len(things))
+        return f"{sizes[0]} of {sizes}"
+
+    agrees(counts)
+    with pytest.raises(InvalidExecutable, match="cannot call id"):
+        script(lambda: str(Noisy()))
+
+
+def test_what_only_python_could_call_is_never_an_error_to_catch():
+    class Key:
+        def __hash__(self):
+            return 1
+
+        __index__ = __hash__
+
+    def indexes():
+        try:
+            return [1, 2][Key()]
+        except TypeError:
+            return None
+
+    def hopeful(function, key):
+        try:
+            return function(1) if function else {key}
+        except TypeError:
+            return None
+
+    with pytest.raises(InvalidArgument, match="a Python function cannot be passed"):
+        script(hopeful)(np.tanh, None)
+    with pytest.raises(InvalidArgument, match="a frozen dataclass as the key"):
+        script(hopeful)(None, Key())
+    with pytest.raises(InvalidArgument, match="__index__ is needed"):
+        script(indexes)()
 
 
 def test_an_operator_that_was_not_compiled_in_is_never_a_tuples():

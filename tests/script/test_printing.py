@@ -58,6 +58,14 @@ def test_it_cannot_steer_a_terminal(session, capsys):
     assert capsys.readouterr().out == "a\\x1b[2J\\r\\x9b\\u202e\té\n"
 
 
+def test_nor_can_an_error():
+    def fails():
+        raise ValueError(chr(27) + "[2J")
+
+    with pytest.raises(farcall.ExecutionError, match=r"ValueError: \\x1b\[2J"):
+        script(fails)()
+
+
 def test_it_is_bounded(capsys):
     assert says("x" * 1000, 5000) == 5000
     out = capsys.readouterr().out
@@ -84,3 +92,12 @@ def test_on_every_link_for_streams_and_for_models(server, transport, capfd):
             call(np.ones(2))
             assert capfd.readouterr() == (SAID, "")
         session.remove_model("chatty")
+
+
+@pytest.mark.slow
+def test_through_replicas(server, capfd):
+    with farcall.replicas(server.address) as replicas:
+        call = replicas.load(chatty)
+        for _ in range(5):
+            call(np.ones(2))
+            assert capfd.readouterr() == (SAID, "")

@@ -11,6 +11,7 @@ from farcall_vm.context import CallContext
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
+from farcall_vm.objects.records import Record, Row, items_of, new_row
 from farcall_vm.objects.values import ADT
 
 Shapes: TypeAlias = list[tuple[int, ...]]  # of a call's results, without their rows
@@ -234,6 +235,10 @@ def _map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
         return type(value)([_map_leaves(member, change) for member in value])
     if isinstance(value, dict):
         return {key: _map_leaves(member, change) for key, member in value.items()}
+    if isinstance(value, Row):
+        return new_row(value.type, _map_leaves(items_of(value), change))
+    if isinstance(value, Record):
+        return Record(value.type, _map_leaves(value.fields, change))
     if isinstance(value, ADT):
         return ADT(value.tag, [_map_leaves(member, change) for member in value.fields])
     return None if value is None else change(value)

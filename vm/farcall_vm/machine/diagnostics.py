@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from farcall_vm import errors
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.instructions import Invoke, InvokePacked
-from farcall_vm.context import CallContext
+from farcall_vm.context import CallContext, harmless
 from farcall_vm.machine.frames import Frame
 
 _INNERMOST, _OUTERMOST = 12, 4  # frames shown
@@ -108,7 +108,7 @@ class Diagnostics:
 
 def _classify(error: BaseException) -> tuple[type[errors.Error], str]:
     try:
-        text = _short(str(error), _MAX_CAUSE)
+        text = harmless(_short(str(error), _MAX_CAUSE))
     except (ValueError, RecursionError):  # It quotes a value too long or too deep to print.
         text = ""
     if isinstance(error, errors.Error):

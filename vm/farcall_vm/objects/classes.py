@@ -140,7 +140,10 @@ def _describe(cls: type) -> RecordType:
         flags |= {"dataclass": True, "frozen": options.frozen, "order": options.order}
         flags["eq"] = cls.__eq__ is not object.__eq__
         flags["hash"] = cls.__hash__ not in (None, object.__hash__)
+        has_code = not {"__init__", "__post_init__"}.isdisjoint(members)
+        flags["constructed"] = has_code or not all(field.init for field in all_fields)
         parts["compared"] = [field.name for field in all_fields if field.compare]
+        parts["scopes"] = cls.__qualname__.split(".")[:-1]
         parts["shown"] = [field.name for field in all_fields if field.repr]
     properties = [f"{name}=" for name, member in members.items() if isinstance(member, property)]
     inherited = ["__eq__", "__repr__"] * issubclass(cls, types.SimpleNamespace)
@@ -162,7 +165,8 @@ def _problem(cls: type, members: Mapping[str, Any]) -> str | None:
     if issubclass(cls, tuple) and not hasattr(cls, "_fields"):
         return "derives from tuple, and is no namedtuple"
     hooks = (f"__{hook}__" for hook in _HOOKS.split())
-    return next((f"defines {hook}" for hook in hooks if hook in members), None)
+    allowed = "__new__" if issubclass(cls, tuple) else ""  # It can be passed, though not made.
+    return next((f"defines {hook}" for hook in hooks if hook in members and hook != allowed), None)
 
 
 def _slots(cls: type) -> list[str]:

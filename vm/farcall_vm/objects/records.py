@@ -34,7 +34,9 @@ class RecordType:
     fields: tuple[str, ...] = ()  # of a namedtuple or a dataclass
     compared: tuple[str, ...] = ()
     shown: tuple[str, ...] = ()
-    # Of "tuple", "dataclass", "error", "eq", "order", "frozen", "hash", "slots" and "internal".
+    scopes: tuple[str, ...] = ()  # around a dataclass, which its repr names
+    # Of "tuple", "dataclass", "error", "eq", "order", "frozen", "hash", "slots", "internal", and
+    # "constructed" for a dataclass whose fields are more than what it was given.
     traits: tuple[str, ...] = ()
     defines: tuple[str, ...] = ()  # the class's own attributes, and "name=" for each property
 
@@ -49,6 +51,11 @@ class RecordType:
     def refuse(self, name: str) -> NoReturn:
         if "internal" in self.traits:
             raise InvalidArgument(f"a {self.name} cannot be used in this way in a script")
+        if name == "__hash__":
+            raise InvalidArgument(
+                f"a set or a dict cannot call {self.name}'s own __hash__ and __eq__; "
+                "use a tuple, a namedtuple or a frozen dataclass as the key"
+            )
         raise InvalidArgument(
             f"{self.name}.{name} is needed here, but was not compiled in; call it in the script "
             "itself, and annotate the parameter that brings the object with its present class"
@@ -125,7 +132,7 @@ class Record:
         return True
 
     def __hash__(self) -> int:
-        _check_undefined(self.type, "__hash__", "__eq__")
+        _check_hash(self.type)
         if "hash" in self.type.traits:
             return hash(check_key(self.values(self.type.compared)))
         if "eq" in self.type.traits:
@@ -140,7 +147,9 @@ class Record:
         if "error" in kind.traits:
             return f"{kind.name}({', '.join(map(repr, self.fields.get('args', ())))})"
         if "dataclass" in kind.traits:
-            return _listing(kind.name, kind.shown, self.values(kind.shown))
+            return _listing(
+                ".".join((*kind.scopes, kind.name)), kind.shown, self.values(kind.shown)
+            )
         return f"<{kind.name} object>"
 
     def __str__(self) -> str:
@@ -167,7 +176,7 @@ class _GuardedRow(Row):
         return len(self) > 0
 
     def __hash__(self) -> int:
-        _check_undefined(self.type, "__hash__", "__eq__")
+        _check_hash(self.type)
         return tuple.__hash__(self)
 
 
@@ -193,6 +202,11 @@ def _check_undefined(kind: RecordType, *names: str) -> None:
     for name in names:
         if name in kind.defines:
             kind.refuse(name)
+
+
+def _check_hash(kind: RecordType) -> None:
+    if "__hash__" in kind.defines or "__eq__" in kind.defines:
+        kind.refuse("__hash__")
 
 
 def _record_operator(name: str) -> Callable[..., Any]:
@@ -247,6 +261,8 @@ def _tensor_like(name: str) -> property:
 for _name in ("shape", "ndim", "size", "dtype", "real", "imag", "transpose"):
     setattr(Record, _name, _tensor_like(_name))
     setattr(Row, _name, _tensor_like(_name))
+for _name in ("index", "int", "float", "complex", "round", "divmod", "rdivmod"):
+    setattr(Record, f"__{_name}__", _record_operator(f"__{_name}__"))
 for _name in _OPERATORS:
     setattr(Record, _name, _record_operator(_name))
     setattr(_GuardedRow, _name, _row_operator(_name))

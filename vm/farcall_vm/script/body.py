@@ -171,6 +171,7 @@ class Body:
         self.place(onward)
 
     def fail(self, kind: str, *message: Operand) -> None:
+        self.program.may_stop |= kind == "StopIteration"
         self.kernel("op.raise", Known(kind), *message)
         self.emit("stop")
 

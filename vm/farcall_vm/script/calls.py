@@ -159,6 +159,9 @@ def _in_line(body: Body, node: ast.Call, callee: Any) -> Operand | None:
     """The calls that need their arguments' syntax."""
     if callee is isinstance:
         return standard.is_instance(body, node)
+    is_keyed = len(node.args) == 1 and [each.arg for each in node.keywords] == ["key"]
+    if (callee is min or callee is max) and is_keyed and type(node.args[0]) is not ast.Starred:
+        return _best(body, f"op.{callee.__name__}", node.args[0], node.keywords[0].value)
     if not (node.args and isinstance(items := node.args[0], ast.GeneratorExp)):
         return None
     if (callee is any or callee is all) and len(node.args) == 1 and not node.keywords:
@@ -171,6 +174,32 @@ def _in_line(body: Body, node: ast.Call, callee: Any) -> Operand | None:
         default = [body.settled(expressions.evaluate(body, each)) for each in node.args[1:]]
         return loops.first(body, items, *default)
     return None
+
+
+def _best(body: Body, kernel: str, source: ast.expr, key_node: ast.expr) -> int:
+    """`min` or `max`, which finds each item's key before it asks for the next item."""
+    is_lazy = isinstance(source, ast.GeneratorExp)
+    iterable = None if is_lazy else body.settled(expressions.evaluate(body, source))
+    inline, scope = loops.Inline.of(key_node), body.slots
+    key = Known(inline, "this key") if inline else expressions.evaluate(body, key_node)
+    items, keys = body.kernel("op.list"), body.kernel("op.list")
+
+    def take(item: Operand) -> None:
+        body.kernel("op.append", items, item)
+        found, end = body.produce("move", [item]), Label()
+        if not isinstance(key, Known):
+            body.leave_if(body.kernel("op.is", key, Known(None)), end)
+        if getattr(key, "value", ...) is not None:
+            inner, body.slots = body.slots, scope
+            body.move(
+                call_operand(body, key, getattr(key, "name", "key"), Arguments([item])), found
+            )
+            body.slots = inner
+        body.place(end)
+        body.kernel("op.append", keys, found)
+
+    loops.each(body, source, take) if iterable is None else loops.over(body, iterable, take)
+    return body.kernel(kernel, items, keys)
 
 
 def call_operand(body: Body, operand: Operand, name: str, arguments: Arguments) -> Operand:
@@ -189,6 +218,12 @@ def call_operand(body: Body, operand: Operand, name: str, arguments: Arguments) 
     if isinstance(callee, type) and issubclass(callee, np.generic):
         arguments.keywords["dtype"] = Known(callee)
         return call_kernel(body, "cast", name, arguments)
+    if (modes := exceptions.decorating_modes(callee)) is not None:
+        inner, value = Known(callee.__wrapped__), body.register()
+        exceptions.with_faults(
+            body, modes, lambda: body.move(call_operand(body, inner, name, arguments), value)
+        )
+        return value
     if isinstance(callee, Executable) or is_user_function(callee):
         return _compiled(body, callee, name, arguments)
     if isinstance(callee, functools.partial):

@@ -53,10 +53,16 @@ def dtype_text(body: Body, spelling: Any) -> str | None:
     return None if dtype is None else dtype.name
 
 
+def home_of(function: FunctionType) -> str:
+    """The module that has its code. A wrapper claims that of the function which it wraps."""
+    is_wrapper = hasattr(function, "__wrapped__")
+    return str(function.__globals__.get("__name__") if is_wrapper else function.__module__ or "")
+
+
 def is_user_function(value: object) -> bool:
     """Whether it is compiled from its source. numpy's, scipy's and Python's own are not."""
     value = value.__func__ if isinstance(value, MethodType) else value
     if not isinstance(value, FunctionType):
         return False
-    package = (value.__module__ or "").partition(".")[0]
+    package = home_of(value).partition(".")[0]
     return package not in ("numpy", "scipy") and package not in sys.stdlib_module_names

@@ -13,6 +13,7 @@ from typing import Any
 
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.objects import classes
+from farcall_vm.script.captures import home_of
 
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -33,6 +34,7 @@ class Catalogue:
     def is_library(self, value: Any) -> bool:
         """Whether a function, a class or a module is from a package that someone else wrote."""
         name = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
+        name = home_of(value) if isinstance(value, FunctionType) else name
         package = name.partition(".")[0]
         file = getattr(sys.modules.get(name), "__file__", None) or ""
         return package != self._package and (

@@ -71,7 +71,7 @@ class Dispatcher:
 
         self.reach.watch((body.function, op.args[position]), meet)
         if op.kind == "kernel" and op.detail in protocols.OF_ITEMS and not position:
-            self.reach.watch("stored", meet)
+            self.reach.watch("stored", lambda token: meet(token, True))
 
     def _expand(
         self, body: Body, op: Op, position: int, token: Token, depth: int, is_guess: bool
@@ -79,6 +79,9 @@ class Dispatcher:
         site = op.site or Site(Label(), op.dst or 0)
         ops: list[Op] = []
         needs: set[Function] = set()
+        # What is taken out of one container may be what was put into any other.
+        is_taken = Inside(token) in self.reach.at(body.function, op.args[position])
+        is_guess = is_guess or (is_taken and not site.expand)
         try:
             with body.aside(ops, op, needs, depth + 1):
                 if site.expand:
@@ -86,6 +89,8 @@ class Dispatcher:
                 else:
                     protocols.expand(body, op, site, position, token)
         except Refusal as error:  # Such as a method that takes other arguments.
+            if not (is_guess or site.expand):  # An operator has no other meaning.
+                body.function.refusals.append(error)
             site.problems.insert(0 if not is_guess else len(site.problems), error)
             return
         if ops:

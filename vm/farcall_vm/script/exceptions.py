@@ -6,8 +6,10 @@ such a run, so a handler finds them as Python would have left them.
 """
 
 import ast
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 
 import numpy as np
 
@@ -24,6 +26,7 @@ _MAX_RUN = 200
 _HARMLESS = ("constant", "tuple", "field", "closure", "captured")
 _HARMLESS_KERNELS = ("op.is", "op.is_absent", "op.is_a", "op.isinstance", "op.errstate")
 _CALLS = ("kernel", "call", "linked", "apply", "resume", "check", "own")
+_DECORATED = np.errstate()(np.geterr).__code__
 
 
 def raise_(body: Body, node: ast.Raise) -> None:
@@ -93,6 +96,20 @@ def _except(body: Body, node: ast.Try) -> None:
         body.place(following)
     throw(body, error)
     body.place(end)
+
+
+def without_stopping(body: Body, nodes: list[ast.stmt]) -> None:
+    """A generator's statements, whose StopIteration Python turns into a RuntimeError."""
+    handler, other = Handler(Label(), body.register()), Label()
+    with handled_by(body, handler):
+        statements.run(body, nodes)
+    body.emit("return", [Known(None)])
+    error = arrive(body, handler)
+    test = body.kernel("op.isinstance", error, objects.keys_of(body, [StopIteration]))
+    body.leave_if(test, other, equals=False)
+    body.fail("RuntimeError", Known("generator raised StopIteration"))
+    body.place(other)
+    throw(body, error)
 
 
 def arrive(body: Body, handler: Handler) -> int:
@@ -165,6 +182,18 @@ def with_faults(body: Body, modes: dict[str, bool], protected: Callable[[], obje
     raising, quiet = (tuple(f for f in modes if modes[f] is wanted) for wanted in (True, False))
     before = body.kernel("op.errstate", Known(raising), Known(quiet))
     finally_(body, protected, lambda: body.kernel("op.errstate", before, Known(FAULTS)))
+
+
+def decorating_modes(callee: object) -> dict[str, bool] | None:
+    """What `@np.errstate(...)` asks for, if that has made the function."""
+    if not isinstance(callee, FunctionType) or callee.__code__ is not _DECORATED:
+        return None
+    (state,) = (
+        v for v in inspect.getclosurevars(callee).nonlocals.values() if type(v) is np.errstate
+    )
+    with np.errstate(all="print"):  # That marks the faults which it leaves as they were.
+        modes = state(np.geterr)()
+    return {fault: mode == "raise" for fault, mode in modes.items() if mode != "print"}
 
 
 def _error_modes(body: Body, item: ast.withitem) -> dict[str, bool]:

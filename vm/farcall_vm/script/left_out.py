@@ -23,7 +23,7 @@ LEFT_OUT = {
         format_float_positional format_float_scientific mintypecode typename
     """,
     "numpy would call back into the script; write a loop or a comprehension": """
-        apply_along_axis apply_over_axes fromfunction frompyfunc mask_indices piecewise
+        apply_along_axis apply_over_axes fromfunction frompyfunc mask_indices piecewise vectorize
     """,
     "it has a successor: np.result_type, np.isin or np.trapezoid": "common_type in1d trapz",
 }

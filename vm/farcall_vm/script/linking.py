@@ -80,3 +80,22 @@ def call(
     result = body.kernel("op.detach", result, body.produce("tuple", operands))
     body.emit("own", [result], (False, False), dst=result)
     return result
+
+
+def accept_inputs(body: Body) -> None:
+    for register, spec in enumerate(body.function.signature.inputs):
+        body.move(accepted(body, body.function.name, spec, register), register)
+
+
+def check_dimensions(body: Body) -> None:
+    """A signature checks fixed sizes. Dimensions that share a name are compared here."""
+    places: dict[str, list[tuple[int, str, int]]] = {}
+    for register, spec in enumerate(body.function.signature.inputs):
+        for axis, size in enumerate(spec.shape or ()):
+            if isinstance(size, str):
+                places.setdefault(size, []).append((register, spec.name, axis))
+    for dimension, found in places.items():
+        if len(found) > 1:
+            tensors = body.produce("tuple", [register for register, _, _ in found])
+            axes = Known(tuple(place[1:] for place in found))
+            body.kernel("op.check_dimension", Known(dimension), tensors, axes)

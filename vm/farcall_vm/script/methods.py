@@ -1,13 +1,17 @@
 """Calls of methods: those of the user's classes, and of Python's and numpy's values."""
 
 import ast
+import dataclasses
+import functools
 from collections import Counter, OrderedDict, deque
 from types import GeneratorType
+from typing import Any
 
 import numpy as np
 
 from farcall_vm.kernels.library import LIBRARY
-from farcall_vm.script import calls, expressions, loops, numpy_calls, objects
+from farcall_vm.objects import classes
+from farcall_vm.script import callables, calls, expressions, loops, numpy_calls, objects
 from farcall_vm.script.arguments import Arguments, dict_of, match
 from farcall_vm.script.body import Body
 from farcall_vm.script.ir import Known, Label, Operand, Site
@@ -20,7 +24,7 @@ _OF_CONTAINERS = """
     keys values items get setdefault popitem popleft clear remove discard appendleft extendleft
     rotate most_common total subtract move_to_end update union intersection difference
     symmetric_difference issubset issuperset isdisjoint intersection_update difference_update
-    symmetric_difference_update
+    symmetric_difference_update elements bit_length bit_count is_integer
 """
 # The receiver is the kernel's first argument.
 _KERNELS = {
@@ -49,8 +53,15 @@ def call(body: Body, node: ast.Call, receiver: Operand, name: str) -> Operand:
         body.refuse(f"the class that has .{name} is not defined", for_now=True)
     is_shared = any(name in catalogue.members(cls) for cls in catalogue.near)
     is_lazy = [type(each) for each in (*node.args, *node.keywords)] == [ast.GeneratorExp]
-    if name == "extend" and is_lazy and not is_shared:  # Its items may read the list as it grows.
-        loops.each(body, node.args[0], lambda item: body.kernel("op.append", receiver, item))
+    if name in ("extend", "update") and is_lazy and not is_shared:
+
+        def add(item: Operand) -> None:  # The next one may read the container as it grows.
+            if name == "extend":
+                body.kernel("op.append", receiver, item)
+            else:
+                body.kernel("op.update", receiver, body.produce("tuple", [item]))
+
+        loops.each(body, node.args[0], add)
         return Known(None)
     kernel = _KERNELS.get(name) or METHODS.get(name, "")
     is_consumed = calls.consumes(kernel) and (not is_shared or name == "join")
@@ -195,13 +206,9 @@ def _pythons(body: Body, receiver: Operand, name: str, arguments: Arguments) -> 
         for other in others:
             result = body.kernel(kernel, receiver, other)
             receiver = receiver if name == "update" else result
-        return (
-            Known(None)
-            if name == "update"
-            else receiver
-            if others
-            else body.kernel("op.copy", receiver)
-        )
+        if name == "update":
+            return Known(None)
+        return receiver if others else body.kernel("op.copy", receiver)
     if name == "union" and arguments.mapping is None:
         result = body.kernel("op.copy", receiver)
         others_ = arguments.gather(body)
@@ -216,4 +223,18 @@ def replaced(body: Body, record: Operand, arguments: Arguments) -> int:
         body.refuse("the fields to replace are given by name")
     for field, value in arguments.keywords.items():
         body.program.dispatcher.reach.store(body.function, body.held(value), field)
-    return body.kernel("op.replace", record, arguments.all_keywords(body))
+    value = body.held(record)
+
+    def remake(cls: Any, me: int) -> Operand:
+        kept = (f.name for f in dataclasses.fields(cls) if f.init)
+        fields: dict[str, Operand] = {name: objects.read_field(body, me, name) for name in kept}
+        return objects.construct(
+            body, cls, callables.joined(body, Arguments([], fields), arguments)
+        )
+
+    def expand(token: Token) -> None:
+        if (cls := objects.class_of(token)) and "constructed" in classes.describe(cls).traits:
+            objects.arm(body, site, value, token, functools.partial(remake, cls))
+
+    site = body.open_site(value, expand)
+    return body.close_site(site, body.kernel("op.replace", value, arguments.all_keywords(body)))

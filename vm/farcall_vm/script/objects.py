@@ -98,6 +98,8 @@ def construct(body: Body, cls: Any, arguments: Arguments) -> Operand:
     kind, name = described(body, cls), cls.__name__
     if inspect.isabstract(cls):
         body.refuse(f"{name} is abstract, so it cannot be made")
+    if "__new__" in kind.defines:
+        body.refuse(f"{name} defines __new__, so a script cannot make one; pass it as an argument")
     if "tuple" in kind.traits:
         values = bind(body, _with_operands(inspect.signature(cls), name), name, arguments)
         return new(body, kind, dict(zip(kind.fields, values, strict=True)), cls)

@@ -1,8 +1,9 @@
 """Python's lazy built-ins and their like, written so that they compile along with a script.
 
-No kernel takes a callback or calls a method, so whatever needs one of those is here.
+No kernel takes a callback, so whatever needs one is here.
 """
 
+import bisect
 import builtins
 import functools
 import heapq
@@ -159,6 +160,28 @@ def nlargest(n: int, iterable: Any, key: Any = None) -> list[Any]:
     return sorted(iterable, key=key, reverse=True)[: max(n, 0)]
 
 
+def bisect_left(a: Any, x: Any, lo: int = 0, hi: Any = None, *, key: Any = None) -> int:
+    return _first_place(a, lo, hi, lambda item: not (item if key is None else key(item)) < x)
+
+
+def bisect_right(a: Any, x: Any, lo: int = 0, hi: Any = None, *, key: Any = None) -> int:
+    return _first_place(a, lo, hi, lambda item: x < (item if key is None else key(item)))
+
+
+def _first_place(items: Any, low: int, high: Any, is_past: Any) -> int:
+    if low < 0:
+        raise ValueError("lo must be non-negative")
+    low, high = int(low), len(items) if high is None else int(high)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if is_past(items[middle]) else (middle + 1, high)
+    return low
+
+
+def insort_right(a: Any, x: Any, lo: int = 0, hi: Any = None, *, key: Any = None) -> None:
+    a.insert(bisect_right(a, x if key is None else key(x), lo, hi, key=key), x)
+
+
 def get_item(key: Any, container: Any) -> Any:
     return container[key]
 
@@ -167,138 +190,28 @@ def get_items(keys: Any, container: Any) -> Any:
     return tuple([container[key] for key in keys])
 
 
-# The rest stand in for kernels, where those would meet a generator or a class's own methods.
+@functools.total_ordering
+class _Ordered:
+    """A class that has the methods which `total_ordering` derives from `__lt__`."""
+
+    def __lt__(self, other: object) -> bool:
+        return False
 
 
-def any_(iterable: Any) -> bool:
-    return any(item for item in iterable)
+def ge(a: Any, b: Any) -> Any:
+    return not a < b
 
 
-def all_(iterable: Any) -> bool:
-    return all(item for item in iterable)
+def gt(a: Any, b: Any) -> Any:
+    return not a < b and a != b
 
 
-def contains(iterable: Any, wanted: Any) -> bool:
-    return any(_is_same(item, wanted) or item == wanted for item in iterable)
-
-
-def sum_(iterable: Any, start: Any = 0) -> Any:
-    for item in iterable:
-        start = start + item
-    return start
-
-
-def by_index(sequence: Any) -> Iterator[Any]:
-    for position in count():
-        try:
-            item = sequence[position]
-        except IndexError:
-            return
-        yield item
-
-
-def next_of(iterator: Any) -> Any:
-    try:
-        return iterator.__next__()
-    except StopIteration:
-        return _END
-
-
-def _less(a: Any, b: Any) -> Any:
-    """Python's own `<` of two tuples would not call their members' methods."""
-    if type(a) is not tuple or type(b) is not tuple:
-        return a < b
-    for left, right in zip(a, b):  # noqa: B905
-        if not (_is_same(left, right) or left == right):
-            return left < right
-    return len(a) < len(b)
-
-
-def least(iterable: Any) -> Any:
-    items = list(iterable)
-    if not items:
-        raise ValueError("min() arg is an empty sequence")
-    best = items[0]
-    for item in items[1:]:
-        best = item if _less(item, best) else best
-    return best
-
-
-def greatest(iterable: Any) -> Any:
-    items = list(iterable)
-    if not items:
-        raise ValueError("max() arg is an empty sequence")
-    best = items[0]
-    for item in items[1:]:
-        best = item if (_less(best, item) if type(item) is tuple else item > best) else best
-    return best
-
-
-def sorted_(iterable: Any, reverse: bool = False) -> list[Any]:
-    """A merge sort, which like Python's keeps equal items in their order."""
-    runs = [[item] for item in iterable][:: -1 if reverse else 1]
-    while len(runs) > 1:
-        merged = [_merge(runs[at - 1], runs[at]) for at in range(1, len(runs), 2)]
-        runs = merged + runs[2 * len(merged) :]
-    return runs[0][:: -1 if reverse else 1] if runs else []
-
-
-def _merge(left: list[Any], right: list[Any]) -> list[Any]:
-    merged, i, j = [], 0, 0
-    while i < len(left) and j < len(right):
-        if _less(right[j], left[i]):
-            merged.append(right[j])
-            j += 1
-        else:
-            merged.append(left[i])
-            i += 1
-    return merged + left[i:] + right[j:]
-
-
-def sort(items: Any, axis: int = -1, reverse: bool = False) -> None:
-    items[:] = sorted_(items, reverse)
-
-
-def heappush(heap: list[Any], item: Any) -> None:
-    heap.append(item)
-    _raise_up(heap, len(heap) - 1, 0)
-
-
-def heappop(heap: list[Any]) -> Any:
-    last = heap.pop()
-    return heapreplace(heap, last) if heap else last
-
-
-def heapreplace(heap: list[Any], item: Any) -> Any:
-    first, heap[0] = heap[0], item
-    _sink(heap, 0)
-    return first
-
-
-def heapify(heap: list[Any]) -> None:
-    for position in reversed(range(len(heap) // 2)):
-        _sink(heap, position)
-
-
-def _raise_up(heap: list[Any], position: int, top: int) -> None:
-    while position > top and _less(heap[position], heap[(parent := (position - 1) // 2)]):
-        heap[position], heap[parent] = heap[parent], heap[position]
-        position = parent
-
-
-def _sink(heap: list[Any], top: int) -> None:
-    """To a leaf and then back up, as heapq does, so that ties come out in the same order."""
-    position = top
-    while (child := 2 * position + 1) < len(heap):
-        if child + 1 < len(heap) and not _less(heap[child], heap[child + 1]):
-            child += 1
-        heap[position], heap[child] = heap[child], heap[position]
-        position = child
-    _raise_up(heap, position, top)
+def le(a: Any, b: Any) -> Any:
+    return a < b or a == b
 
 
 _END = ABSENT
-_is_end, _is_same = packed("op.is_absent"), packed("op.is")
+_is_end = packed("op.is_absent")
 
 FOR_FUNCTIONS: dict[Any, Any] = {
     builtins.map: map_,
@@ -307,16 +220,10 @@ FOR_FUNCTIONS: dict[Any, Any] = {
     builtins.enumerate: enumerate_,
     functools.reduce: reduce,
     itertools.chain.from_iterable: chain_all,
+    **{getattr(bisect, each.__name__): each for each in (bisect_left, bisect_right, insort_right)},
+    **{getattr(_Ordered, f"__{each.__name__}__"): each for each in (ge, gt, le)},
     **{getattr(heapq, each.__name__): each for each in (nsmallest, nlargest)},
     **{getattr(itertools, each.__name__): each for each in (starmap, zip_longest, chain, count)},
     **{getattr(itertools, each.__name__): each for each in (repeat, cycle, islice, accumulate)},
     **{getattr(itertools, each.__name__): each for each in (pairwise, takewhile)},
-}
-# By kernel, for items that have a `__lt__` of their own.
-FOR_ORDERING: dict[str, Any] = {
-    "op.min": least,
-    "op.max": greatest,
-    "op.sorted": sorted_,
-    "op.sort": sort,
-    **{f"heapq.{each.__name__}": each for each in (heappush, heappop, heapreplace, heapify)},
 }

@@ -60,6 +60,7 @@ class Program:
         self.dispatcher = Dispatcher(self.catalogue)
         self.learnt = learnt
         self.load = constants.load
+        self.may_stop = False  # whether anything raises StopIteration
         self._news: set[object] = set()
         self._root, self._inputs = root, inputs
         self._functions: list[Function] = []
@@ -78,6 +79,8 @@ class Program:
         while self._pending or self.dispatcher.advance():
             if self._pending:
                 self._pending.popleft()()
+        if self.may_stop and any(f.is_generator and not f.entered for f in self._functions):
+            self.learn("stops")
         if not self._news <= self.learnt:
             return Program(self._root, self._inputs, self._news | {*self.learnt}).build()
         self.dispatcher.finish()
@@ -284,7 +287,10 @@ class Program:
             try:
                 with body.recovering():
                     self._start(body, definition, cells, defaults, given, is_script)
-                    statements.run(body, nodes)
+                    if function.is_generator and not function.entered and "stops" in self.learnt:
+                        exceptions.without_stopping(body, nodes)
+                    else:
+                        statements.run(body, nodes)
             except RecursionError:
                 reason = "this is nested too deeply, or contains itself"
                 function.refusals.append(Refusal(source.line(body.line), reason))
@@ -310,9 +316,9 @@ class Program:
                 body.refuse(f"a script cannot take *{definition.args.vararg.arg}; take one tuple")
         body.slots.update({cell.name: Slot(cell, register) for register, cell in enumerate(cells)})
         if is_script and function.resumer:
-            _accept_inputs(body)
+            linking.accept_inputs(body)
         if is_script:
-            _check_dimensions(body)
+            linking.check_dimensions(body)
         for register, name in enumerate(function.parameters.parameters, function.leading):
             if is_script:
                 body.emit("own", [register], (False, False), dst=register)
@@ -343,7 +349,9 @@ class Program:
             and all(counts[name] == 1 for name in bound_names([node]))
         }
         for node in own_nodes(nodes):
-            if isinstance(node, ast.FunctionDef) and counts[node.name] == 1:
+            if not isinstance(node, ast.FunctionDef) or node.decorator_list:
+                continue
+            if counts[node.name] == 1:
                 is_stream = body.function.is_generator and not body.function.resumer
                 streams = is_stream and only_delegates_to(definition, node)
                 body.slots[node.name].variable.function = self.declare_nested(body, node, streams)
@@ -376,25 +384,6 @@ def _source_of(body: Body, script: Executable) -> tuple[FunctionType, dict[str, 
         f"{script.entry} can only be called with `yield from`, since its source is not at hand, "
         "or what it captures has changed"
     )
-
-
-def _accept_inputs(body: Body) -> None:
-    for register, spec in enumerate(body.function.signature.inputs):
-        body.move(linking.accepted(body, body.function.name, spec, register), register)
-
-
-def _check_dimensions(body: Body) -> None:
-    """A signature checks fixed sizes. Dimensions that share a name are compared here."""
-    places: dict[str, list[tuple[int, str, int]]] = {}
-    for register, spec in enumerate(body.function.signature.inputs):
-        for axis, size in enumerate(spec.shape or ()):
-            if isinstance(size, str):
-                places.setdefault(size, []).append((register, spec.name, axis))
-    for dimension, found in places.items():
-        if len(found) > 1:
-            tensors = body.produce("tuple", [register for register, _, _ in found])
-            axes = Known(tuple(place[1:] for place in found))
-            body.kernel("op.check_dimension", Known(dimension), tensors, axes)
 
 
 def _with_entry_named(executable: Executable, name: str) -> Executable:

@@ -1,10 +1,11 @@
 """What Python's operators and built-ins do with a generator, or with a class's own methods."""
 
 import functools
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from farcall_vm.script import calls, loops, objects, prelude
+from farcall_vm.script import calls, loops, objects, prelude, stand_ins
 from farcall_vm.script.arguments import Arguments
 from farcall_vm.script.body import Body
 from farcall_vm.script.ir import Known, Label, Op, Operand, Site
@@ -25,15 +26,14 @@ _METHODS: dict[str, tuple[tuple[str, ...], ...]] = {
     "op.format": (("format", "str", "repr"),),
     "op.iter": (("iter", "getitem"),),
     "op.next": (("next",),),
+    "op.add_term": ((), ()),
 }
-_LAZY = {"op.any": prelude.any_, "op.all": prelude.all_, "op.contains": prelude.contains}
+_LAZY = {"op.any": stand_ins.any_, "op.all": stand_ins.all_, "op.contains": stand_ins.contains}
 # Those that are seldom in the midst of arithmetic, and so get arms for any class that is near.
-CHEAP = {"op.format", "op.iter", "op.len", "op.contains", *prelude.FOR_ORDERING} - {
-    "op.min",
-    "op.max",
-}
+CHEAP = {"op.format", "op.iter", "op.len", *stand_ins.FOR_SEARCHING, *stand_ins.FOR_ORDERING}
+CHEAP -= {"op.min", "op.max"}
 # Those whose arms depend on what their first operand holds.
-OF_ITEMS = {"op.sum", "op.zip", *prelude.FOR_ORDERING}
+OF_ITEMS = {"op.sum", "op.zip", "op.format", *stand_ins.FOR_SEARCHING, *stand_ins.FOR_ORDERING}
 
 
 def _iterable(kernel: str) -> int | None:
@@ -71,11 +71,16 @@ def expand(body: Body, op: Op, site: Site, position: int, token: Token) -> None:
         arm(lambda me: body.produce("resume", [me], token.function))
     elif cls and method and not (kernel == "op.iter" and op.about):
         _by_method(body, op, site, position, token, method)
+    elif kernel == "op.add_term" and position and {"__add__", "__radd__"} & members.keys():
+        arm(lambda me: _prelude(body, stand_ins.add_term, op.args[0], me))
     elif kernel in _LAZY and is_iterable:
         arm(lambda me: _prelude(body, _LAZY[kernel], me, *op.args[1:]))
     elif position == _iterable(kernel) and is_iterable and op.about != "read":
         before, after = op.args[:position], op.args[position + 1 :]
-        arm(lambda me: body.kernel(kernel, *before, _drained(body, me), *after, about="read"))
+        if function := stand_ins.FOR_GENERATORS.get(kernel):
+            arm(lambda me: _prelude(body, function, *before, me, *after))
+        else:
+            arm(lambda me: body.kernel(kernel, *before, _drained(body, me), *after, about="read"))
     elif kernel == "op.getitem" and token == FACTORY:
         _supply_missing(body, *op.args)
     elif kernel == "op.zip" and isinstance(token, Inside) and _is_iterable(body, token.token):
@@ -104,9 +109,9 @@ def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, meth
 
     def make(me: int) -> Operand:
         if kernel == "op.next":
-            return _prelude(body, prelude.next_of, me)
+            return _prelude(body, stand_ins.next_of, me)
         if kernel == "op.iter" and method == "getitem":
-            return _prelude(body, prelude.by_index, me)
+            return _prelude(body, stand_ins.by_index, me)
         given: list[Operand] = [
             *(others[: int(method == "format")] if kernel == "op.format" else others)
         ]
@@ -142,18 +147,29 @@ def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, meth
 def _by_items(body: Body, op: Op, site: Site, cls: type) -> None:
     """For a kernel that would call a method of the items. Its stand-in suits any others too."""
     members = body.program.catalogue.members(cls).keys()
-    function = prelude.FOR_ORDERING.get(op.detail) if {"__lt__", "__gt__"} & members else None
+    function = stand_ins.FOR_ORDERING.get(op.detail) if {"__lt__", "__gt__"} & members else None
     if op.detail == "op.sum" and "__add__" in members:
-        function = prelude.sum_
-    if function:
+        function = stand_ins.sum_
+    if op.detail in stand_ins.FOR_SEARCHING and "__eq__" in members:
+        _replace(body, op, site, stand_ins.FOR_SEARCHING[op.detail], (list, tuple, deque))
+    elif op.detail == "op.format" and "__repr__" in members and op.about != "a":
+        _replace(body, op, site, stand_ins.listing, (list, tuple, dict))
+    elif function:
         _replace(body, op, site, function)
 
 
-def _replace(body: Body, op: Op, site: Site, function: Any) -> None:
+def _replace(body: Body, op: Op, site: Site, function: Any, kinds: Sequence[type] = ()) -> None:
+    """The function takes containers of those kinds, or without any, those that hold a record."""
     if len(op.args) > function.__code__.co_argcount or site.is_replaced:
         return
     site.is_replaced, plain = True, Label()
-    body.leave_if(body.kernel("op.has_record", *op.args[:2]), plain, equals=False)
+    if kinds:
+        test = body.kernel(
+            "op.isinstance", op.args[0], objects.keys_of(body, [*kinds]), Known(True)
+        )
+        body.leave_if(test, plain, equals=False)
+    if op.detail != "op.format":
+        body.leave_if(body.kernel("op.has_record", *op.args[:2]), plain, equals=False)
     body.move(_prelude(body, function, *op.args), site.result)
     body.goto(site.end)
     body.place(plain)

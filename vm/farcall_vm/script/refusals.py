@@ -1,12 +1,12 @@
 """Gathers what a script's functions cannot do into one error, each at a line of the user's own."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from farcall_vm.errors import InvalidExecutable
 from farcall_vm.script.body import Body
 from farcall_vm.script.callables import Partial
-from farcall_vm.script.ir import Function
+from farcall_vm.script.ir import Function, Op
 from farcall_vm.script.source import Refusal
 
 _MOST_SHOWN = 50
@@ -41,22 +41,37 @@ def fatal(
 
 
 def check_results(body: Body) -> None:
-    """Refuse a generator or a partial that the script is sure to hand to its caller."""
+    """Refuse what the script is sure to hand to its caller, and that cannot leave it."""
     ops = body.function.ops
     counts = Counter(op.dst for op in ops)
-    makers = {op.dst: op for op in ops if counts[op.dst] == 1}
+    armed = {op.site.result for op in ops if op.site and op.site.arms}
+    writers = {op.dst: op for op in ops if counts[op.dst] == 1 and op.dst not in armed}
     for op in ops:
         if op.kind == "return" or (op.kind == "kernel" and op.detail == "vm.yield"):
-            maker = makers.get(op.args[0])
-            for _ in range(4):  # through a few variables
-                maker = makers.get(maker.args[0]) if maker and maker.kind == "move" else maker
-            if maker and maker.kind == "call" and maker.detail.resumer:
-                reason = "a generator cannot leave a script; use `yield from`, or wrap it in list"
-            elif maker and isinstance(getattr(maker.about, "token", None), Partial):
-                reason = "a partial, a class or a method cannot leave a script; return a lambda"
+            reasons = filter(None, map(_why_it_stays, _makers(writers, op.args[0])))
+            body.function.refusals += [Refusal(op.source, reason) for reason in reasons]
+
+
+def _why_it_stays(maker: Op) -> str | None:
+    if maker.kind == "call" and maker.detail.resumer:
+        return "a generator cannot leave a script; use `yield from`, or wrap it in list"
+    if isinstance(getattr(maker.about, "token", None), Partial):
+        return "a partial, a class or a method cannot leave a script; return a lambda"
+    if maker.kind == "kernel" and maker.detail in ("op.keys", "op.values", "op.items"):
+        return "a dict's view cannot leave a script; wrap it in list"
+    return None
+
+
+def _makers(writers: Mapping[int | None, Op], register: int) -> Iterator[Op]:
+    """The operations that are sure to have made the value, or the members of that tuple."""
+    pending, seen = [register], set()
+    while pending:
+        if (op := writers.get(pending.pop())) and op not in seen:
+            seen.add(op)
+            if op.kind in ("move", "tuple"):
+                pending += op.args
             else:
-                continue
-            body.function.refusals.append(Refusal(op.source, reason))
+                yield op
 
 
 def shown(function: Function, refusal: Refusal) -> Refusal:

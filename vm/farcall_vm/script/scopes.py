@@ -22,6 +22,7 @@ def own_nodes(statements: Sequence[ast.AST]) -> Iterator[ast.AST]:
         yield (node := pending.pop())
         if isinstance(node, Definition):
             pending += filter(None, [*node.args.defaults, *node.args.kw_defaults])
+            pending += getattr(node, "decorator_list", ())
         elif isinstance(node, ast.comprehension):
             pending += [node.iter, *node.ifs]
         elif not isinstance(node, ast.ClassDef | ast.AsyncFunctionDef):

@@ -38,6 +38,7 @@ KERNELS: dict[Any, str] = {
     },
     collections.deque: "op.deque",
     dict.fromkeys: "op.fromkeys",
+    str.maketrans: "op.maketrans",
 }
 # These read each iterable to its end.
 CONSUMERS = (dict, collections.Counter, collections.OrderedDict, itertools.product)
@@ -54,7 +55,6 @@ _ADVICE = {
     "random": "draw from a generator made by np.random.default_rng(seed)",
     "time datetime": "a script has no clock; time it with time_evaluator or profile",
     "logging warnings": "use print",
-    "functools": "for a cached function, call its __wrapped__, or keep a dict",
 }
 
 
@@ -78,7 +78,7 @@ def advice(callee: Any) -> str | None:
     owner = getattr(callee, "__self__", None)
     module = getattr(callee, "__module__", None) or type(owner).__module__
     if isinstance(callee, functools._lru_cache_wrapper):
-        module = "functools"
+        return "a script keeps no cache between calls; call its __wrapped__, or keep a dict"
     package = str(module).partition(".")[0].lstrip("_")
     if package not in sys.stdlib_module_names:
         return None

@@ -4,7 +4,7 @@ import ast
 import importlib
 
 from farcall_vm.kernels.library.control import ABSENT
-from farcall_vm.script import exceptions, expressions, loops, objects
+from farcall_vm.script import calls, exceptions, expressions, loops, objects
 from farcall_vm.script.body import Body, Loop
 from farcall_vm.script.captures import is_data
 from farcall_vm.script.ir import Function, Known, Label, Operand
@@ -63,10 +63,12 @@ def _statement(body: Body, node: ast.stmt) -> None:
         case ast.Raise():
             exceptions.raise_(body, node)
         case ast.FunctionDef(name, decorator_list=decorators):
-            if decorators:
-                body.refuse("a function inside a script cannot have a decorator")
+            wrappers = [expressions.evaluate(body, each) for each in decorators]
             slot = body.slots.get(name)
-            body.write(name, make_closure(body, node, slot.variable.function if slot else None))
+            made: Operand = make_closure(body, node, slot.variable.function if slot else None)
+            for wrapper in reversed(wrappers):
+                made = calls.call_operand(body, wrapper, "the decorator", calls.Arguments([made]))
+            body.write(name, made)
         case ast.Import() | ast.ImportFrom():
             _import(body, node)
         case _:

@@ -5,6 +5,7 @@ errs towards copying. A write to a captured value is refused, and that side errs
 which leaves numpy to refuse the write when it runs.
 """
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -18,8 +19,8 @@ from farcall_vm.script.flow import Block
 from farcall_vm.script.ir import Function, Op
 from farcall_vm.script.source import Refusal
 
-# An "own" operation, and whether its value's members are meant rather than the value itself.
-Origin = tuple[Op, bool]
+# A set of bits, two for each "own" operation: one for its value, and one for that value's members.
+Origins = int
 # A captured value's name, its sort, and the sorts of what indexing it again and again gives.
 Captured = tuple[str, tuple[str, ...]]
 
@@ -50,15 +51,13 @@ _SURE_VIEWS = ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "r
 class Value(NamedTuple):
     """What a register may hold."""
 
-    itself: frozenset[Origin] = frozenset()  # it may be one of these, or a view of one
-    members: frozenset[Origin] = frozenset()  # it may contain these, at any depth
+    itself: Origins = 0  # it may be one of these, or a view of one
+    members: Origins = 0  # it may contain these, at any depth
     captured: frozenset[Captured] = frozenset()
-    container: bool = (
-        False  # whether it may be a container or a record, and not a tensor or a number
-    )
+    container: bool = False  # whether it may be more than a tensor or a number
 
     @property
-    def origins(self) -> frozenset[Origin]:
+    def origins(self) -> Origins:
         return self.itself | self.members
 
 
@@ -66,11 +65,14 @@ _NOTHING, _CONTAINER = Value(), Value(container=True)
 
 
 def _join(values: Iterable[Value]) -> Value:
-    result = _NOTHING
-    for value in values:
-        if value != _NOTHING:
-            result = Value(*(a | b for a, b in zip(result, value, strict=True)))  # type: ignore[operator]
-    return result
+    return functools.reduce(_either, values, _NOTHING)
+
+
+def _either(a: Value, b: Value) -> Value:
+    if a is _NOTHING or a == b:
+        return b
+    captured = a.captured | b.captured if b.captured else a.captured
+    return Value(a.itself | b.itself, a.members | b.members, captured, a.container or b.container)
 
 
 def _holder(values: Iterable[Value]) -> Value:
@@ -79,31 +81,40 @@ def _holder(values: Iterable[Value]) -> Value:
 
 def plan_copies(functions: Mapping[Function, list[Block]]) -> None:
     """Fill in the detail of every "own" operation, and refuse each write to a constant."""
-    written = _Analysis(functions).run()
-    for op, _ in written:
-        op.detail = (op, False) in written, (op, True) in written
+    _Analysis(functions).run()
 
 
 class _Analysis:
     def __init__(self, functions: Mapping[Function, list[Block]]) -> None:
         self._functions = functions
-        ops = (op for blocks in functions.values() for block in blocks for op in block.ops)
+        ops = [op for blocks in functions.values() for block in blocks for op in block.ops]
+        self._bits = {op: 1 << 2 * n for n, op in enumerate(op for op in ops if op.kind == "own")}
         values = {op.detail for op in ops if op.kind == "closure"}
         self._closures = values & functions.keys()
         self._a_value_writes = any(LIBRARY[k].writes is not None for k in values & LIBRARY.keys())
-        # By place: a block's register, a result, a cell's Variable, a field, or "stored".
-        self._facts: defaultdict[object, Value] = defaultdict(Value)
-        self._changed = True
-        self._written: set[Origin] = set()
+        self._entries: defaultdict[Block, dict[int, Value]] = defaultdict(dict)  # by register
+        # By place: a result, a cell's Variable, a field, or "stored".
+        self._facts: dict[object, Value] = {}
+        self._readers: defaultdict[object, set[Block]] = defaultdict(set)
+        self._stale = {block for blocks in functions.values() for block in blocks}
+        self._block = Block()  # the one that is being visited
+        self._written: Origins = 0
         self._objects: dict[str, object] = {}  # the captured values, by name
+        self._captures = {
+            function: {op.detail.name for b in blocks for op in b.ops if op.kind == "captured"}
+            - {f"the default of {name}" for name in function.parameters.parameters}
+            for function, blocks in functions.items()
+        }
         self._refused: dict[Op, str] = {}
 
-    def run(self) -> set[Origin]:
-        while self._changed:
-            self._changed = False
+    def run(self) -> None:
+        while self._stale:
             for function, blocks in self._functions.items():
-                for block in blocks:
+                for block in filter(self._stale.__contains__, blocks):
+                    self._stale.remove(block)
                     self._visit(function, block)
+        for op, bit in self._bits.items():
+            op.detail = bool(self._written & bit), bool(self._written & 2 * bit)
         for function, blocks in self._functions.items() if self._refused else ():
             for op in (op for block in blocks for op in block.ops if op in self._refused):
                 reason = (
@@ -111,41 +122,55 @@ class _Analysis:
                     "change a .copy() of it, or pass it as an argument"
                 )
                 function.refusals.append(Refusal(op.source, reason))
-        return self._written
+
+    def _fact(self, place: object) -> Value:
+        self._readers[place].add(self._block)
+        return self._facts.get(place, _NOTHING)
 
     def _add(self, place: object, value: Value) -> None:
-        if (joined := _join([self._facts[place], value])) != self._facts[place]:
-            self._facts[place], self._changed = joined, True
+        before = self._facts.get(place, _NOTHING)
+        if (joined := _either(before, value)) != before:
+            self._facts[place] = joined
+            self._stale |= self._readers[place]
+
+    def _enter(self, block: Block, values: Iterable[tuple[int, Value]]) -> None:
+        entry = self._entries[block]
+        for register, value in values:
+            before = entry.get(register, _NOTHING)
+            if value is not before and (joined := _either(before, value)) != before:
+                entry[register] = joined
+                self._stale.add(block)
 
     def _visit(self, function: Function, block: Block) -> None:
-        state = {register: self._facts[block, register] for register in block.live_in}
+        self._block, state = block, dict.fromkeys(block.live_in, _NOTHING) | self._entries[block]
         for op in block.ops:
             args = [state[register] for register in op.args]
             if op.kind == "return" and function.resumer:
                 self._add(("field", "result"), args[0]._replace(captured=frozenset()))
             elif op.kind in ("return", "yield"):
-                self._add(function, args[0]._replace(captured=frozenset()))
+                # One that it was passed may have come from another of its callers.
+                own = (each for each in args[0].captured if each[0] in self._captures[function])
+                self._add(function, args[0]._replace(captured=frozenset(own)))
             elif op.dst is not None:
                 state[op.dst] = self._result(op, args)
         for successor in block.successors:
-            for register in successor.live_in:
-                self._add((successor, register), state[register])
+            self._enter(successor, [(each, state[each]) for each in successor.live_in])
 
     def _result(self, op: Op, args: list[Value]) -> Value:
         match op.kind:
             case "own":
-                return Value(frozenset([(op, False)]), frozenset([(op, True)]), container=True)
+                return Value(self._bits[op], 2 * self._bits[op], container=True)
             case "captured":
                 sorts, self._objects[op.detail.name] = _sorts(op.detail.value), op.detail.value
                 return args[0]._replace(
                     captured=frozenset([(op.detail.name, sorts)] if sorts else [])
                 )
             case "move" if op.about == "caught":
-                return self._part(self._facts["thrown"])
+                return self._part(self._fact("thrown"))
             case "move":
                 return args[0]
             case "resume":
-                return self._facts[op.detail]
+                return self._fact(op.detail)
             case "tuple":
                 return _holder(args)
             case "field":
@@ -166,9 +191,8 @@ class _Analysis:
 
     def _pass(self, callee: Function, args: Iterable[tuple[int, Value]]) -> Value:
         if callee in self._functions:
-            for register, value in args:
-                self._add((self._functions[callee][0], register), value)
-        return _CONTAINER if callee.resumer else self._facts[callee]
+            self._enter(self._functions[callee][0], args)
+        return _CONTAINER if callee.resumer else self._fact(callee)
 
     def _apply_to_any(self, callee: Function | None, args: list[Value]) -> Value:
         """A call whose arguments may go to any parameter. An unknown callee may be a kernel."""
@@ -183,7 +207,7 @@ class _Analysis:
 
     def _part(self, whole: Value) -> Value:
         """A member or a view of the value."""
-        stored = self._facts["stored"].origins if whole.container else frozenset()
+        stored = self._fact("stored").origins if whole.container else 0
         return Value(whole.origins | stored, whole.members | stored, container=whole.container)
 
     def _kernel(self, op: Op, args: list[Value]) -> Value:
@@ -192,13 +216,13 @@ class _Analysis:
             self._add(op.about, args[-1])
             return _NOTHING
         if name == "op.cell_get":
-            return self._facts[op.about]
+            return self._fact(op.about)
         if name in ("op.attribute", "op.set_attribute"):
             return self._field(op, args)
         if name in ("op.throw", "op.raise"):
             self._add("thrown", _holder(args))
         if name in ("op.fields", "op.asdict"):
-            args = [*args, self._facts["fields"]]
+            args = [*args, self._fact("fields")]
         if kernel is None:  # a plugin, which may return what it was given
             return self._part(_holder(args))
 
@@ -246,7 +270,7 @@ class _Analysis:
         if len(args) > 2:
             self._add(("field", "0"), record._replace(captured=frozenset()))
         made = Value(origins, record.members, frozenset(captured), container=True)
-        return _join([made, self._facts[place]])
+        return _join([made, self._fact(place)])
 
     def _write(self, op: Op, target: Value) -> None:
         self._written |= target.itself

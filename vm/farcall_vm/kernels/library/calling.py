@@ -26,9 +26,16 @@ def bind_closure(
             raise InvalidArgument(
                 "a type in a variable cannot be called; use np.asarray or .astype"
             )
+        if callable(function):
+            raise InvalidArgument(
+                "a Python function cannot be passed to a script; name it in the script, "
+                "or make the object that holds it there"
+            )
         raise TypeError(f"a value of type {type(function).__name__} is no function")
     executable = function.machine.executable  # type: ignore[attr-defined]
     info = executable.functions[function.func_index]
+    if info.name in ("op.min", "op.max") and len(args) > 1 and not function.captured:
+        args = (args,)  # As in Python, several arguments are the items.
     fits = len(function.captured) + len(args) == info.num_args
     if fits and not names and "*" not in "".join(info.param_names):
         return Closure(function.machine, function.func_index, function.captured + tuple(args))

@@ -15,6 +15,7 @@ from farcall_vm.kernels.library.layout import numeric_target
 from farcall_vm.kernels.library.methods import lacking, method_kernel
 from farcall_vm.objects.containers import CHANGEABLE, MAPS
 from farcall_vm.objects.records import Record, Row, check_key, items_of
+from farcall_vm.objects.values import Closure
 
 value_kernel("op.len", lambda obj: ...)(len)
 value_kernel("op.tuple", lambda iterable=(): ..., shares="holder")(tuple)
@@ -47,6 +48,8 @@ def _in_turn(keys: Any) -> Any:
     """No kernel takes a callback, so `key` holds the keys, which Python asks for in order."""
     if keys is None:
         return None
+    if isinstance(keys, Closure | Record):
+        raise InvalidArgument("to take key=, min, max and sorted must be called by their names")
     remaining = iter(keys)
     return lambda _: next(remaining)
 

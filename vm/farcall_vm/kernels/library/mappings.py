@@ -111,7 +111,9 @@ method_kernel("discard", lambda items, item: ..., (), _keyed("discard", [set]), 
 method_kernel("appendleft", lambda items, item: ..., [deque], writes=0)
 method_kernel("extendleft", lambda items, iterable: ..., [deque], writes=0)
 method_kernel("rotate", lambda items, n=1: ..., [deque], writes=0)
+_ELEMENTS: dict[type, Function] = {Counter: lambda counter: iter([*counter.elements()])}
 method_kernel("most_common", lambda counter, n=None: ..., [Counter], shares="holder")
+method_kernel("elements", lambda counter: ..., (), _ELEMENTS, shares="holder")
 method_kernel("total", lambda counter: ..., [Counter], shares="any")
 _SUBTRACT: dict[type, Function] = {Counter: lambda counter, other: counter.subtract(keys(other))}
 method_kernel("subtract", lambda counter, iterable: ..., (), _SUBTRACT, writes=0)

@@ -231,8 +231,8 @@ def replace(record: Any, changes: dict[str, Any]) -> Any:
     values |= changes
     if isinstance(record, Row):
         return new_row(record.type, values.values())
-    for name in {"__init__", "__post_init__"}.intersection(record.type.defines):
-        record.type.refuse(name)
+    if "constructed" in record.type.traits:
+        record.type.refuse("__init__")
     return Record(record.type, values)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
 from farcall_vm.kernels.arguments import is_array
 from farcall_vm.kernels.declaring import Function, value_kernel
-from farcall_vm.kernels.library.methods import lacking
+from farcall_vm.kernels.library.methods import lacking, method_kernel
 from farcall_vm.objects.containers import ScriptFactory
 from farcall_vm.objects.records import Record, Row, items_of
 
@@ -102,6 +102,7 @@ _string_methods("startswith endswith find rfind rindex", lambda text, part, star
 _string_methods("ljust rjust center", lambda text, width, fillchar=" ": ...)
 _string_methods("zfill", lambda text, width: ...)
 _string_methods("replace", lambda text, old, new, count=-1: ...)
+_string_methods("translate", lambda text, table: ...)
 _string_methods("join", lambda text, iterable: ...)
 
 
@@ -137,5 +138,9 @@ def printed(texts: Any, sep: Any = None, end: Any = None) -> str:
 
 for _function in (ord, chr, bin, hex, oct):
     value_kernel(f"op.{_function.__name__}", lambda x: ...)(_function)
+value_kernel("op.maketrans", lambda x, y=None, z=None: ..., shares="holder")(str.maketrans)
+method_kernel("bit_length", lambda x: ..., (int, bool))
+method_kernel("bit_count", lambda x: ..., (int, bool))
+method_kernel("is_integer", lambda x: ..., (float, np.float16, np.float32, np.float64))
 value_kernel("op.parse_int", lambda text, base: ...)(int)
 value_kernel("op.bytes", lambda iterable=(): ...)(lambda iterable=(): bytes(iterable))
