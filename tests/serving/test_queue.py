@@ -146,5 +146,10 @@ def test_the_front_repeats_a_refusal_only_for_calls_that_are_no_better_placed(mo
     assert not is_refused(call())
     front.enter(1)
     assert is_refused(call())
+    for client in (2, 2, 2):
+        front.leave(client)
+    assert not is_refused(call())
+    front.enter(2)
+    assert is_refused(call())
     clock.monotonic = lambda: 0.6
     assert not is_refused(call())

@@ -87,6 +87,23 @@ def test_the_worker_is_spared_most_refusals(owner):
     assert patient.result(20) > 0
 
 
+@pytest.mark.slow
+def test_a_call_that_was_late_for_its_wait_gets_no_new_ones_refused(server, owner):
+    owner.publish("m", numbered)
+    model, patient = owner.model("m").options(timeout=3), owner.model("m")
+    x = np.zeros(100)
+    for _ in range(2):
+        model(x, 0.4)
+    with server.connect() as other:
+        endless = other.model("m").submit(0, -1.0)
+        wait_until(lambda: queued(server) == 1)
+        old, _, _ = model.submit(x, 0.4), patient.submit(x, 0.4), patient.submit(x, 0.4)
+        time.sleep(2.55)
+        endless.cancel()
+        assert isinstance(old.exception(20), farcall.Timeout)
+        assert "open calls" not in str(model.submit(x, 0.4).exception(20))
+
+
 def test_a_refusal_that_finds_its_caller_gone_is_no_error():
     context = AsyncMock(**{"abort.side_effect": grpc.aio.InternalError("execute_batch")})
     refusing = _with_status(AsyncMock(side_effect=farcall.Timeout("late")))

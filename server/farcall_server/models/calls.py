@@ -54,7 +54,8 @@ class ModelCall(WorkerCall):
             reply = await super().run(payload, take)
         except BaseException as error:
             if isinstance(error, Timeout) and str(error).startswith(BUSY):
-                self.version.lines.note_refusal(self._request, self._client, self._timeout or 0)
+                left = (self._timeout or 0) - (time.monotonic_ns() - self._arrived_ns) / 1e9
+                self.version.lines.note_refusal(self._request, self._client, left)
             gave_up = isinstance(error, asyncio.CancelledError)
             reason = Cancelled("the client gave up") if gave_up else error
             self._end(refusal(self.callers_id, reason))

@@ -8,19 +8,20 @@ from farcall_session.models.model_queue import BUSY
 from farcall_session.models.run_times import Kind, kind_of
 from farcall_vm.errors import Timeout
 
-# A verdict holds for half of the refused call's timeout, and at most this many seconds.
+# A verdict holds for half of the time that the refused call had left, and at most this long.
 _LONGEST_VERDICT = 1.0
-# What is left of equal gRPC deadlines differs a little on arrival.
-_ALIKE = 1.1
+# What is left of equal timeouts differs a little, by the way to the worker and back.
+_ALIKE = 1.2
 
 
 @dataclass(frozen=True, slots=True)
 class _Verdict:
-    """A call of this kind and timeout was too late behind so many others of its client."""
+    """A call of this kind was too late, with so many seconds left and so many other calls open."""
 
     kind: Kind
-    timeout: float
-    others: int
+    left: float
+    others: int  # of its client
+    total: int  # of all clients
     until: float
 
 
@@ -31,6 +32,7 @@ class Lines:
     """
 
     def __init__(self) -> None:
+        self.total = 0
         self._lengths: dict[int, int] = {}
         self._verdicts: dict[int, _Verdict] = {}
 
@@ -42,8 +44,9 @@ class Lines:
         verdict = self._verdicts.get(client)
         if (
             verdict is not None
-            and 0 < timeout <= verdict.timeout * _ALIKE
+            and 0 < timeout <= verdict.left * _ALIKE
             and (others := self._lengths[client]) >= verdict.others
+            and 2 * self.total > verdict.total  # It swings by a batch while the overload lasts.
             and time.monotonic() < verdict.until
             and _kind(request) == verdict.kind
         ):
@@ -54,13 +57,15 @@ class Lines:
 
     def enter(self, client: int) -> None:
         self._lengths[client] = self.length(client) + 1
+        self.total += 1
 
-    def note_refusal(self, request: Request, client: int, timeout: float) -> None:
-        """Before the call leaves."""
-        until = time.monotonic() + min(timeout / 2, _LONGEST_VERDICT)
-        self._verdicts[client] = _Verdict(_kind(request), timeout, self._lengths[client] - 1, until)
+    def note_refusal(self, request: Request, client: int, left: float) -> None:
+        """Before the call leaves. One that had waited long says little about new ones."""
+        until, others = time.monotonic() + min(left / 2, _LONGEST_VERDICT), self.length(client) - 1
+        self._verdicts[client] = _Verdict(_kind(request), left, others, self.total - 1, until)
 
     def leave(self, client: int) -> None:
+        self.total -= 1
         if others := self._lengths.pop(client) - 1:
             self._lengths[client] = others
         else:

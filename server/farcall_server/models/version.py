@@ -53,7 +53,6 @@ class Version:
         self._is_hurried = False
         self._pause = _FIRST_PAUSE
         self._retry: asyncio.TimerHandle | None = None
-        self._users = 0
         self._on_end: Callable[[], None] | None = None
         self._settled = asyncio.Event()
         self._setup = WorkerSetup(model=spec, shared=True, blob_folder=str(blob_folder))
@@ -108,11 +107,9 @@ class Version:
         self._calls += 1
         self.lines.check(request, client, timeout)
         self.lines.enter(client)
-        self._users += 1
 
     def leave(self, client: int) -> None:
         self.lines.leave(client)
-        self._users -= 1
         self._end_if_unused()
 
     def retire(self, on_end: Callable[[], None]) -> None:
@@ -130,7 +127,7 @@ class Version:
     def is_unread(self) -> bool:
         """Whether all of its calls are streams that have been waiting for their readers."""
         supervisor, jobs = self.supervisor, self.supervisor.backlog.jobs.values()
-        if supervisor.gauge(Gauge.RUNNING) or supervisor.closed or len(jobs) < self._users:
+        if supervisor.gauge(Gauge.RUNNING) or supervisor.closed or len(jobs) < self.lines.total:
             return False
         seconds = (time.monotonic_ns() - supervisor.gauge(Gauge.RUNNING_SINCE)) / 1e9
         return seconds > _UNREAD_AFTER and all(job.streaming for job in jobs)
@@ -150,7 +147,7 @@ class Version:
             failure=self.failure,
             batching_refused=self._batching_refused,
             calls=self._calls,
-            queued_calls=self._users,
+            queued_calls=self.lines.total,
             memory=supervisor.measure_memory() + mapped,
             mapped_memory=mapped,
             published=self._published,
@@ -158,7 +155,7 @@ class Version:
         )
 
     def _end_if_unused(self) -> None:
-        if self._on_end is not None and not self._users:
+        if self._on_end is not None and not self.lines.total:
             on_end, self._on_end = self._on_end, None
             self.close()
             on_end()
