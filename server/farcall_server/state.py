@@ -99,6 +99,7 @@ class ServerState:
         for supervisor in list(self.supervisors):
             supervisor.close()
         self.spawner.close()
+        self.journal.write_sums()
         self._log_writer.flush()
         os.close(self.locks_descriptor)
 

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import farcall
 from tests.support.commands import fails, succeeds
-from tests.support.served import add, adding, model_worker, remove_models, with_batch_size
+from tests.support.served import add, adding, model_worker, remove_models, spin, with_batch_size
 from tests.support.servers import PLUGIN, TRANSPORTS, Server, wait_until
 from tests.support.workbench import WORKBENCH
 
@@ -128,6 +128,22 @@ def test_calls_are_logged_on_every_link(capsys):
         assert [each["event"] for each in calls] == ["call finished"] * 6 + ["call failed"]
         assert len({each["call"] for each in calls}) == 7
         assert transport in calls[-1]["reason"]
+
+
+@pytest.mark.slow
+def test_an_overloaded_models_refusals_are_summed_up_in_the_log(capsys):
+    with Server(log_level="info", max_queued_calls=8) as server, server.connect() as greedy:
+        greedy.publish("m", spin)
+        for _ in range(7):
+            greedy.model("m").submit(10**15)
+        for _ in range(200):
+            with pytest.raises(farcall.ResourceExhausted):
+                greedy.model("m")(1)
+    server._relay.join()
+    events = [json.loads(line) for line in capsys.readouterr().err.splitlines()]
+    refusals = [each for each in events if each.get("error") == "resource_exhausted"]
+    assert len(refusals) < 50 and sum(each.get("count", 1) for each in refusals) == 200
+    assert "--max-queued-calls" in refusals[0]["reason"]
 
 
 def test_a_clients_text_stays_text_in_the_log(capsys):

@@ -14,6 +14,7 @@ import numpy as np
 
 from farcall_protos.v1.session_pb2 import Failure, Reply, Request
 from farcall_server.monitoring.logs import event_line
+from farcall_session.models.model_queue import BUSY
 
 # Given a line's level, event and fields.
 Write: TypeAlias = Callable[[str, str, dict[str, object]], None]
@@ -23,6 +24,7 @@ ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 CALLS, WORKER_RESTARTS = range(2)
 _WRITE_DELAY = 0.02
 _LONGEST_TEXT = 200
+_REFUSALS_PERIOD = 1.0
 
 
 class Histogram:
@@ -87,6 +89,7 @@ class Journal:
         self.logs_failures = log_level <= logging.INFO
         self.logs_all = log_level <= logging.DEBUG
         self._unary_numbers = itertools.count(1)
+        self._unlogged: dict[tuple[str, int, Failure.Kind.ValueType], int] = {}
 
     def recorder(self, caller: str, **fields: object) -> "Recorder | None":
         """None if nothing is counted or logged. A call's id is `caller` and its request's id."""
@@ -95,6 +98,25 @@ class Journal:
     def unary_recorder(self, request_id: str = "") -> "Recorder | None":
         fields = {"request_id": request_id[:_LONGEST_TEXT]} if request_id else {}
         return self.recorder(f"u{next(self._unary_numbers)}", **fields)
+
+    def sums_up(self, model: str, version: int, failure: Failure) -> bool:
+        """Whether a failure is only counted, as a model's refusals are for a moment after one."""
+        if failure.kind != Failure.RESOURCE_EXHAUSTED and not failure.message.startswith(BUSY):
+            return False
+        if (key := (model, version, failure.kind)) in self._unlogged:
+            self._unlogged[key] += 1
+            return True
+        if not self._unlogged:
+            asyncio.get_running_loop().call_later(_REFUSALS_PERIOD, self.write_sums)
+        self._unlogged[key] = 0
+        return False
+
+    def write_sums(self) -> None:
+        unlogged, self._unlogged = self._unlogged, {}
+        for (model, version, kind), count in unlogged.items():
+            if count:
+                fields = {"model": model, "version": version, "error": error_name(kind)}
+                self.write("info", "more calls refused", {**fields, "count": count})
 
 
 class Recorder:
@@ -127,7 +149,11 @@ class Recorder:
             elif not request.call.HasField("mode"):  # A stream lasts as long as its reader likes.
                 tally.latency.observe(seconds)
                 tally.queue_time.observe(max(seconds - reply.busy_ns / 1e9, 0))
-        if journal.logs_all or (failed and journal.logs_failures):
+        if journal.logs_all or (
+            failed
+            and journal.logs_failures
+            and not (version and journal.sums_up(request.call.model.name, version, reply.failure))
+        ):
             self._log(request, reply, seconds, version)
 
     def _log(self, request: Request, reply: Reply, seconds: float, version: int) -> None:
