@@ -6,6 +6,7 @@ import socket
 import ssl
 
 import numpy as np
+import psutil
 import pytest
 import trustme
 
@@ -148,6 +149,21 @@ class TestGuarded:
     def test_a_reader_that_stalls_is_dropped_and_its_work_stops(self, guarded):
         with guarded.http.open("POST", "/v2/models/blocks/generate_stream", {"n": 10**9}, BEARER):
             wait_until(lambda: not any(model.queued_calls for model in guarded.status().models))
+
+    def test_so_is_one_that_leaves_small_answers_unread(self, guarded):
+        def is_open():
+            sockets = psutil.Process(guarded.process.pid).net_connections()
+            return any(each.raddr == connection.getsockname() for each in sockets)
+
+        body = json.dumps({"x": "x" * 4000}).encode()
+        request = HEAD + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+        with guarded.http.connect() as connection:
+            wait_until(is_open)
+            connection.settimeout(1)
+            with pytest.raises(OSError):
+                while True:
+                    connection.sendall(request)
+            wait_until(lambda: not is_open())
 
     def test_what_is_not_http_gets_json(self, guarded):
         with guarded.http.connect() as connection:

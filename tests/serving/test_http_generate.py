@@ -11,9 +11,10 @@ import farcall
 from farcall_server.http.json_values import parse_object, to_array, write_json
 from farcall_server.kserve.effort import Effort
 from farcall_vm.importers.onnx_model import import_model
+from tests.support.http_client import Http
 from tests.support.onnx_models import parse
 from tests.support.served import CLASSIFIER, count_to, identity, remove_models, spin
-from tests.support.servers import wait_until
+from tests.support.servers import Server, wait_until
 
 
 @farcall.script(
@@ -71,6 +72,19 @@ def test_any_tensor_survives_json(array):
     np.testing.assert_array_equal(to_array(data, array.dtype), array, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_no_integer_is_rounded_on_its_way_through_a_float(dtype):
+    def read(text):
+        return to_array(
+            parse_object(memoryview(b'{"x": %b}' % text), Effort())["x"], np.dtype(dtype)
+        )
+
+    assert read(b"[9007199254740993, 9007199254740991.0]").tolist() == [2**53 + 1, 2**53 - 1]
+    for text in (b"9007199254740993.0", b"[1, 1.234567890123456789e18]"):
+        with pytest.raises(farcall.InvalidArgument, match="may have been rounded"):
+            read(text)
+
+
 def test_undeclared_inputs_keep_their_values(http, owner, name):
     for value in (2**70, "text", None, [], [[1], [2, 3]], [1, "a", {"k": [0.5]}], [True, 2]):
         assert json.dumps(http.call("typed", {"more": value}).body["more"]) == json.dumps(value)
@@ -81,6 +95,7 @@ def test_undeclared_inputs_keep_their_values(http, owner, name):
 
     owner.publish(name, double)
     assert http.call(name, {"x": [[1, 2]]}).body == {"output0": [[2, 4]], "output1": 2}
+    assert http.call(name, {"x": [1, "NaN"]}).body == {"output0": [2, "NaN"], "output1": 1}
 
 
 def test_a_dicts_keys_name_the_outputs(http, owner, name):
@@ -199,3 +214,29 @@ def test_leaving_a_stream_stops_the_generator(http, server):
         assert any(model.queued_calls for model in server.status().models)
         assert http.call("count", {"n": 1}, "generate_stream").status == 200
     wait_until(lambda: not any(model.queued_calls for model in server.status().models))
+
+
+@pytest.mark.slow
+def test_a_timeout_holds_while_the_model_loads(tmp_path):
+    gate = tmp_path / "gate"
+    gate.touch()
+    plugin = tmp_path / "gated.py"
+    plugin.write_text(
+        f"import farcall, os\nfarcall.register_func('is_open', lambda: os.path.exists('{gate}'))"
+    )
+    is_open = farcall.packed("is_open")
+
+    @farcall.script(inputs={"x": "float32[n]"})
+    def gated(x):
+        while not is_open():  # Loading runs it, to check its batches.
+            pass
+        return x
+
+    with Server(store=tmp_path / "store", plugin=plugin) as server, server.connect() as session:
+        session.publish("m", gated, max_batch=2)
+    gate.unlink()
+    with Server(store=tmp_path / "store", plugin=plugin, http_port=0) as server:
+        assert (http := Http(server)).call("m", {"x": [1]}, "generate?timeout=0.1").status == 504
+        assert http.get("/v2/models/m/ready").status == 400
+        gate.touch()
+        assert http.call("m", {"x": [1]}).body == {"output0": [1]}

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from farcall_server.http.json_values import flatten, parse_object, to_array, write_json
+from farcall_server.http.json_values import are_numbers, flatten, parse_object, to_array, write_json
 from farcall_server.kserve.effort import Effort
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.questions import Pieces, Question, check_count
 from farcall_vm.bytecode.signature import ValueSpec
 from farcall_vm.errors import InvalidArgument
-
-_TENSOR_TYPES = ({bool}, {int}, {float}, {int, float})
 
 
 @dataclass(slots=True)
@@ -67,6 +65,6 @@ def _undeclared(value: Any) -> Any:
         return {key: _undeclared(member) for key, member in value.items()}
     if not isinstance(value, list):
         return value
-    if flatten(value)[2] in _TENSOR_TYPES:
+    if are_numbers(*flatten(value)[1:]):
         return to_array(value, None)
     return list(map(_undeclared, value))

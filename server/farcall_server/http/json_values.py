@@ -62,6 +62,8 @@ def to_array(data: object, dtype: DType | None) -> Array:
     if wrong := types - ({str} if dtype == STRING else {bool, int, float}):
         item = next(item for item in items if type(item) in wrong)
         raise InvalidArgument(f"{dtype_name(dtype)} cannot hold {kind_of(item)}")
+    if float in types and not is_real:
+        _check_exact(items)
     try:
         if dtype == STRING:
             return np.array(items, STRING).reshape(shape)
@@ -71,6 +73,21 @@ def to_array(data: object, dtype: DType | None) -> Array:
         raise InvalidArgument(f"{dtype.name} cannot hold a number that large") from None
     except ValueError as error:
         raise InvalidArgument(str(error)) from None
+
+
+def are_numbers(items: list[Any], types: set[type]) -> bool:
+    """Whether they make a tensor unasked: booleans, or numbers of which some may be in words."""
+    if str in types and len(types) > 1 and types <= {str, int, float}:
+        return all(item in _NOT_FINITE for item in items if type(item) is str)
+    return types in ({bool}, {int}, {float}, {int, float})
+
+
+def _check_exact(items: list[Any]) -> None:
+    for item in items:
+        if type(item) is float and 2**53 <= abs(item) <= 2**64:
+            raise InvalidArgument(
+                f"{item!r} may have been rounded; write so large an integer in digits alone"
+            )
 
 
 def _natural_dtype(types: set[type]) -> DType:

@@ -15,6 +15,7 @@ from farcall_server.rpc.security import tls_context
 
 _BACKLOG = 4096
 _LAST_WAIT = 0.5
+_DAY = 86_400
 
 
 class _Connection(web.RequestHandler):
@@ -45,6 +46,8 @@ async def serving_http(sockets: list[socket.socket], inference: Inference) -> As
         # A connection has `keepalive_timeout` to bring each request's headers whole.
         return _Connection(server, loop=loop, keepalive_timeout=wait, access_log=None)  # type: ignore[arg-type]
 
+    for each in sockets:  # A connection inherits it. aiohttp would wait for a reader for ever.
+        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(wait, _DAY) * 1000))
     listeners = [
         await loop.create_server(
             connect,

@@ -1,11 +1,12 @@
 """What each path answers. docs/http.md is the reference."""
 
+import asyncio
 import json
 import math
 import re
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from aiohttp import web
 from google.protobuf.message import Message
@@ -22,7 +23,9 @@ from farcall_server.kserve.inference import Answer, Caller, Inference
 from farcall_server.kserve.questions import Question
 from farcall_server.rpc.security import bears_token
 from farcall_session.frames import READ_SIZE
-from farcall_vm.errors import InvalidArgument
+from farcall_vm.errors import InvalidArgument, Timeout
+
+T = TypeVar("T")
 
 _JSON_SIZE = "Inference-Header-Content-Length"
 _VERSION = "Farcall-Model-Version"
@@ -110,7 +113,8 @@ class Routes:
     ) -> web.StreamResponse:
         inference, model = self._inference, model_name(name, version)
         caller = Caller(request.remote, _deadline(request))
-        inference.models.find(model)  # before a body is read in vain
+        # A body is not read in vain, nor held while the model loads.
+        await _in_time(inference.interface(model), caller)
         body = await read_body(request, self._state)
         codec: Callable[..., Question] = read_infer if what == "infer" else read_flat
         option = _json_size(request, len(body)) if what == "infer" else what == "generate_stream"
@@ -121,7 +125,8 @@ class Routes:
                 answer = await inference.repeat(*found, add_id, caller)
                 return await self._respond(request, answer, headers)
         while True:
-            question = await inference.convert(codec, len(body), name, interface, body, option)
+            converting = inference.convert(codec, len(body), name, interface, body, option)
+            question = await _in_time(converting, caller)
             # The model may be replaced while a converter works.
             if interface is (interface := await inference.interface(model)):
                 break
@@ -213,6 +218,17 @@ def _deadline(request: web.BaseRequest) -> float | None:
     except ValueError:
         pass
     raise InvalidArgument(f"timeout is 0 or more seconds, not {text!r:.80}")
+
+
+async def _in_time(work: Awaitable[T], caller: Caller) -> T:
+    """For the waits that come before the call, whose own clock does not run yet."""
+    if caller.deadline is None:
+        return await work
+    try:
+        async with asyncio.timeout(caller.deadline - time.monotonic()):
+            return await work
+    except TimeoutError:
+        raise Timeout("the timeout passed while the model loaded or the body was parsed") from None
 
 
 def _json_size(request: web.BaseRequest, body_size: int) -> int | None:
