@@ -27,7 +27,7 @@ Frame: TypeAlias = ClientFrame | ServerFrame
 _MOST_LAYOUTS = 256
 _MOST_OF_A_LENGTH = 8
 _MOST_VALUES = 64
-_LARGEST_FRAME = 64 << 10
+LARGEST_FRAME = 64 << 10
 _FLAT = ("tensor", "handle", "real", "integer", "boolean", "none")
 
 
@@ -98,7 +98,7 @@ class Layout:
     @classmethod
     def of(cls, frame: Frame) -> Self | None:
         """None for a frame that holds anything else, such as a list, a string or a payload."""
-        if frame.ByteSize() > _LARGEST_FRAME:
+        if frame.ByteSize() > LARGEST_FRAME:
             return None
         plain: Frame
         if isinstance(frame, ClientFrame) and len(frame.requests) == 1:
@@ -148,7 +148,7 @@ def _flatten(message: Values, is_result: bool) -> list[Any] | None:
     if len(positions) > _MOST_VALUES:
         return None
     entries = [table[position] for position in positions]
-    if sum(entry.ByteSize() for entry in entries) > _LARGEST_FRAME or not all(
+    if sum(entry.ByteSize() for entry in entries) > LARGEST_FRAME or not all(
         entry.WhichOneof("kind") in _FLAT for entry in entries
     ):
         return None
@@ -207,8 +207,10 @@ class WrittenLayouts:
 class ReadLayouts:
     """A receiver's layouts, learnt from frames that their sender wrote from one."""
 
-    def __init__(self, largest: int = _LARGEST_FRAME) -> None:
+    def __init__(self, largest: int = LARGEST_FRAME, room: float = math.inf) -> None:
+        """Both are in bytes of frames: of one, and of all."""
         self._largest = largest
+        self._room = room
         self._by_length: dict[int, list[Layout]] = {}
 
     def find(self, data: bytes) -> Layout | None:
@@ -221,7 +223,9 @@ class ReadLayouts:
         """Call this with each frame that `find` did not know."""
         is_padded = len(data) <= self._largest and frame.ByteSize() < len(data)
         if is_padded and (layout := Layout.of(frame)) and layout.rest.size == len(data):
-            if sum(map(len, self._by_length.values())) >= _MOST_LAYOUTS:
+            # A copy, since the threads of a local session share this.
+            sizes = [size for size, layouts in self._by_length.copy().items() for _ in layouts]
+            if len(sizes) >= _MOST_LAYOUTS or sum(sizes) + len(data) > self._room:
                 self._by_length.clear()
             known = self._by_length.get(len(data), [])
             self._by_length[len(data)] = [layout, *known[: _MOST_OF_A_LENGTH - 1]]

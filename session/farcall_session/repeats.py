@@ -55,20 +55,31 @@ class Plan:
         if self._keeps:
             exchange.begin_reply()
             result = with_handles(exchange, result)
-        values = result if type(result) is tuple else (result,)
-        kinds = kinds_of(values)
-        key = kinds, values is result
-        layout = self._results.by_key.get(key)
-        if layout is not None and not (len(layout.arrays) > 1 and _has_twins(values, layout)):
-            exchange.encoded = layout.template % (
-                exchange.holes[0].to_bytes(8, "little"),
-                padded(busy_ns),
-                *map(call, layout.writers, values),
-            )
-            return
-        exchange.write([result], exchange.reply if self._keeps else exchange.begin_reply())
-        if kinds is not None:
-            self._results.learn(key, kinds, exchange.frame)
+        request_id = exchange.holes[0].to_bytes(8, "little")
+        write_result(exchange, self._results, request_id, busy_ns, result, is_begun=self._keeps)
+
+
+def write_result(
+    exchange: Exchange,
+    layouts: WrittenLayouts,
+    padded_id: bytes,
+    busy_ns: int,
+    result: Any,
+    *,
+    is_begun: bool,
+) -> None:
+    """Leave the reply `encoded` if one of the layouts fits it, or else in the frame."""
+    values = result if type(result) is tuple else (result,)
+    kinds = kinds_of(values)
+    key = kinds, values is result
+    layout = layouts.by_key.get(key)
+    if layout is not None and not (len(layout.arrays) > 1 and _has_twins(values, layout)):
+        filling = map(call, layout.writers, values)
+        exchange.encoded = layout.template % (padded_id, padded(busy_ns), *filling)
+        return
+    exchange.write([result], exchange.reply if is_begun else exchange.begin_reply())
+    if kinds is not None:
+        layouts.learn(key, kinds, exchange.frame)
 
 
 def _has_twins(values: tuple[Any, ...], layout: Layout) -> bool:

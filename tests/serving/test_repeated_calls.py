@@ -2,6 +2,7 @@
 
 import json
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -52,6 +53,11 @@ def expected(x):
         case 2:
             return (np.full(20_000, x[1]),)
     return x, np.array(x[1])
+
+
+@farcall.script(inputs={"x": "float32[n, 1]"})
+def widened(x):
+    return x + np.arange(5000, dtype=np.float32)
 
 
 @farcall.script
@@ -137,6 +143,29 @@ def test_repeats_follow_the_model_as_it_changes(server, owner, triton):
         model(x)
     with pytest.raises(InferenceServerException, match="no model 'm'"):
         triton("m", x)
+
+
+def test_a_batchs_results_each_go_to_their_own_call(session):
+    session.publish("m", adding(1), max_batch=4, max_delay=10)
+    inputs = np.random.default_rng(0).random((4 * 4, 1, 1000), np.float32)
+    futures = [session.model("m").submit(x) for x in inputs]
+    assert_same([future.result(30) for future in futures], inputs + 1)
+
+
+def test_a_batchs_large_results_reach_tritons_client_and_are_counted(server, owner):
+    owner.publish("m", widened, max_batch=4, max_delay=10)
+    with tritonclient.grpc.InferenceServerClient(server.address) as client:
+
+        def call(n):
+            tensor = tritonclient.grpc.InferInput("x", [1, 1], "FP32")
+            result = client.infer("m", [tensor.set_data_from_numpy(np.float32([[n]]))])
+            return result.as_numpy("output0")
+
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(call, range(20)))
+        (counts,) = client.get_inference_statistics("m").model_stats
+    assert_same(results, [n + np.arange(5000, dtype=np.float32)[None] for n in range(20)])
+    assert (counts.inference_count, counts.execution_count) == (20, 5)
 
 
 def test_a_repeat_may_print_before_its_result(session, capsys):

@@ -7,11 +7,12 @@ import copy
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from farcall_protos.v1.session_pb2 import ClientFrame
-from farcall_server.kserve.effort import Effort
+from farcall_server.kserve.effort import ON_THE_LOOP, Effort, TooMuch
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.questions import Form, Question
 from farcall_session.layouts import Layout
@@ -38,7 +39,8 @@ class Plan:
         self.layout = layout
         sizes = [len(entry.tensor.data) for entry in layout.request.call.arguments.table]
         self.tensors = struct.Struct("".join(f"{size}s" for size in sizes))
-        self.answers: dict[Layout, AnswerLayout | None] = {}  # by the layout of the reply
+        # By the layout of the reply, for as long as its supervisor knows that.
+        self.answers: WeakKeyDictionary[Layout, AnswerLayout | None] = WeakKeyDictionary()
 
     def form_for(self, request_id: str) -> Form:
         form = copy.copy(self.form)
@@ -62,11 +64,15 @@ class Plan:
                 for array, fill in zip(arrays, fills, strict=True)
             )
             outputs = interface.name_outputs(values if reply.is_tuple else values[0])
-            return list(map(bytes, self.form.write(outputs, interface, version, Effort())))
+            pieces = self.form.write(outputs, interface, version, Effort(ON_THE_LOOP))
+            return list(map(bytes, pieces))
 
         # A piece that differs between the two is a raw tensor, whose bytes are its hole's number.
-        head, *blank = write([0] * len(arrays))
-        other_head, *marked = write(range(2, 2 + len(arrays)))
+        try:
+            head, *blank = write([0] * len(arrays))
+            other_head, *marked = write(range(2, 2 + len(arrays)))
+        except TooMuch:
+            return
         if head == other_head:
             pairs = list(zip(blank, marked, strict=True))
             rest = b"".join(a.replace(b"%", b"%%") if a == b else b"%b" for a, b in pairs)

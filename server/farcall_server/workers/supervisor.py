@@ -46,6 +46,8 @@ log = logging.getLogger(__name__)
 _REMEMBERED_WORKERS = 16
 # The front keeps layouts only for the smallest frames, since no limit counts their memory.
 LARGEST_LAYOUT = 2048
+# Models are few, and the front would decode each of their results, so theirs may be larger.
+_MODELS_ROOM = 1 << 20
 
 
 class Supervisor:
@@ -76,7 +78,9 @@ class Supervisor:
         self.warm_size = warm_size(state.settings.max_session_memory)
         self.staging = Allocator(self.requests, FRONT_HALF, self.warm_size)
         self.backlog = Backlog(state, self.staging)
-        self._layouts = ReadLayouts(LARGEST_LAYOUT)
+        self._layouts = (
+            ReadLayouts(room=_MODELS_ROOM) if self.is_model else ReadLayouts(LARGEST_LAYOUT)
+        )
         self._state = state
         self._setup = setup
         self._on_death = on_death

@@ -12,12 +12,15 @@ from farcall_protos.v1.session_pb2 import Load, Reply
 from farcall_session.exchange import Exchange
 from farcall_session.executor import InOrder, Task
 from farcall_session.handles import HandleTable
+from farcall_session.holes import padded
+from farcall_session.layouts import WrittenLayouts
 from farcall_session.models.batcher import Batcher, CannotBatch, CannotCheck
 from farcall_session.models.joining import Joiner, Part
 from farcall_session.models.model_queue import BUSY, ModelQueue, Waiting
 from farcall_session.models.run_times import Kind, RunTimes, kind_of
 from farcall_session.models.spot_check import spot_check
 from farcall_session.operations import Steps, perform, take_keywords
+from farcall_session.repeats import write_result
 from farcall_session.workspace import Workspace, describe_machine
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Cancelled, Error, InvalidArgument, Timeout
@@ -62,6 +65,7 @@ class Batching(InOrder):
         self._waiting: dict[Task, Waiting[_Member]] = {}
         self._last_run: tuple[Task, Kind, float] | None = None  # yet to be timed
         self._results: dict[Exchange, Any] = {}  # of the last batch
+        self._layouts = WrittenLayouts()  # of such results
 
     def takes_layouts(self) -> bool:
         return self._machine is not None and self._batcher is None
@@ -203,7 +207,7 @@ class Batching(InOrder):
 
     def perform(self, exchange: Exchange, reply: Reply) -> Steps | None:
         if exchange in self._results:
-            exchange.write([self._results.pop(exchange)], reply)
+            self._write_share(exchange, self._results.pop(exchange), reply)
             return None
         if exchange.request.HasField("release"):
             exchange.write([], reply)
@@ -218,6 +222,14 @@ class Batching(InOrder):
         if call.WhichOneof("mode") not in (None, "stream"):
             raise InvalidArgument("a published model is shared; load it to time or profile it")
         return perform(exchange, reply)
+
+    def _write_share(self, exchange: Exchange, result: Any, reply: Reply) -> None:
+        """A layout has no room for the batch's size, which one of its replies tells."""
+        assert isinstance(exchange, Task) and exchange.news is not None
+        if exchange.news.batch_rows:
+            return exchange.write([result], reply)
+        padded_id, busy_ns = padded(exchange.id), exchange.news.busy_ns
+        write_result(exchange, self._layouts, padded_id, busy_ns, result, is_begun=True)
 
     def _load(self, context: CallContext) -> VirtualMachine:
         if self._load_error is not None:
