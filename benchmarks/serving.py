@@ -37,7 +37,9 @@ def make_feeds(lengths: Sequence[int], ids: str, mask: str, *zeros: str) -> list
     return [{ids: t, mask: np.ones_like(t), **dict.fromkeys(zeros, 0 * t)} for t in tokens]
 
 
-def drive(clients: Sequence[Client], feeds: list[Feed]) -> tuple[float, list[float]]:
+def drive(
+    clients: Sequence[Client], feeds: list[Feed], block_seconds: float = BLOCK_SECONDS
+) -> tuple[float, list[float]]:
     """Calls a second, and each call's seconds, while the queue is at its full length.
 
     The clock starts once every client has had two answers. The calls that end within the block
@@ -64,7 +66,7 @@ def drive(clients: Sequence[Client], feeds: list[Feed]) -> tuple[float, list[flo
         for _ in clients:
             warm.acquire()
         start = time.perf_counter()
-        time.sleep(BLOCK_SECONDS)
+        time.sleep(block_seconds)
         end = time.perf_counter()
         over.set()
         calls = list(itertools.chain(*results))
@@ -82,13 +84,16 @@ def largest_difference(clients: Sequence[Client], alone: Client, feeds: list[Fee
 
 
 def compare(
-    report: Report, contenders: dict[str, tuple[Sequence[Client], list[Feed]]]
+    report: Report,
+    contenders: dict[str, tuple[Sequence[Client], list[Feed]]],
+    blocks: int = BLOCKS,
+    block_seconds: float = BLOCK_SECONDS,
 ) -> dict[str, float]:
     rates, seconds = defaultdict(list), defaultdict(list)
-    for _ in range(BLOCKS):
+    for _ in range(blocks):
         for name, (clients, feeds) in contenders.items():
             time.sleep(PAUSE)
-            rate, block = drive(clients, feeds)
+            rate, block = drive(clients, feeds, block_seconds)
             rates[name].append(rate)
             seconds[name] += block
     report.timings |= {name: Timing.of(block) for name, block in seconds.items()}

@@ -6,6 +6,7 @@ Clients and servers share this machine's cores. `tritonserver` must be on PATH.
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -24,6 +25,8 @@ from farcall.transport.channels import Credentials, call_once
 from farcall_protos.v1.service_pb2 import DescribeRequest
 
 AT_ONCE = 16
+BARE = "bare grpc.aio"
+OWN = "farcall's client"
 X = np.arange(16, dtype=np.float32)
 
 
@@ -54,19 +57,27 @@ def analyzed_rate(protocol: str, address: str) -> float:
     return float(re.findall(r"Throughput: ([\d.]+)", output)[0])
 
 
+def start_bare(stack: ExitStack) -> str:
+    command = [sys.executable, "-m", "benchmarks.peers.bare_kserve"]
+    process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+    stack.callback(process.terminate)
+    return process.stdout.readline().strip()
+
+
 def time_tiny_calls(
     report: Report, stack: ExitStack, addresses: dict[str, dict[str, str]], own: farcall.Session
 ) -> None:
-    functions = {"farcall's client": own.model("tiny")}
+    functions = {OWN: own.model("tiny")}
     for server, by_protocol in addresses.items():
         for protocol, address in by_protocol.items():
             call = triton_client(stack, protocol, address, "tiny")
             functions[f"{server}, tritonclient.{protocol}"] = lambda x, call=call: call(x=x)
-    report.timings |= alternate(checked(functions, X))
+    report.timings |= alternate(checked(functions, X), blocks=12, block_seconds=0.25, pause=0.05)
+    report.ratio(f"{BARE}, tritonclient.grpc", "Triton, tritonclient.grpc")
     report.ratio("farcall, tritonclient.grpc", "Triton, tritonclient.grpc", at_most=1.4)
     report.ratio("farcall, tritonclient.http", "Triton, tritonclient.http", at_most=1.4)
-    report.ratio("farcall's client", "Triton, tritonclient.grpc", at_most=0.5)
-    report.ratio("farcall's client", "Triton, tritonclient.http")
+    report.ratio(OWN, "Triton, tritonclient.grpc", at_most=0.5)
+    report.ratio(OWN, "Triton, tritonclient.http")
 
 
 def run() -> Report:
@@ -94,7 +105,7 @@ def run() -> Report:
             "farcall": {"grpc": process.address, "http": f"127.0.0.1:{about.http_port}"},
             "Triton": dict(zip(("grpc", "http"), theirs, strict=True)),
         }
-        time_tiny_calls(report, stack, addresses, own)
+        time_tiny_calls(report, stack, addresses | {BARE: {"grpc": start_bare(stack)}}, own)
 
         contenders = {
             f"{server}, {model}, {AT_ONCE} at once": (
@@ -104,16 +115,25 @@ def run() -> Report:
             for model, inputs in (("tiny", [{"x": X}]), ("minilm", feeds))
             for server, at in addresses.items()
         }
+        sessions = [stack.enter_context(farcall.connect(process.address)) for _ in range(AT_ONCE)]
+        contenders[f"{OWN}, minilm, {AT_ONCE} at once"] = (
+            [s.model("minilm") for s in sessions],
+            feeds,
+        )
         ours, others = (contenders[f"{s}, minilm, {AT_ONCE} at once"][0] for s in addresses)
         difference = max(
             largest_difference(ours, others[0], feeds), largest_difference(others, ours[0], feeds)
         )
         report.figures.append(Figure("largest difference of MiniLM's results", difference, 1e-4))
-        rates = compare(report, contenders)
-        for model, wanted in (("tiny", 0.8), ("minilm", 1)):
+        rates = compare(report, contenders, blocks=7, block_seconds=1.0)
+        for who, model, wanted in (
+            ("farcall", "tiny", 0.8),
+            ("farcall", "minilm", 1),
+            (OWN, "minilm", 1),
+        ):
             name = f"{model}, {AT_ONCE} at once"
-            ratio = rates[f"farcall, {name}"] / rates[f"Triton, {name}"]
-            report.figures.append(Figure(f"rate, {name}: farcall / Triton", ratio, at_least=wanted))
+            ratio = rates[f"{who}, {name}"] / rates[f"Triton, {name}"]
+            report.figures.append(Figure(f"rate, {name}: {who} / Triton", ratio, at_least=wanted))
         assert not any(model.error for model in own.models())
 
         for protocol in ("grpc", "http") if shutil.which("perf_analyzer") else ():
