@@ -1,8 +1,10 @@
 """Calls of a model that repeat an earlier one's shapes, and so are moved as bytes by the front."""
 
+import asyncio
 import json
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 import farcall
 from farcall_protos.v1.session_pb2 import ClientFrame, Request, ServerFrame
 from farcall_server.http import infer
-from farcall_server.kserve import messages
+from farcall_server.kserve import messages, wakefulness
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.plans import Plans
 from farcall_session.holes import padded
@@ -242,6 +244,30 @@ def test_protobuf_reads_a_placed_layout():
     assert (request.id, request.timeout, place.client, place.arrived_ns) == (5, 1.5, -7, 2**62)
     assert (holes[1], *holes[-3:-1]) == (1.5, -7, 2**62)
     assert_same(layout.values(holes, None), (x, x[:0]))
+
+
+def test_the_front_stays_awake_only_while_that_pays(monkeypatch):
+    async def stays_awake():
+        polls.clear()
+        awake.expect_more()
+        await asyncio.sleep(0)
+        later = clock.monotonic() + 1
+        clock.monotonic = lambda: later
+        await asyncio.sleep(0)
+        count = len(polls)
+        await asyncio.sleep(0)
+        assert len(polls) == count
+        return count > 0
+
+    async def lone_calls():
+        nonlocal awake
+        awake = wakefulness.Wakefulness()
+        return [at for at in range(16) if await stays_awake()]
+
+    awake, polls, clock = None, [], SimpleNamespace(monotonic=lambda: 1)
+    monkeypatch.setattr(wakefulness, "time", clock)
+    monkeypatch.setattr(wakefulness, "os", SimpleNamespace(sched_yield=lambda: polls.append(1)))
+    assert asyncio.run(lone_calls()) == [0, 1, 3, 7, 15]
 
 
 def found_twice(head, binary=b"1234"):

@@ -98,6 +98,7 @@ class Inference:
         version = call.version
         _refuse_generator(call)
         result = await call.result(plan.layout, plan.tensors.unpack(tensors))
+        plan.was_quick = result is not None and call.was_quick
         if result is None:
             return await self._run(call, (), plan.form_for(request_id))
         frame, layout = result

@@ -37,6 +37,7 @@ class Plan:
         self.form = question.form
         self.timeout = question.timeout
         self.layout = layout
+        self.was_quick = False  # Its last call was alone, and hardly needed the cores.
         sizes = [len(entry.tensor.data) for entry in layout.request.call.arguments.table]
         self.tensors = struct.Struct("".join(f"{size}s" for size in sizes))
         # By the layout of the reply, for as long as its supervisor knows that.

@@ -8,6 +8,7 @@ from farcall_server.kserve.descriptions import Descriptions
 from farcall_server.kserve.inference import Answer, Caller, Inference
 from farcall_server.kserve.messages import Response, add_id, find_plan, read_request
 from farcall_server.kserve.questions import Question
+from farcall_server.kserve.wakefulness import Wakefulness
 from farcall_server.rpc.handlers import Context, time_left
 from farcall_session.failures import failure_from
 
@@ -28,6 +29,7 @@ class InferenceService:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
         self._about = Descriptions(inference)
+        self._wakefulness = Wakefulness()
 
     async def ServerLive(self, request: object, context: Context) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -67,7 +69,10 @@ class InferenceService:
     async def ModelInfer(self, data: bytes, context: Context) -> bytes:
         caller, inference = _caller(context), self._inference
         if (found := find_plan(inference.plans, data)) is not None:
-            return (await inference.repeat(*found, add_id, caller)).data
+            answer = await inference.repeat(*found, add_id, caller)
+            if found[0].was_quick:
+                self._wakefulness.expect_more()
+            return answer.data
         question = await inference.convert(read_request, len(data), memoryview(data), False)
         return (await inference.answer(question, caller)).data
 

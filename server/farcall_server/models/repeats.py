@@ -20,6 +20,7 @@ Result: TypeAlias = tuple[bytes, Layout]
 
 _DOUBLE, _INTEGER = struct.Struct("<d").pack, struct.Struct("<q").pack
 _NOTHING_ACKNOWLEDGED = padded(0)
+_QUICK_NS = 500_000
 
 
 class RepeatedCall(ModelCall):
@@ -72,6 +73,11 @@ class RepeatedCall(ModelCall):
                 self._abandon()
                 self._end(refusal(self.callers_id, Cancelled("the client gave up")))
             raise
+
+    @property
+    def was_quick(self) -> bool:
+        """Whether it ran only briefly, and has left its model with no other call."""
+        return self._busy_ns < _QUICK_NS and not self._supervisor.backlog.jobs
 
     async def _start(self, payload: Pieces) -> None:
         """It has begun already."""
