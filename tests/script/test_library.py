@@ -248,7 +248,7 @@ def test_each_of_scipys_ufuncs_is_supported():
 
 def test_each_kernel_that_a_gpu_leaves_to_numpy_has_an_example():
     words = set(re.findall(r"\w+", EXPRESSIONS + DRAWS + LEGACY_DRAWS))
-    words |= {*" ".join(special.UFUNCS.values()).split(), "partition_over"}
+    words |= {*" ".join(special.UFUNCS.values()).split(), "partition_over", "meshgrid_views"}
     on_host = [name for name, kernel in LIBRARY.items() if kernel.on_gpu == 0]
     assert [name for name in on_host if name.rpartition(".")[2] not in words] == []
 

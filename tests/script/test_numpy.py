@@ -7,6 +7,7 @@ import operator
 import numpy as np
 import pytest
 
+from farcall import InvalidArgument, script
 from farcall_vm.kernels.library import LIBRARY, elementwise
 from farcall_vm.script.spellings import GATHERED, METHODS, kernel_of
 from tests.support.scripts import agrees, run_cell
@@ -73,6 +74,12 @@ np.fliplr(m); np.flipud(m); np.dstack((m, m)); np.insert(k, 1, n); np.take(v, k 
 np.meshgrid(v, k, indexing="ij"); np.cross(m.T, v[:3]); np.linalg.svd(m, full_matrices=False)
 np.linalg.qr(m); np.linalg.eigh(m @ m.T)[0]; np.linalg.pinv(m); np.fft.irfft(np.fft.rfft(m), 4)
 float(m[0, 0]); int(z); bool(k[1]); abs(v); round(v[2]); min(k); max(m[0, 0], n); pow(n, 5); sum(m)
+(k % 2).choose(v, -v), v; (k % 2).choose([v, k]); (k % 2).choose(*(v, -v), mode="clip"), v
+m.sort(0, "stable") or m; v.sort(kind="mergesort") or v; m.sort(stable=True) or m; m.item(1, n)
+m.copy(order="F").ravel("K"); m.T.copy("K").ravel("K"); m[0, 0].copy("C"); m.item(*(1, 2))
+np.atleast_1d(n, m); np.arange(stop=n); np.arange(stop=7, step=n); np.linalg.pinv(m, rtol=0.5)
+np.meshgrid(v, k, copy=True); np.meshgrid(v, k, copy=False, sparse=True)[0].fill(1) or v
+np.nan_to_num(*(g := v / 0, False)), g; np.asarray(m.flat).fill(7) or m
 math.sqrt(m.shape[1]); math.floor(v[1]); math.log(8, n); math.prod(t.shape); (1, 5, 9)[k[1]]
 """
 
@@ -82,6 +89,7 @@ integers(1, 6, (2,), np.uint8, endpoint=True); normal(); normal(v, 2.0)
 normal(scale=3, size=m.shape)
 standard_normal(n); uniform(-1, 1, 3); gumbel(size=2); exponential(); permutation(5); permutation(m)
 shuffle(m) or m; shuffle(t, axis=1) or t; shuffle(items := [1, 2, 3, 4]) or items
+integers(5, dtype=int); integers(0, 2, None, bool); integers(k + 1, dtype=int)
 choice(5); choice(v, 3); choice(4, p=k / k.sum()); choice(k, size=2, replace=False, p=[0.25] * 4)
 """
 
@@ -104,6 +112,15 @@ def test_expression(expression):
 @pytest.mark.parametrize("draw", split(DRAWS))
 def test_draws_are_numpys_own(draw):
     check("rng = np.random.default_rng(n)", f"return (rng.{draw}), (rng.{draw}), rng.random()")
+
+
+@pytest.mark.parametrize(
+    "call", ["np.take(*(v, k, 0, v))", "[np.nan_to_num][0](v, False)", "np.sum(v, **dict(no=1))"]
+)
+def test_arguments_that_only_the_run_can_match_are_never_taken_for_others(call):
+    text = f"def f(v, k):\n    try:\n        return {call}\n    except TypeError:\n        pass"
+    with pytest.raises(InvalidArgument, match="or a variable, a script calls"):
+        script(run_cell(text, {"np": np})["f"])(ARGUMENTS["v"], ARGUMENTS["k"])
 
 
 def test_every_ufunc():

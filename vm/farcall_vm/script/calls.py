@@ -299,6 +299,8 @@ def _spelled(body: Body, callee: Any, kernel: str, name: str, arguments: Argumen
             return Known(callee(dtype.value), f"{name}(...)")
         except (TypeError, ValueError) as error:
             body.refuse(f"{name}: {error}")
+    if kernel.startswith("atleast_") and (count or 0) > 1 and not arguments.keywords:
+        return body.produce("tuple", [body.kernel(kernel, each) for each in arguments.positional])
     if kernel in ("op.min", "op.max"):
         if "default" in arguments.keywords and count == 1:
             return _or_default(body, kernel, name, arguments)

@@ -185,10 +185,18 @@ def built_in(body: Body, receiver: Operand, name: str, arguments: Arguments) -> 
 
 
 def _numpys(body: Body, name: str, arguments: Arguments) -> Operand:
-    if name in ("reshape", "transpose"):
+    if name in ("reshape", "transpose", "item", "choose"):
         calls.one_or_all(body, arguments, 1)
     numpy_calls.respell_method(body, name, arguments)
-    return calls.call_kernel(body, METHODS[name], f".{name}", arguments)
+    dtype = getattr(arguments.keywords.get("dtype", *arguments.positional[4:5]), "value", None)
+    result = calls.call_kernel(body, METHODS[name], f".{name}", arguments)
+    if name in ("integers", "randint") and (dtype is int or dtype is bool):
+        result, end = body.produce("move", [result]), Label()  # One draw is then Python's number.
+        test = body.kernel("op.isinstance", result, objects.keys_of(body, [np.ndarray]))
+        body.leave_if(test, end)
+        body.move(body.kernel("op.item", result), result)
+        body.place(end)
+    return result
 
 
 def _pythons(body: Body, receiver: Operand, name: str, arguments: Arguments) -> Operand:

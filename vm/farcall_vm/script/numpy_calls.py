@@ -41,8 +41,16 @@ def respell(body: Body, callee: Any, kernel: str, name: str, arguments: "Argumen
         return "ufunc"
     if kernel == "where" and len(positional) == 1 and arguments.spliced is None:
         return "nonzero"
-    if kernel == "nan_to_num" and (positional[1:] or "copy" in keywords):
+    if kernel == "nan_to_num" and (positional[1:] or "copy" in keywords or not positional):
         return "nan_to_num_over"
+    if kernel == "arange" and "stop" in keywords and not (positional or "start" in keywords):
+        keywords["start"] = keywords.pop("stop")  # On its own, the first bound is the end.
+    if kernel == "meshgrid" and "copy" in keywords:
+        _fit(body, callee, kernel, arguments)
+        if getattr(keywords["copy"], "value", None) is not True:
+            return "meshgrid_views"
+        del keywords["copy"]
+        return kernel
     if kernel == "issubdtype":
         arguments.positional = [_family(operand) for operand in positional]
     elif kernel == "ndindex":
@@ -60,6 +68,8 @@ def respell_method(body: Body, name: str, arguments: "Arguments") -> None:
         arguments.keywords["a"] = arguments.positional.pop(0)
         for keyword in ("axis", "out")[: len(arguments.positional[1:])]:
             arguments.keywords[keyword] = arguments.positional.pop(1)
+    elif name == "sort" and arguments.positional[2:]:
+        arguments.keywords["kind"] = arguments.positional.pop(2)
     elif not kernel.startswith("op."):
         _fit(body, None if "random." in kernel else getattr(np, name, None), kernel, arguments)
 

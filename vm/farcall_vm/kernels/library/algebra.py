@@ -42,7 +42,9 @@ def einsum(
 numpy_kernels("linalg.norm", lambda x, ord=None, axis=None, keepdims=False: ...)
 numpy_kernels("linalg.inv linalg.det", lambda a: ...)
 numpy_kernels("linalg.cholesky", lambda a, *, upper=False: ..., host_from="upper")
-numpy_kernels("linalg.pinv", lambda a, rcond=None, hermitian=False: ..., host_from="rcond")
+numpy_kernels(
+    "linalg.pinv", lambda a, rcond=None, hermitian=False, *, rtol=1e-15: ..., host_from="rcond"
+)
 numpy_kernels("linalg.qr", lambda a, mode="reduced": ..., outputs=0, host_from="mode")
 numpy_kernels("linalg.eigh", lambda a, UPLO="L": ..., outputs=0, host_from="UPLO")
 numpy_kernels(

@@ -42,10 +42,8 @@ def bind_closure(
     if not all(type(name) is str for name in names):
         raise InvalidArgument("keywords are strings")
     keywords = dict(zip(names, values, strict=True))
-    if keywords and info.num_args < 0 and info.name in LIBRARY:
-        bound = LIBRARY[info.name].signature.bind(*args, **keywords)
-        bound.apply_defaults()
-        args = tuple(bound.arguments.values())
+    if info.num_args < 0 and info.name in LIBRARY and not function.captured:
+        args = _for_kernel(info.name, tuple(args), keywords)
     else:
         signature = executable.signatures.get(info.name)
         if function.captured:
@@ -57,6 +55,26 @@ def bind_closure(
         if signature:
             args = tuple(map(_own_if_default, signature.inputs, args))
     return Closure(function.machine, function.func_index, function.captured + args)
+
+
+def _for_kernel(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """A kernel's keyword-only parameters are in another order than numpy's, or fewer."""
+    if not keywords and len(args) <= _positions(name):
+        return args
+    signature = LIBRARY[name].signature
+    try:
+        bound = signature.bind(*args, **keywords)
+    except TypeError as error:
+        raise InvalidArgument(
+            f"through *, ** or a variable, a script calls {name} as {signature}: {error}"
+        ) from None
+    bound.apply_defaults()
+    return tuple(bound.arguments.values())
+
+
+@functools.cache
+def _positions(kernel: str) -> int:
+    return sum(p.kind < p.KEYWORD_ONLY for p in LIBRARY[kernel].signature.parameters.values())
 
 
 @value_kernel("op.arrange", shares="holder")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from farcall_vm.errors import ExecutionError, InvalidArgument
-from farcall_vm.kernels.arguments import checked_elements, is_array
+from farcall_vm.kernels.arguments import as_choice, checked_elements, is_array
 from farcall_vm.kernels.declaring import Syntax, value_kernel
 from farcall_vm.kernels.library.grids import Flat
 from farcall_vm.kernels.library.layout import numeric_target
@@ -186,7 +186,9 @@ def _receiver(value: Any, method: str, *others: type) -> Any:
 
 
 @value_kernel("op.copy", shares="holder")
-def copy(value: Any) -> Any:
+def copy(value: Any, order: Any = None) -> Any:
+    if order is not None:
+        return _receiver(value, "copy").copy(as_choice(order))
     return _receiver(value, "copy", frozenset, *CHANGEABLE).copy()
 
 
@@ -197,13 +199,20 @@ def conjugate(value: Any) -> Any:
 
 
 @value_kernel("op.sort", writes=0)
-def sort(value: Any, axis: Any = -1, reverse: bool = False, key: Any = None) -> None:
+def sort(
+    value: Any,
+    axis: Any = -1,
+    reverse: bool = False,
+    key: Any = None,
+    kind: Any = None,
+    stable: Any = None,
+) -> None:
     if type(value) is list:
         value.sort(key=_in_turn(key), reverse=reverse)
     elif reverse or key is not None:
         raise ExecutionError("TypeError: only a list's sort takes reverse and key")
     else:
-        numeric_target(_receiver(value, "sort")).sort(axis)
+        numeric_target(_receiver(value, "sort")).sort(axis, as_choice(kind), stable=stable)
 
 
 @value_kernel("op.item")

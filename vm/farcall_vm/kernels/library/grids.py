@@ -42,6 +42,14 @@ def meshgrid(xp: Any, vectors: Any, *, indexing: str = "xy", sparse: Any = False
     return xp.meshgrid(*vectors, indexing=indexing, sparse=sparse)
 
 
+@host_kernel("meshgrid_views", outputs=0, shares="any")
+def meshgrid_views(
+    vectors: Any, *, indexing: Any = "xy", sparse: Any = False, copy: Any = False
+) -> Any:
+    """`meshgrid`, whose results are views of the vectors unless `copy` is true."""
+    return np.meshgrid(*vectors, indexing=indexing, sparse=sparse, copy=copy)
+
+
 @tensor_kernel("mgrid")
 def mgrid(xp: Any, slices: Any) -> Any:
     return xp.asarray(np.mgrid[slices])
@@ -100,7 +108,9 @@ class Flat(TensorLike):
         return on_host(array[np.unravel_index(self._position - 1, array.shape)])[()]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.asarray(on_host(self._array).flatten(), dtype)
+        if (host := on_host(self._array)) is not self._array:
+            host.flags.writeable = False  # A write to it would not reach the device.
+        return np.asarray(host.flatten() if copy else host.flat, dtype)
 
     def __eq__(self, other: object) -> Any:
         return np.asarray(self) == other
