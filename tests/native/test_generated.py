@@ -50,6 +50,7 @@ STATEMENTS = """
     t = ({v}, {s}); {w}[: n // 2] = {w}[1::2]; {S} = {V}[{k}]; big = big * 3; z += 1
     t = [{s}, {V}]; box.s = {s}; alias.v = {v}; box.s += 1; table["s"] = {s}; table["v"] = {v}
     {V} = table["v"]; pair = Pair({v}, {s}); {V}, {S} = pair; box, other = other, box
+    {S} = depth(2) if {b} else {s}
 """
 PRELUDE = """
 from collections import namedtuple
@@ -68,6 +69,9 @@ class Box:
     def swap(self, v):
         old, self.v = self.v, v
         return old
+
+def depth(n):
+    return n and 1 + depth(n - 1)
 
 def safely(k):
     try:

@@ -34,6 +34,26 @@ class Spring:
         self.t += 0.25
 
 
+@dataclass
+class Nested:
+    """Its methods may call themselves."""
+
+    inner: object
+
+    def __add__(self, other):
+        return Nested(self.inner + other)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __repr__(self):
+        return f"[{self.inner!r}]"
+
+
+def depth(n):
+    return n and 1 + depth(n - 1)
+
+
 def scaled(a, by):
     return a * by
 
@@ -107,13 +127,27 @@ def seldom_prints(spring, params):
     return spring
 
 
+def beside_methods_that_recurse(spring, params: dict[str, Nested]):
+    total = 0.0
+    for i in range(TURNS):
+        total += params["lr"] + len(spring.x)
+        if i == 20:
+            total += depth(3)
+        if total < 0:
+            raise ValueError(f"{params}")
+    return total
+
+
 def arguments():
     return Spring(0.5, np.arange(3.0)), {"lr": 0.1, "total": 0, "other": [1]}
 
 
 @pytest.mark.parametrize(
     "function",
-    [methods_and_fields, dict_items, named_tuples, partials, inside_try, around_try, seldom_prints],
+    [
+        *(methods_and_fields, dict_items, named_tuples, partials, inside_try, around_try),
+        *(seldom_prints, beside_methods_that_recurse),
+    ],
 )
 def test_the_loop_is_native(function):
     args = [with_records(each, np.copy) for each in arguments()]

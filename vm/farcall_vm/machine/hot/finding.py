@@ -66,12 +66,30 @@ class Finder:
             if last < head or (room := room - (blocks[last].end - blocks[head].start)) < 0:
                 continue
             if all(head <= s <= last for each in sources[head + 1 : last + 1] for s in each):
-                body = blocks[head : last + 1]
+                body = [blocks[at] for at in self._without_detours(flow, sources, head, last)]
                 pcs = list(_pcs([b for b in body if not isinstance(self._code[b.end - 1], op.Ret)]))
                 obstacle = next(filter(None, map(self._obstacle, pcs)), None)
                 if in_pieces or len(pcs) > MAX_STEPS:
                     obstacle = pcs[0], "its function is too long"
                 yield Extent(function, pcs, True, obstacle=obstacle)
+
+    def _without_detours(
+        self, flow: ControlFlow, sources: Sequence[Sequence[int]], head: int, last: int
+    ) -> Sequence[int]:
+        """A loop's blocks, less the calls that may recurse, if it can get round without them.
+
+        One may be the method of a class that never arrives. The translation takes over there.
+        """
+        whole, kept = range(head, last + 1), dict[int, None]()
+        for at in whole:
+            steps = (self._code[pc] for pc in _pcs([flow.blocks[at]]))
+            calls = (step.func_index for step in steps if isinstance(step, op.Invoke))
+            is_reached = at == head or any(source in kept for source in sources[at])
+            if is_reached and self._host.suspending.isdisjoint(calls):
+                kept[at] = None
+        returns = ([source for source in sources[at] if source >= at] for at in kept)
+        gets_round = all(any(source in kept for source in each) for each in returns if each)
+        return list(kept) if kept and gets_round else whole
 
     def _obstacle(self, pc: int) -> tuple[int, str] | None:
         """For an instruction that may suspend its function, which only the translation can do."""
