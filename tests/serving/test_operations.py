@@ -168,7 +168,9 @@ def test_a_clients_text_stays_text_in_the_log(capsys):
     assert "forged" not in [event["event"] for event in events]
     assert (finished["event"], finished["level"]) == ("call finished", "debug")
     assert (raised["model"], raised["version"], raised["error"]) == ("m", 1, "execution_error")
-    assert text in raised["reason"] and misnamed["function"] == text
+    assert misnamed["function"] == text
+    # An error's message spells out what could steer the caller's terminal.
+    assert text.replace("\r\x1b", r"\r\x1b") in raised["reason"]
     ids = {event["call"] for event in (finished, raised, misnamed)}
     assert len(ids) == 3 and all(each.startswith("s1.") for each in ids)
 
