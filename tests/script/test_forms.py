@@ -5,7 +5,7 @@ import pytest
 
 from farcall import script
 from farcall_vm.objects.nested import with_instances
-from tests.script import more_forms  # noqa: F401
+from tests.script import more_forms, subclass_forms  # noqa: F401
 from tests.script.forms import FORMS
 from tests.support.native import compiling_everything, machine_for
 from tests.support.scripts import assert_same, run_plainly

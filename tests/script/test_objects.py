@@ -1,5 +1,6 @@
 """Objects, dicts and sets at the edge of a call."""
 
+import copy
 import subprocess
 import sys
 from collections import Counter, defaultdict, deque, namedtuple
@@ -168,6 +169,34 @@ def test_an_instance_of_a_redefined_class_does_not_run_the_old_method():
     assert compiled(run_cell(cell.format(2), namespace)["Gain"]()) == 2
     with pytest.raises(InvalidArgument, match="present class"):
         compiled(run_cell(cell.format(3), namespace)["Gain"]())
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "class Gain:\n    by = {}\n    def of(self, x):\n        return self.by * x",
+        "def make(by):\n    class Gain:\n        def of(self, x):\n            return by * x\n"
+        "    return Gain\nGain = make({})",
+    ],
+)
+def test_classes_that_differ_only_in_a_constant_are_told_apart(cell):
+    first, second = (run_cell(cell.format(by))["Gain"] for by in (2, 3))
+    agrees(lambda: ([g.of(1) for g in (first(), second())], isinstance(first(), second)))
+
+
+def test_what_a_record_cannot_do_as_python_does_is_refused():
+    class Shared:
+        def __deepcopy__(self, memo):
+            return self
+
+    def compares_methods():
+        sampler = Sampler(0)
+        return sampler.draw in [sampler.draw]
+
+    with pytest.raises(InvalidArgument, match="__deepcopy__ is needed"):
+        script(lambda: copy.deepcopy([Shared()]))()
+    with pytest.raises(InvalidArgument, match="cannot compare or hash"):
+        script(compares_methods)()
 
 
 def test_a_script_waits_for_a_class_further_down():

@@ -7,6 +7,7 @@ imported or looked up.
 import abc
 import builtins
 import collections
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -33,6 +34,7 @@ STANDARD_ERRORS: frozenset[type] = frozenset(
 )
 
 _described: weakref.WeakKeyDictionary[type, RecordType] = weakref.WeakKeyDictionary()
+_keys: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _by_text: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
@@ -59,19 +61,36 @@ def key_of(cls: type) -> str:
     name = f"{cls.__module__}.{cls.__qualname__}"
     if cls in STANDARD_ERRORS or name.startswith("numpy.") or not cls.__flags__ & _HEAP_TYPE:
         return name
-    digest = hashlib.sha256(repr(_field_names(cls)).encode())
-    for base in cls.__mro__:
-        for member in vars(base).values():
-            digest.update("".join(_source_lines(member)).encode())
-    return f"{name}#{digest.hexdigest()[:8]}"
+    if cls not in _keys:
+        texts = [repr(_field_names(cls)), *map(_constant_text, own_members(cls).values())]
+        for member in (member for base in cls.__mro__ for member in vars(base).values()):
+            texts += _source_lines(member)
+        _keys[cls] = f"{name}#{hashlib.sha256(ascii(texts).encode()).hexdigest()[:8]}"
+    return _keys[cls]
+
+
+def _constant_text(value: object) -> str:
+    """Empty for what may change, or print its address."""
+    if type(value) is tuple:
+        return repr([*map(_constant_text, value)])
+    if isinstance(value := getattr(value, "__func__", value), types.FunctionType | np.ufunc):
+        return value.__name__
+    return repr(value) if isinstance(value, int | float | complex | str | np.generic | None) else ""
 
 
 def _source_lines(member: object) -> Iterator[str]:
-    function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+    """With the constants that it closes over, which tell apart the classes of one factory."""
+    if isinstance(member, property | functools.cached_property):
+        for part in ("fget", "fset", "func"):
+            yield from _source_lines(getattr(member, part, None))
+    function = getattr(member, "__func__", member)
     if isinstance(function, types.FunctionType) and is_written(function):
         code = function.__code__
         last = max((line or 0 for _, line, _, _ in code.co_positions()), default=0)
         yield from linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                yield _constant_text(cell.cell_contents)
 
 
 def is_written(member: object) -> bool:
@@ -137,14 +156,21 @@ def _describe(cls: type) -> RecordType:
     parts: dict[str, Any] = {"fields": fields or _slots(cls)}
     if dataclasses.is_dataclass(cls):
         options, all_fields = cls.__dataclass_params__, dataclasses.fields(cls)  # type: ignore[attr-defined]
-        flags |= {"dataclass": True, "frozen": options.frozen, "order": options.order}
+        flags |= {"dataclass": True, "frozen": options.frozen}
         flags["eq"] = cls.__eq__ is not object.__eq__
         flags["hash"] = cls.__hash__ not in (None, object.__hash__)
         has_code = not {"__init__", "__post_init__"}.isdisjoint(members)
         flags["constructed"] = has_code or not all(field.init for field in all_fields)
-        parts["compared"] = [field.name for field in all_fields if field.compare]
+        compared, ordered = (_fields_for(cls, name, "compare") for name in ("__eq__", "__lt__"))
+        parts["compared"] = compared if flags["eq"] else ordered
+        if any("__lt__" in vars(base) for base in written):
+            flags["order"] = ordered == parts["compared"] and "__lt__" not in members
+            if not (
+                flags["order"] or "__lt__" in members
+            ):  # A record compares one list of fields, so it will refuse.
+                members |= dict.fromkeys(["__lt__", "__le__", "__gt__", "__ge__"])
         parts["scopes"] = cls.__qualname__.split(".")[:-1]
-        parts["shown"] = [field.name for field in all_fields if field.repr]
+        parts["shown"] = _fields_for(cls, "__repr__", "repr")
     properties = [f"{name}=" for name, member in members.items() if isinstance(member, property)]
     inherited = ["__eq__", "__repr__"] * issubclass(cls, types.SimpleNamespace)
     return new_type(
@@ -154,6 +180,13 @@ def _describe(cls: type) -> RecordType:
         defines=sorted({*members, *properties, *inherited}),
         **parts,
     )
+
+
+def _fields_for(cls: type, method: str, option: str) -> list[str]:
+    """An inherited method knows only the fields of the dataclass that it was made for."""
+    owner = next(base for base in cls.__mro__ if method in vars(base))
+    fields = dataclasses.fields(owner if dataclasses.is_dataclass(owner) else cls)
+    return [field.name for field in fields if getattr(field, option)]
 
 
 def _problem(cls: type, members: Mapping[str, Any]) -> str | None:

@@ -60,11 +60,15 @@ def _all_differ(items: tuple[object, ...]) -> bool:
 
 
 def holds_mutable_container(value: object) -> bool:
+    return bool(mutable_parts(value))
+
+
+def mutable_parts(value: object) -> list[Any]:
     if type(value) in FLAT:
-        return False
+        return []
     rebuilder = _Rebuilder(lambda array: array, True)
     rebuilder.run(value)
-    return bool(rebuilder.mutable)
+    return rebuilder.mutable
 
 
 class _Rebuilder:

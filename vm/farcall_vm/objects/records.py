@@ -137,6 +137,7 @@ class Record:
             return hash(check_key(self.values(self.type.compared)))
         if "eq" in self.type.traits:
             raise TypeError(f"unhashable type: {self.type.name!r}")
+        _check_identity(self.type)
         return object.__hash__(self)
 
     def __array__(self, *args: object, **options: object) -> NoReturn:
@@ -209,6 +210,11 @@ def _check_hash(kind: RecordType) -> None:
         kind.refuse("__hash__")
 
 
+def _check_identity(kind: RecordType) -> None:
+    if kind.name == "function" and "internal" in kind.traits:  # Each mention makes a new record.
+        raise InvalidArgument("a script cannot compare or hash a class, a method or a partial")
+
+
 def _record_operator(name: str) -> Callable[..., Any]:
     word = name.strip("_")
     trait = {"eq": "eq", "ne": "eq", **dict.fromkeys(["lt", "le", "gt", "ge"], "order")}.get(word)
@@ -221,6 +227,8 @@ def _record_operator(name: str) -> Callable[..., Any]:
         if not is_binary:
             raise TypeError(f"{kind.name!r} object has no {name}")
         (other,) = others
+        if trait == "eq" and type(other) is Record and other is not self:
+            _check_identity(kind)
         if trait in kind.traits and type(other) is Record and other.type.text == kind.text:
             return getattr(operator, word)(self.values(kind.compared), other.values(kind.compared))
         return NotImplemented

@@ -91,6 +91,15 @@ class Closure(ClosureBase, type_key="vm.Closure", final=True):
         self.func_index = func_index
         self.captured = captured
 
+    def __eq__(self, other: object) -> bool:
+        """Each function that names a plain function makes a closure of its own for it."""
+        if type(other) is not Closure or self.captured or other.captured:
+            return self is other
+        return self.machine is other.machine and self.func_index == other.func_index
+
+    def __hash__(self) -> int:
+        return id(self) if self.captured else self.func_index
+
 
 class Storage(Object, type_key="vm.Storage", final=True):
     """Bytes on a device. They return to its pool when this and every view of them are gone."""

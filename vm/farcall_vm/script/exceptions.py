@@ -126,6 +126,8 @@ def _keys(body: Body, node: ast.expr) -> Known:
                 f"a script cannot catch {kind.__name__}: a timeout, a cancel, a limit or a refusal "
                 "ends the call; catch it where the script is called"
             )
+        if kind is AttributeError:
+            body.program.learn("ducks")
         if not issubclass(kind, BaseException):
             body.refuse(f"`except` needs a class of exceptions, which {kind.__name__} is not")
     return objects.keys_of(body, kinds)

@@ -185,6 +185,8 @@ def built_in(body: Body, receiver: Operand, name: str, arguments: Arguments) -> 
 
 
 def _numpys(body: Body, name: str, arguments: Arguments) -> Operand:
+    if not METHODS[name].startswith("op."):
+        objects.check_has(body, arguments.positional[0], name)
     if name in ("reshape", "transpose", "item", "choose"):
         calls.one_or_all(body, arguments, 1)
     numpy_calls.respell_method(body, name, arguments)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType, NoneType, SimpleNamespace, UnionType
 from typing import Any, get_args
 
+import numpy as np
+
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.kernels.library.records import PLAIN_ATTRIBUTES, TYPES
@@ -87,6 +89,15 @@ def new(body: Body, kind: RecordType, fields: Mapping[str, Operand], token: Toke
 
 def read_field(body: Body, record: Operand, name: str, *, is_method: bool = False) -> int:
     return body.kernel("op.attribute", record, Known(name), *[Known(True)] * is_method, about=name)
+
+
+def check_has(body: Body, value: Operand, name: str) -> None:
+    """numpy's functions take a list too, which a script that catches AttributeError could tell."""
+    if "ducks" in body.program.learnt:
+        test = body.kernel("op.isinstance", value, keys_of(body, [np.ndarray]))
+        body.leave_if(test, present := Label())
+        read_field(body, value, name, is_method=True)
+        body.place(present)
 
 
 def write_field(body: Body, record: Operand, name: str, value: Operand, *forced: Known) -> Known:
@@ -241,6 +252,8 @@ def attribute(body: Body, owner: Operand, name: str, *, is_probe: bool = False) 
         is_probe or is_of_tensors or is_method or name in PLAIN_ATTRIBUTES or name == "_fields"
     ):
         site.judge = judge
+    if is_of_tensors:
+        check_has(body, value, name)
     if is_of_tensors and name == "mT":
         return body.close_site(site, body.kernel("swapaxes", value, Known(-1), Known(-2)))
     if is_of_tensors:

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from farcall_vm.kernels.library.control import ABSENT
+from farcall_vm.objects import classes
 from farcall_vm.script import calls, loops, objects, prelude, stand_ins
 from farcall_vm.script.arguments import Arguments
 from farcall_vm.script.body import Body
@@ -28,6 +30,7 @@ _METHODS: dict[str, tuple[tuple[str, ...], ...]] = {
     "op.next": (("next",),),
     "op.add_term": ((), ()),
 }
+_AS_ASCII = "ascii", "backslashreplace"
 _LAZY = {"op.any": stand_ins.any_, "op.all": stand_ins.all_, "op.contains": stand_ins.contains}
 # Those that are seldom in the midst of arithmetic, and so get arms for any class that is near.
 CHEAP = {"op.format", "op.iter", "op.len", *stand_ins.FOR_SEARCHING, *stand_ins.FOR_ORDERING}
@@ -57,8 +60,12 @@ def expand(body: Body, op: Op, site: Site, position: int, token: Token) -> None:
     members = body.program.catalogue.members(cls) if cls else {}
     choices = _METHODS.get(kernel, ())[position:][:1] or [()]
     skipped = (
-        ("format", "str")[: {"r": 2, "s": 1}.get(op.about, 0)] if kernel == "op.format" else ()
+        ("format", "str")[: {"a": 2, "r": 2, "s": 1}.get(op.about, 0)]
+        if kernel == "op.format"
+        else ()
     )
+    if kernel == "op.ne" and cls and issubclass(cls, tuple):  # It has the __ne__ of tuples.
+        skipped = ("eq",)
     method = next((n for n in choices[0] if f"__{n}__" in members and n not in skipped), None)
     is_iterable = _is_iterable(body, token)
 
@@ -115,8 +122,14 @@ def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, meth
         given: list[Operand] = [
             *(others[: int(method == "format")] if kernel == "op.format" else others)
         ]
+        is_left = len(_METHODS[kernel]) == 2 and not position
+        if is_left and not method.startswith("i") and cls.__subclasses__():
+            _unless_declined(body, site, _reflected(body, op, cls))
         result = objects.call_member(body, cls, me, f"__{method}__", Arguments(given))
         if kernel == "op.format":
+            if op.about == "a":
+                escaped = body.kernel("str.encode", result, *map(Known, _AS_ASCII))
+                result = body.kernel("str.decode", escaped)
             return result if method == "format" else body.kernel(kernel, result, others[0])
         if kernel in ("op.iter", "op.bool", "op.not", "op.contains"):
             return body.kernel(
@@ -124,24 +137,61 @@ def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, meth
             )
         if len(_METHODS[kernel]) == 1:
             return result
-        # NotImplemented is compiled as no value at all.
-        declined, result = Label(), body.held(body.settled(result))
-        body.leave_if(body.kernel("op.is_absent", result), declined)
-        body.move(
-            body.kernel("op.not", result) if f"{kernel} {method}" == "op.ne eq" else result,
-            site.result,
-        )
-        body.goto(site.end)
-        body.place(declined)
+        _unless_declined(body, site, _answer(body, op, method, result))
         if kernel not in ("op.eq", "op.ne"):
             body.goto(onward)
+        elif is_left:
+            _unless_declined(body, site, _reflected(body, op))
         same = body.kernel("op.is", *op.args)
         return body.kernel("op.not", same) if kernel == "op.ne" else same
 
     if position:  # A tensor would have applied the method to each of its elements.
         body.leave_if(body.kernel("op.isinstance", op.args[0], Known(("numpy.ndarray",))), onward)
+    if position and method.startswith("r"):  # It is only for a left operand of another class.
+        key = Known(classes.describe(cls).lineage[0])
+        body.leave_if(body.kernel("op.is_a", op.args[0], key), onward)
     objects.arm(body, site, op.args[position], token, make)
     body.place(onward)
+
+
+def _unless_declined(body: Body, site: Site, result: int) -> None:
+    """NotImplemented is compiled as no value at all."""
+    body.leave_if(body.kernel("op.is_absent", result), declined := Label())
+    body.move(result, site.result)
+    body.goto(site.end)
+    body.place(declined)
+
+
+def _answer(body: Body, op: Op, method: str, result: Operand) -> int:
+    answer, end = body.produce("move", [result]), Label()
+    if (op.detail, method) == ("op.ne", "eq"):
+        body.leave_if(body.kernel("op.is_absent", answer), end)
+        body.move(body.kernel("op.not", answer), answer)
+        body.place(end)
+    return answer
+
+
+def _reflected(body: Body, op: Op, base: type | None = None) -> int:
+    """What the right operand's method answers. With `base`, only where a subclass overrides it."""
+    left, right = op.args
+
+    def expand(token: Token) -> None:
+        if not (cls := objects.class_of(token)) or (base and not issubclass(cls, base)):
+            return
+        members = body.program.catalogue.members(cls)
+        method = next((n for n in _METHODS[op.detail][1] if f"__{n}__" in members), None)
+        name = f"__{method}__"
+        if method is None or (base and getattr(base, name, None) is members[name]):
+            return
+
+        def make(me: int) -> int:
+            result = objects.call_member(body, cls, me, name, Arguments([left]))
+            return _answer(body, op, method, result)
+
+        objects.arm(body, site, right, token, make)
+
+    site = body.open_site(right, expand)
+    return body.close_site(site, Known(ABSENT))
 
 
 def _by_items(body: Body, op: Op, site: Site, cls: type) -> None:

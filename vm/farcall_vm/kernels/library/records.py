@@ -18,8 +18,8 @@ from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import is_array
 from farcall_vm.kernels.declaring import Syntax, value_kernel
 from farcall_vm.kernels.library.methods import lacking
-from farcall_vm.objects.containers import CHANGEABLE
-from farcall_vm.objects.nested import rebuild
+from farcall_vm.objects.containers import CHANGEABLE, MAPS
+from farcall_vm.objects.nested import mutable_parts, rebuild
 from farcall_vm.objects.records import Record, Row, items_of, new_row, new_type, record_type
 from farcall_vm.objects.values import Closure
 
@@ -213,8 +213,11 @@ def as_dict(record: Any) -> Any:
             return new_row(value.type, [converted(item) for item in items_of(value)])
         if type(value) in (list, tuple):
             return type(value)([converted(item) for item in value])
-        if type(value) is dict:
-            return {key: converted(item) for key, item in value.items()}
+        if type(value) in MAPS:
+            mapping = value.copy()
+            for key, item in value.items():
+                mapping[key] = converted(item)
+            return mapping
         return clone(value, True)
 
     return converted(fields(record))
@@ -239,9 +242,10 @@ def replace(record: Any, changes: dict[str, Any]) -> Any:
 @value_kernel("op.clone", shares="holder")
 def clone(value: Any, is_deep: bool = False) -> Any:
     """`copy.copy` and `copy.deepcopy`."""
-    if type(value) is Record:
-        for name in {"__copy__", "__deepcopy__", "__getstate__"}.intersection(value.type.defines):
-            value.type.refuse(name)
+    hooks = {"__deepcopy__" if is_deep else "__copy__", "__getstate__", "__setstate__"}
+    for part in mutable_parts(value) if is_deep else [value]:
+        for name in hooks.intersection(part.type.defines) if type(part) is Record else ():
+            part.type.refuse(name)
     if type(value) is np.random.Generator and is_deep:
         return copy.deepcopy(value)
     if is_deep or is_array(value):
