@@ -2,7 +2,7 @@
 
 Calls arrive at random times, whether or not earlier ones were answered. An answer counts if the
 client has it within the deadline. The capacity is what callers without deadlines get, who each keep
-one call open. One model waits for 20 ms, as on an accelerator. MiniLM computes on all cores but
+one call open. Two models only wait, as on an accelerator. MiniLM computes on all cores but
 one, which is left to the clients and the server's front.
 """
 
@@ -35,6 +35,7 @@ LOADS = (2, 10)
 CASES = [
     ("waiting", "sessions"),
     ("waiting", "KServe"),
+    ("waiting-batched", "sessions"),
     ("unbatched", "sessions"),
     ("batched", "sessions"),
 ]
@@ -49,6 +50,12 @@ pause = farcall.packed("benchmarks.pause")
 @farcall.script(inputs=dict.fromkeys(INPUTS, "int64[n, length]"))
 def waiting(input_ids, attention_mask, token_type_ids):
     pause(0.02)
+    return input_ids
+
+
+@farcall.script(inputs=dict.fromkeys(INPUTS, "int64[n, length]"))
+def waiting_for_each_row(input_ids, attention_mask, token_type_ids):
+    pause(0.02 + 0.005 * len(input_ids))
     return input_ids
 
 
@@ -129,6 +136,7 @@ def run() -> Report:
     with ExitStack() as stack:
         owner = stack.enter_context(farcall.launch(plugin=Path(__file__).with_name("pause.py")))
         owner.publish("waiting", waiting)
+        owner.publish("waiting-batched", waiting_for_each_row, max_batch=MAX_BATCH)
         owner.publish("unbatched", encoder, target)
         owner.publish("batched", encoder, target, max_batch=MAX_BATCH)
         address, token = str(owner.address), owner.token
@@ -140,7 +148,8 @@ def run() -> Report:
                 hurried = [session.model(model).options(timeout=DEADLINE) for session in sessions]
                 clients = [partial(by_session, each) for each in hurried]
             # Enough for a full batch to wait while another runs.
-            patient = [owner.model(model)] * (2 * MAX_BATCH if model == "batched" else CLIENTS)
+            callers = 2 * MAX_BATCH if model in ("batched", "waiting-batched") else CLIENTS
+            patient = [owner.model(model)] * callers
             measure(report, f"{model}, {kind}", clients, patient, feeds)
         assert not any(model.error for model in owner.models())
     return report

@@ -115,6 +115,7 @@ def test_an_objects_fields_are_saved_by_name():
     assert results == {"output.twice": 4, "output.ones": [1, 1]}
 
 
+@pytest.mark.slow
 def test_a_long_linked_list_is_cut_short_and_not_saved(folder):
     links = "AllocADT 0, [r0, r1] -> r1\n" * 3000
     (folder / "list.fasm").write_text(f"function main(x, rest)\n{links}Ret r1")

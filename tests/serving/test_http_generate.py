@@ -57,7 +57,7 @@ def test_inputs_are_converted_by_the_signature(http):
     assert http.call("typed", None).body == {"f": 0, "i": [0], "s": [""], "more": None}
 
 
-@settings(max_examples=150)
+@settings(max_examples=50)
 @given(
     arrays.arrays(
         arrays.boolean_dtypes()

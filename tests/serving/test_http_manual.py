@@ -48,6 +48,7 @@ def test_a_command(run, command, output):
     assert run(command).stdout.strip() == output.strip() != ""
 
 
+@pytest.mark.slow
 def test_the_node_client_reports_an_error(run):
     done = run("node examples/stream.mjs http://localhost:8000/v2/models/count {}")
     assert done.returncode and "missing: n" in done.stderr

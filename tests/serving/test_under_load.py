@@ -122,7 +122,7 @@ def test_cancelled_calls_stand_in_nobodys_way(server, owner):
     assert model.options(timeout=10)(0, 0.05) < 100
 
 
-@pytest.mark.parametrize("size", [1, 30_000])
+@pytest.mark.parametrize("size", [1, pytest.param(30_000, marks=pytest.mark.slow)])
 def test_a_client_is_served_in_turn_whatever_another_has_queued(server, owner, size):
     owner.publish("m", numbered)
     endless = owner.model("m").submit(0, -1.0)
@@ -136,6 +136,7 @@ def test_a_client_is_served_in_turn_whatever_another_has_queued(server, owner, s
     assert flood[-1].result(20) == 401
 
 
+@pytest.mark.slow
 def test_an_endless_call_times_out_alone(owner):
     assert isinstance(fails_alone(owner, SPINS, timeout=0.3), farcall.Timeout)
     runpy.run_path(PLUGIN)

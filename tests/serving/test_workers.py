@@ -157,6 +157,7 @@ def test_the_queue_is_bounded_over_all_sessions(strict, owner):
         other.model("m")(ROW)
 
 
+@pytest.mark.slow
 def test_queued_tensors_are_refused_before_they_can_get_the_worker_killed(owner):
     owner.publish("m", napping)
     model, large = owner.model("m"), np.zeros((1, 7_500_000), np.float32)
@@ -167,6 +168,7 @@ def test_queued_tensors_are_refused_before_they_can_get_the_worker_killed(owner)
     assert model(large).shape == large.shape
 
 
+@pytest.mark.slow
 def test_tensors_inside_messages_cannot_get_the_worker_killed_either(strict, owner):
     owner.publish("m", napping)
     request = InvokeRequest(model={"name": "m"})
