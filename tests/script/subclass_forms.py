@@ -56,6 +56,24 @@ def the_right_operand_has_its_turn(x, n):
     return sums, Term() == Anything(), Term() != Anything(), Term() == Term(), Loose(1) != Loose(n)
 
 
+class Gain:
+    def __rmul__(self, other):
+        return [other / 3]
+
+
+class Pair(NamedTuple):
+    a: float
+    b: float
+
+    def __rmul__(self, other):
+        return Pair(other * self.a, other * self.b)
+
+
+@form
+def a_numpy_scalar_on_the_left(x, n):
+    return np.float32(n) * Gain(), x[0] * Gain(), n * Gain(), x[1] * Pair(1, 2), n * Pair(1, 2)
+
+
 @form
 def inherited_dataclass_methods(x, n):
     nested = asdict(Keyed(OrderedDict(inner=Keyed(n))))

@@ -12,7 +12,7 @@ import pytest
 import farcall
 from farcall import InvalidArgument, InvalidExecutable, script
 from farcall_protos.v1.values_pb2 import Values
-from farcall_vm.objects.records import Record, new_type
+from farcall_vm.objects.records import Record, new_row, new_type
 from farcall_vm.wire.values import decode_values, encode_values
 from tests.script.forms import Model, Params, Scale, Shifted, Stack, Vector
 from tests.support.scripts import agrees, assert_same, run_cell, run_plainly
@@ -224,6 +224,9 @@ def test_no_name_that_arrives_is_looked_up():
     assert (type(found).__name__, found.args) == ("Popen", "true")
     encode_values([Record(kind, {"__class__": 1})], message := Values())
     with pytest.raises(InvalidArgument, match="cannot be named"):
+        decode_values(message, instances=True)
+    encode_values([new_row(kind, ())], message := Values())
+    with pytest.raises(InvalidArgument, match="does not describe a namedtuple"):
         decode_values(message, instances=True)
 
 

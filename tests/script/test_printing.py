@@ -66,8 +66,9 @@ def test_nor_can_an_error():
         script(fails)()
 
 
-def test_it_is_bounded(capsys):
-    assert says("x" * 1000, 5000) == 5000
+@pytest.mark.parametrize(("text", "times"), [("x" * 1000, 5000), ("\x1b" * 300_000, 1)], ids=[0, 1])
+def test_it_is_bounded(text, times, capsys):
+    assert says(text, times) == times
     out = capsys.readouterr().out
     assert MAX_PRINTED / 2 < len(out) < MAX_PRINTED + 100
     assert out.endswith("is left out]\n")

@@ -65,8 +65,8 @@ class CallContext:
     def print(self, text: str) -> None:
         if (room := getattr(self, "_room", 0)) <= 0:
             return
-        self._room = room - len(text) - _COST_OF_A_PRINT
         text = harmless(text[:room])
+        self._room, text = room - len(text) - _COST_OF_A_PRINT, text[:room]
         if self._room <= 0:
             text += "\n[farcall: the rest of what this call prints is left out]\n"
         if text:

@@ -239,7 +239,10 @@ def _stand_in(kind: RecordType) -> type:
 
 
 def new_tuple(kind: RecordType, items: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple.__new__(_class_for(kind), items_of(items))
+    try:
+        return tuple.__new__(_class_for(kind), items_of(items))
+    except (TypeError, ValueError):
+        raise InvalidArgument(f"{kind.text!r:.80} does not describe a namedtuple") from None
 
 
 def blank_instance(kind: RecordType) -> Any:

@@ -122,6 +122,8 @@ def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, meth
         given: list[Operand] = [
             *(others[: int(method == "format")] if kernel == "op.format" else others)
         ]
+        if position and not hasattr(cls, "__array_priority__"):
+            given = [_as_numpy_passes(body, others[0], cls, onward)]
         is_left = len(_METHODS[kernel]) == 2 and not position
         if is_left and not method.startswith("i") and cls.__subclasses__():
             _unless_declined(body, site, _reflected(body, op, cls))
@@ -152,6 +154,18 @@ def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, meth
         body.leave_if(body.kernel("op.is_a", op.args[0], key), onward)
     objects.arm(body, site, op.args[position], token, make)
     body.place(onward)
+
+
+def _as_numpy_passes(body: Body, left: int, cls: type, onward: Label) -> int:
+    """A numpy scalar makes an array of a sequence, and gives any other object a Python number."""
+    value, end = body.produce("move", [left]), Label()
+    body.leave_if(body.kernel("op.isinstance", left, Known(("numpy.generic",))), end, equals=False)
+    if hasattr(cls, "__len__") and hasattr(cls, "__getitem__"):
+        body.goto(onward)
+    else:
+        body.move(body.kernel("op.item", left), value)
+    body.place(end)
+    return value
 
 
 def _unless_declined(body: Body, site: Site, result: int) -> None:
