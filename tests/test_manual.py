@@ -30,6 +30,7 @@ def test_the_readmes_example(capsys, tmp_path, monkeypatch):
     assert capsys.readouterr().out == "[1. 0.]\n"
 
 
+@pytest.mark.slow
 def test_the_examples_of_sessions():
     run_examples("docs/sessions.md")
 

@@ -10,6 +10,7 @@ import farcall
 from tests.support.servers import Server
 
 
+@pytest.mark.slow
 def test_the_health_port_serves_health_and_nothing_else():
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]

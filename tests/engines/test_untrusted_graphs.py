@@ -166,6 +166,7 @@ def test_the_function_must_agree_with_its_graph():
 
 @settings(max_examples=200)
 @given(st.lists(st.tuples(st.integers(0, 400), st.integers(0, 255)), min_size=1, max_size=3))
+@pytest.mark.slow
 def test_a_mutated_graph_loads_or_gives_a_farcall_error(changes):
     code = bytearray(counting_loop().SerializeToString())
     for position, byte in changes:

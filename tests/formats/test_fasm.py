@@ -82,6 +82,7 @@ def round_trip(exe):
 
 @settings(max_examples=50)
 @given(values)
+@pytest.mark.slow
 def test_a_constant_keeps_every_bit(value):
     assert_same(round_trip(returning(value)).constants[0].value, value)
 

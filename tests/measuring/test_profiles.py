@@ -102,6 +102,7 @@ def test_a_long_call_keeps_its_counts_and_the_start_of_its_trace(monkeypatch, tm
     assert names == ["main", *["multiply", "subtract"] * 4, "multiply"]
 
 
+@pytest.mark.slow
 def test_waiting_is_queue_time_and_the_warm_up_is_in_no_part(session):
     vm = session.load(SLEEPER)
     start = time.perf_counter()

@@ -91,6 +91,7 @@ def test_a_call_stops_compiling_once_its_time_for_that_is_spent(compiled, monkey
     assert len(compiled) == 1
 
 
+@pytest.mark.slow
 def test_a_call_does_not_wait_long_for_llvm_and_a_later_one_gets_the_code(monkeypatch):
     go_on = threading.Event()
     monkeypatch.setattr(regions, "_WAITING_IN_A_CALL", 0.05)

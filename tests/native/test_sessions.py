@@ -42,6 +42,7 @@ def test_a_load_can_do_without_native_code(session):
     assert not rows(session.load(two_loops, jit=False), "native")
 
 
+@pytest.mark.slow
 def test_a_server_can_do_without_native_code():
     with Server(jit=False) as server, server.connect() as session:
         assert not rows(session.load(two_loops), "native")
@@ -54,6 +55,7 @@ def spin(n):
     return n
 
 
+@pytest.mark.slow
 def test_a_session_outlives_a_native_loop_that_times_out(session):
     vm, kept = session.load(spin), session.put(np.ones(2))
     with pytest.raises(farcall.Timeout):

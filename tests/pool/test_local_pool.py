@@ -22,6 +22,8 @@ from tests.support.onnx_models import counting_loop, dense_layer, random_floats
 from tests.support.pools import ONE_CORE, PLUGIN, PROBES, server_of
 from tests.support.servers import wait_until
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("distributed", reason="needs the dask extra")
 
 
@@ -91,7 +93,6 @@ def test_an_endless_stream_of_large_inputs_is_read_only_a_little_ahead(pool):
     assert next(taken) <= 5 + 8
 
 
-@pytest.mark.slow
 def test_results_that_turn_out_large_do_not_pile_up(pool):
     sizes = [0] * 1500 + [5 << 20] * 100
     results = pool.map(PROBES, "stamp", sizes)
@@ -265,7 +266,6 @@ def test_progress_is_shown_on_a_terminal(pool, monkeypatch, capsys):
     assert output.out == "3\n" * 7
 
 
-@pytest.mark.slow
 def test_a_server_that_dies_is_replaced(pool):
     with pool.lease("llvm:0") as session:
         server = psutil.Process(server_of(session)).parent()
@@ -274,7 +274,6 @@ def test_a_server_that_dies_is_replaced(pool):
     assert list(pool.map(PROBES, "main", [(1, 2)], target="llvm:0")) == [3]
 
 
-@pytest.mark.slow
 def test_servers_may_use_tls_and_a_dropped_pool_stops_them(tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
@@ -293,13 +292,11 @@ def test_servers_may_use_tls_and_a_dropped_pool_stops_them(tmp_path):
     wait_until(lambda: not server.is_running())
 
 
-@pytest.mark.slow
 def test_a_flag_that_the_servers_refuse_is_reported():
     with pytest.raises(farcall.InvalidArgument, match="--no-such-flag"):
         farcall.Pool(no_such_flag=1)
 
 
-@pytest.mark.slow
 def test_a_plain_script_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
     (script := tmp_path / "script.py").write_text("""
 import sys

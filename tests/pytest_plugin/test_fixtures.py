@@ -59,6 +59,7 @@ def test_imports():
 """)
 
 
+@pytest.mark.slow
 def test_one_private_server_and_a_fresh_session_for_each_test(run_suite, tmp_path, closed_port):
     (tmp_path / "conftest.py").write_text(f"""
 import pytest

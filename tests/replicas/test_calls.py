@@ -43,6 +43,7 @@ def test_tensors_of_any_size_come_back(vm, size):
         assert result.flags.writeable
 
 
+@pytest.mark.slow
 def test_many_calls_at_once_each_get_their_own_answer(vm):
     x = np.zeros(20_000, "float32")
     futures = []

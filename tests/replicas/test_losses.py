@@ -15,8 +15,9 @@ from tests.support.onnx_models import random_floats
 from tests.support.relay import Relay
 from tests.support.servers import Server, wait_until
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_losing_one_of_three_under_load_loses_no_call(pair, ending):
     stop, answered = threading.Event(), []
@@ -51,7 +52,6 @@ def test_losing_one_of_three_under_load_loses_no_call(pair, ending):
         assert [sleeper.result() for sleeper in sleepers] == [0.1] * 12
 
 
-@pytest.mark.slow
 def test_a_draining_replica_finishes_its_call_and_gets_no_more(pair):
     with (
         Server(drain_time=60) as leaving,
@@ -99,7 +99,6 @@ def test_with_every_replica_gone_a_call_fails_and_later_ones_recover(pair):
         assert vm([1]) == 2
 
 
-@pytest.mark.slow
 def test_idle_workers_end_or_make_room_and_limits_hold():
     with (
         Server(max_sessions=1, keep_warm=1, max_queued_bytes=1_000_000) as server,
@@ -119,7 +118,6 @@ def test_idle_workers_end_or_make_room_and_limits_hold():
         assert len(before | workers_reached(first)) == 2
 
 
-@pytest.mark.slow
 def test_stateless_calls_are_in_the_metrics():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -134,7 +132,6 @@ def test_stateless_calls_are_in_the_metrics():
     assert float(samples['farcall_memory_bytes{model=""}']) > 0
 
 
-@pytest.mark.slow
 def test_a_token_and_tls(tmp_path):
     authority = trustme.CA()
     certificate = authority.issue_cert("replicas.test")

@@ -12,6 +12,8 @@ import farcall
 from tests.support.servers import PLUGIN, Server, wait_until
 from tests.support.workbench import WORKBENCH
 
+pytestmark = pytest.mark.slow
+
 AILMENTS = """
 import errno, os, pathlib, time
 from farcall import Executable
@@ -47,7 +49,6 @@ def afflict(folder):
         (folder / name).unlink(missing_ok=True)
 
 
-@pytest.mark.slow
 def test_calls_with_short_timeouts_let_a_slow_executable_come_back(ailing, afflict):
     with ailing.connect() as session:
         vm = session.load(WORKBENCH)

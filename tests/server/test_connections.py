@@ -196,6 +196,7 @@ def test_connecting_from_a_forked_child_is_refused(server, vm):
     assert vm(1) == 2
 
 
+@pytest.mark.slow
 def test_a_callback_cannot_wait_when_the_session_is_lost(strict):
     with Relay(strict.address) as relay, farcall.connect(relay.address) as session:
         vm, refusals = session.load(WORKBENCH), []
@@ -213,6 +214,7 @@ def test_a_callback_cannot_wait_when_the_session_is_lost(strict):
         assert vm(1) == 2
 
 
+@pytest.mark.slow
 def test_a_client_with_little_address_space_shares_memory(strict):
     code = f"""
 import resource, farcall

@@ -71,6 +71,7 @@ def test_calls_do_not_pass_through_the_front(server, vm):
         server.process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_a_link_that_is_not_to_be_had_is_refused_by_name(server, distant):
     with pytest.raises(farcall.InvalidArgument, match="transport"):
         server.connect(transport="udp")
@@ -96,6 +97,7 @@ def test_a_closed_port_leaves_the_session_on_grpc(distant):
         assert (session.load(WORKBENCH)(1), session.transport) == (2, "grpc")
 
 
+@pytest.mark.slow
 def test_nothing_waits_for_a_silent_port(distant):
     with (
         socket.create_server((ELSEWHERE, distant.describe().direct_port)),
@@ -161,6 +163,7 @@ def test_a_port_that_closes_between_calls_costs_no_value(distant):
         assert session.transport == distant.status_of(vm).link == "grpc"
 
 
+@pytest.mark.slow
 def test_a_port_that_closes_during_a_call_fails_only_that(distant):
     with direct_relay(distant) as relay, distant.connect() as session:
         assert session.transport == "tcp"

@@ -129,6 +129,7 @@ def test_tickets_and_silent_connections_expire(offer, dial):
     assert silent.read(1) == b""
 
 
+@pytest.mark.slow
 def test_strangers_hear_nothing_and_keep_nobody_out(server, raw, offer, dial):
     raw.ask(id=1, load=LOAD)  # Its worker has started.
     front = psutil.Process(server.process.pid)
@@ -174,6 +175,7 @@ def test_the_server_keeps_a_deadline_for_a_silent_client(offer, dial):
     assert decode_values(link.ask(id=3, call=call("main", 1)).values) == [2]
 
 
+@pytest.mark.slow
 def test_a_client_that_never_acknowledges_is_made_to_wait(server, offer, dial):
     (link := dial()).enter(offer())
     link.ask(id=1, load=LOAD)

@@ -46,6 +46,7 @@ def test_a_suspended_stream_hears_of_its_workers_death(vm):
         stream.result()
 
 
+@pytest.mark.slow
 def test_a_kernel_that_will_not_stop_loses_its_worker(limited):
     vm, handle = limited.load(WORKBENCH), limited.put(X)
     with pytest.raises(farcall.Timeout):
@@ -55,6 +56,7 @@ def test_a_kernel_that_will_not_stop_loses_its_worker(limited):
         vm(handle)
 
 
+@pytest.mark.slow
 def test_a_third_session_is_served_beside_a_spinner_and_a_glutton(strict):
     with strict.connect() as spinner, strict.connect() as glutton, strict.connect() as third:
         spinning = spinner.load(WORKBENCH)["spin"].submit()
@@ -86,6 +88,7 @@ input()
     wait_until(lambda: not strict.status().sessions and not psutil.pid_exists(left.worker_pid))
 
 
+@pytest.mark.slow
 def test_a_program_may_end_with_calls_running(server):
     code = f"""
 import farcall
@@ -101,6 +104,7 @@ for vm in [session.load(WORKBENCH) for session in sessions]:
     wait_until(lambda: not any(map(psutil.pid_exists, workers)))
 
 
+@pytest.mark.slow
 def test_a_client_that_never_reads_is_made_to_wait(server, channel):
     with server.connect() as other:
         vm = other.load(WORKBENCH)
@@ -118,6 +122,7 @@ def test_a_client_that_never_reads_is_made_to_wait(server, channel):
             assert vm(1) == 2
 
 
+@pytest.mark.slow
 def test_tight_deadlines_give_the_value_or_a_timeout_and_leak_nothing(server, vm):
     steps = round(0.002 / vm.time_evaluator("count_to")(10_000).median * 10_000)
     outcomes = set()
@@ -141,6 +146,7 @@ def test_collected_handles_and_sessions_are_freed(server):
     wait_until(lambda: not psutil.pid_exists(status.worker_pid))
 
 
+@pytest.mark.slow
 def test_loading_and_unloading_levels_off(server):
     model = holding(np.ones(1 << 20, np.float32))
     with server.connect() as session:
@@ -155,6 +161,7 @@ def test_loading_and_unloading_levels_off(server):
         assert max(resident[100:]) - max(resident[:100]) < 16 << 20
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_keep_a_dead_clients_session(strict):
     code = f"""
 import os, farcall

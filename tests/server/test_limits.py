@@ -127,6 +127,7 @@ def test_values_freed_behind_a_full_queue_are_all_released(strict, limited):
     wait_until(lambda: strict.status_of(vm).handles == 0)
 
 
+@pytest.mark.slow
 def test_a_session_filled_to_its_limit_keeps_its_worker(limited):
     block = np.ones(51 * MIB, np.uint8)
     kept = [limited.put(block) for _ in range(5)]

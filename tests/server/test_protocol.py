@@ -226,6 +226,7 @@ def test_malformed_frames_get_typed_errors(fuzzed, frames):
 
 @settings(max_examples=25)
 @given(requests=st.lists(operations(), min_size=8, max_size=8))
+@pytest.mark.slow
 def test_senseless_requests_get_typed_errors(fuzzed, requests):
     with RawSession(fuzzed, restore=[LOAD]) as raw:
         for number, request in enumerate(requests, 1):

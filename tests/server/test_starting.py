@@ -53,6 +53,7 @@ def test_launch_says_why_it_could_not(flags, message):
         farcall.launch(**flags)
 
 
+@pytest.mark.slow
 def test_a_taken_port_is_one_line(server, tmp_path):
     flags = ["serve", f"--port={server.port}", f"--store={tmp_path}"]
     done = subprocess.run([*FARCALL, *flags], capture_output=True, text=True, timeout=60)

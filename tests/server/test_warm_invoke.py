@@ -16,6 +16,8 @@ from farcall_vm.wire.values import decode_values, encode_values
 from tests.support.servers import Server
 from tests.support.workbench import WORKBENCH, holding
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(3.0)
 
 
@@ -80,7 +82,6 @@ def test_idle_workers_give_way_and_busy_ones_are_not_shared(server, invoker):
         assert not warm(server)
 
 
-@pytest.mark.slow
 def test_idle_workers_are_few_and_give_up_their_blobs():
     with (
         Server(max_store_size=1 << 20) as server,

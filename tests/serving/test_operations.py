@@ -16,6 +16,8 @@ from tests.support.served import add, adding, model_worker, remove_models, spin,
 from tests.support.servers import PLUGIN, TRANSPORTS, Server, wait_until
 from tests.support.workbench import WORKBENCH
 
+pytestmark = pytest.mark.slow
+
 X = np.zeros((1, 2), np.float32)
 fail = farcall.packed("test.fail")
 
@@ -112,7 +114,6 @@ def test_calls_are_counted_on_every_link_and_outlast_their_worker(watched, trans
     assert {key: after[key] - before[key] for key in added} == added
 
 
-@pytest.mark.slow
 def test_calls_are_logged_on_every_link(capsys):
     with Server(log_level="debug") as server:
         for transport in TRANSPORTS:
@@ -131,7 +132,6 @@ def test_calls_are_logged_on_every_link(capsys):
         assert transport in calls[-1]["reason"]
 
 
-@pytest.mark.slow
 def test_an_overloaded_models_refusals_are_summed_up_in_the_log(capsys):
     with Server(log_level="info", max_queued_calls=8) as server, server.connect() as greedy:
         greedy.publish("m", spin)
@@ -147,7 +147,6 @@ def test_an_overloaded_models_refusals_are_summed_up_in_the_log(capsys):
     assert "--max-queued-calls" in refusals[0]["reason"]
 
 
-@pytest.mark.slow
 def test_a_clients_text_stays_text_in_the_log(capsys):
     text, log = '"}\n{"event": "forged"}\r\x1b[2J%s\u2028é', ""
     with farcall.launch(log_level="debug", plugin=PLUGIN) as session:

@@ -64,6 +64,7 @@ def test_a_model_that_fails_to_load_leaves_the_old_version(session):
     assert session.model("m")(X)[0, 0] == 1
 
 
+@pytest.mark.slow
 def test_replacement_under_load_fails_no_call(session):
     session.publish("m", adding(0), max_batch=4)
     model, done, seen = session.model("m"), threading.Event(), [[], [], []]

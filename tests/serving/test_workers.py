@@ -18,6 +18,8 @@ from tests.support.relay import Relay
 from tests.support.served import add, adding, identity, model_worker, remove_models
 from tests.support.servers import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 count, hoard, pid, sleep = map(
     farcall.packed, ("test.count", "test.hoard", "test.pid", "test.sleep")
 )
@@ -84,7 +86,6 @@ def test_a_death_fails_just_the_running_call(strict, owner):
     assert (large.result(10) == model_worker(strict) + 1).all()
 
 
-@pytest.mark.slow
 def test_an_impatient_call_does_not_cost_a_new_worker_its_load(strict, owner):
     @farcall.script(inputs={"x": "float32[n, k]"})
     def slow_to_load(x, seconds=0.0):
@@ -118,7 +119,6 @@ def test_a_suspended_stream_is_not_run_again_and_an_idle_worker_is_replaced(stri
         list(stream)
 
 
-@pytest.mark.slow
 def test_cancelling_one_call_of_a_batch_does_not_get_its_worker_killed(strict, owner):
     owner.publish("m", napping, max_batch=2, max_delay=60, independent=True)
     model, worker = owner.model("m"), model_worker(strict)
@@ -157,7 +157,6 @@ def test_the_queue_is_bounded_over_all_sessions(strict, owner):
         other.model("m")(ROW)
 
 
-@pytest.mark.slow
 def test_queued_tensors_are_refused_before_they_can_get_the_worker_killed(owner):
     owner.publish("m", napping)
     model, large = owner.model("m"), np.zeros((1, 7_500_000), np.float32)
@@ -168,7 +167,6 @@ def test_queued_tensors_are_refused_before_they_can_get_the_worker_killed(owner)
     assert model(large).shape == large.shape
 
 
-@pytest.mark.slow
 def test_tensors_inside_messages_cannot_get_the_worker_killed_either(strict, owner):
     owner.publish("m", napping)
     request = InvokeRequest(model={"name": "m"})
@@ -211,7 +209,6 @@ def test_a_unary_call_can_name_a_model(strict, owner):
     np.testing.assert_array_equal(decode_values(response.result)[0], array)
 
 
-@pytest.mark.slow
 def test_publishing_can_be_limited_to_its_own_token(tmp_path):
     (tmp_path / "token").write_text("publisher\r\n")
     with Server("caller", publish_token_file=tmp_path / "token") as server:
@@ -236,7 +233,6 @@ def filling(size, seconds):
     return np.ones(size, np.uint8)
 
 
-@pytest.mark.slow
 def test_draining_waits_for_a_result_that_has_left_the_worker():
     with Server(drain_time=30) as server, server.connect() as session:
         session.publish("m", filling)

@@ -101,6 +101,7 @@ def test_transfers_that_wait_behind_an_endless_call_can_be_cancelled_or_closed(r
     run(scenario)
 
 
+@pytest.mark.slow
 def test_cancelling_a_load_stops_its_upload(server):
     model = holding(np.full(8 << 20, 0.25))
 

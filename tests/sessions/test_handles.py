@@ -15,6 +15,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 @pytest.mark.parametrize("size", [6, 100_000, PIECE_SIZE + 3])
+@pytest.mark.slow
 def test_put_takes_a_snapshot(session, vm, size):
     array = np.arange(size, dtype=np.int32)[::-1]
     expected = array.copy()
