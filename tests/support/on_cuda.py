@@ -18,6 +18,8 @@ _assert_equal = np.testing.assert_array_equal
 _NOT_ON_A_GPU = {
     "bfloat16_rounds_as_in_numpy": "a GPU adds bfloat16 in single precision",
     "reuses_the_memory": "it measures the host's memory",
+    "copy=False, sparse=True)[0].fill": "a view that numpy made of a copy refuses writes",
+    "np.asarray(m.flat).fill": "a view that numpy made of a copy refuses writes",
 }
 
 
