@@ -25,12 +25,16 @@ from farcall_vm.target.matching import parse_request
 _YIELD = "vm.yield"
 
 File: TypeAlias = Annotated[
-    Path, typer.Argument(metavar="FILE", help="An .onnx, .fcx, .fasm, Relay .ro or TVM .so file.")
+    Path,
+    typer.Argument(
+        metavar="FILE", help="An .onnx, .fcx, .fasm, tokenizer.json, Relay .ro or TVM .so file."
+    ),
 ]
 FileOrName: TypeAlias = Annotated[
     str,
     typer.Argument(
-        metavar="FILE", help="An .onnx, .fcx, .fasm, .ro or .so file, or a published model's name."
+        metavar="FILE",
+        help="An .onnx, .fcx, .fasm, .json, .ro or .so file, or a published model's name.",
     ),
 ]
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = Union[str, PathLike[str], "onnx.ModelProto"]
 
-_SUFFIXES = (".fcx", ".fasm", ".onnx", ".ro", ".so")
+_SUFFIXES = (".fcx", ".fasm", ".onnx", ".ro", ".so", ".json")
 _MAGICS = {fcx.MAGIC: ".fcx", relay.MAGIC: ".ro", b"\x7fELF": ".so"}
 # Weaker evidence than a name. An ONNX file starts with its IR version, field 1.
 _LIKELY_STARTS = {
     re.compile(rb"\x08[\x01-\x7f]"): ".onnx",
     re.compile(rb"(\xef\xbb\xbf)?(\s|#.*+)*+(version \d+\s|function |packed )"): ".fasm",
+    re.compile(rb'(\xef\xbb\xbf)?\s*+\{\s*+"'): ".json",
 }
 
 
@@ -33,7 +34,7 @@ def is_onnx_model(value: object) -> TypeGuard["onnx.ModelProto"]:
 
 
 def load(path: Source, *, kernels: Mapping[str, str] | None = None) -> Executable:
-    """Read an .fcx, .fasm, ONNX or Relay file, a library that TVM compiled, or an onnx.ModelProto.
+    """Read an .fcx, .fasm, ONNX, tokenizer.json or Relay file, a TVM library, or a ModelProto.
 
     `kernels` maps a Relay file's primitives to the names of registered packed functions.
     """
@@ -59,6 +60,10 @@ def load(path: Source, *, kernels: Mapping[str, str] | None = None) -> Executabl
             from farcall_vm.importers.tvm_library import import_library
 
             return import_library(data)
+        if suffix == ".json":
+            from farcall_vm.importers.tokenizer import import_tokenizer
+
+            return import_tokenizer(data)
         return relay.read_relay(data, _kernel_names(kernels or {}))
     except InvalidExecutable as error:
         raise InvalidExecutable(f"{path}: {error}") from None
@@ -67,7 +72,7 @@ def load(path: Source, *, kernels: Mapping[str, str] | None = None) -> Executabl
 def save(exe: Executable, path: str | PathLike[str]) -> None:
     path = _as_path(path)
     suffix = path.suffix.lower()
-    if suffix in (".onnx", ".ro", ".so"):
+    if suffix in (".onnx", ".ro", ".so", ".json"):
         raise InvalidArgument(f"cannot write {path}: farcall saves .fcx or .fasm, not {suffix}")
     replace_file(path, [exe.text().encode()] if suffix == ".fasm" else fcx.write_fcx(exe))
 

@@ -867,9 +867,9 @@ class Executable(_message.Message):
         WEIGHTS_FIELD_NUMBER: _builtins.int
         SYMBOL_FIELD_NUMBER: _builtins.int
         format: _builtins.str
-        """"onnx" or "tvm"."""
+        """"onnx", "tvm" or "tokenizer"."""
         symbol: _builtins.str
-        """The function of a TVM library."""
+        """The function of a TVM library or a tokenizer."""
         @_builtins.property
         def code(self) -> Global___BlobRef: ...
         @_builtins.property

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # TVM's `num_args` for a function whose parameters the table does not know.
 ANY_NUMBER = -2
 
-KernelFormat: TypeAlias = Literal["onnx", "tvm"]
+KernelFormat: TypeAlias = Literal["onnx", "tvm", "tokenizer"]
 
 
 class FuncKind(IntEnum):
@@ -46,7 +46,7 @@ class VMFuncInfo:
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    """The body of a VM TIR function: an ONNX graph, or the function `symbol` of a TVM library."""
+    """The body of a VM TIR function: an ONNX graph, or `symbol` of a TVM library or a tokenizer."""
 
     format: KernelFormat
     code: Blob
@@ -122,6 +122,27 @@ class Executable:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the default entry on this process's CPU."""
         return self._behaviour.run(self, args, kwargs)
+
+    def __getattr__(self, name: str) -> Executable:
+        """A compiled kernel as an executable of its own, as in `tokenizer.decode(ids)`."""
+        # Not through `self.kernels`, which would compile a script that is still waiting.
+        if name not in vars(self).get("kernels", ()):
+            raise AttributeError(f"an executable has no attribute or kernel {name!r}")
+
+        def only(table: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: table[name]} if name in table else {}
+
+        part = Executable(
+            (self.functions[self.function_indexes[name]],),
+            kernels=only(self.kernels),
+            signatures=only(self.signatures),
+            entry=name,
+            virtual_devices=self.virtual_devices,
+            host_device_index=self.host_device_index,
+            param_device_indexes=only(self.param_device_indexes),
+        )
+        vars(self)[name] = part  # A local call keeps its machine for as long as this lives.
+        return part
 
     @cached_property
     def _stored(self) -> tuple[str, Mapping[str, Blob]]:

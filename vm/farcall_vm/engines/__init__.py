@@ -29,6 +29,8 @@ ENGINES = [
     Engine("onnx", CUDA, "farcall_vm.engines.ort.cuda:CudaKernel"),
     Engine("tvm", CPU, "farcall_vm.engines.tvm.preparing:prepare_library"),
     Engine("tvm", CUDA, "farcall_vm.engines.tvm.preparing:prepare_library"),
+    Engine("tokenizer", CPU, "farcall_vm.engines.tokenizer:TokenizerKernel"),
+    Engine("tokenizer", CUDA, "farcall_vm.engines.tokenizer:TokenizerKernel"),
 ]
 
 
@@ -48,12 +50,12 @@ def prepare(
 def _checked(
     kernel: CompiledKernel, info: VMFuncInfo, device: Device, options: EngineOptions
 ) -> object:
-    if kernel.format == "tvm":
-        if not options.allow_native:
-            raise PermissionDenied(
-                f"{info.name} is native code from a TVM library, "
-                "which only a server started with --allow-native will run"
-            )
+    if kernel.format == "tvm" and not options.allow_native:
+        raise PermissionDenied(
+            f"{info.name} is native code from a TVM library, "
+            "which only a server started with --allow-native will run"
+        )
+    if kernel.format != "onnx":
         return kernel
 
     from farcall_vm.engines.graphs.checked import check_graph
