@@ -117,7 +117,12 @@ def run() -> Report:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = owner.targets[0].attrs["num-cores"]
         peer = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        encoder, pooled = farcall.load(path), embed.build()
+        encoder = farcall.load(path)
+
+        @farcall.script(inputs={"ids": "int64[batch, tokens]", "mask": "int64[batch, tokens]"})
+        def pooled(ids, mask):
+            return embed.pool(encoder(ids, mask, np.zeros_like(ids)), mask)
+
         owner.publish("unbatched", encoder)
         owner.publish("batched", encoder, max_batch=MAX_BATCH)
         owner.publish("unpadded", pooled)

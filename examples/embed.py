@@ -9,7 +9,6 @@ import time
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import farcall
 
@@ -24,26 +23,24 @@ SENTENCES = [
 ]
 
 
+def pool(hidden, mask):
+    """The mean over each row's own tokens, at length 1."""
+    weights = mask[:, :, None].astype(np.float32)
+    mean = (hidden * weights).sum(axis=1) / weights.sum(axis=1)
+    return mean / np.linalg.norm(mean, axis=1, keepdims=True)
+
+
 def build() -> farcall.Executable:
-    """The model, mean pooling and normalisation, as one executable."""
+    """The tokenizer, the model, mean pooling and normalisation, as one executable."""
+    tokenizer = farcall.load(hf_hub_download(MODEL, "tokenizer.json"))
     encoder = farcall.load(hf_hub_download(MODEL, "onnx/model.onnx"))
 
-    @farcall.script(inputs={"ids": "int64[batch, tokens]", "mask": "int64[batch, tokens]"})
-    def embed(ids, mask):
-        hidden = encoder(ids, mask, np.zeros_like(ids))
-        weights = mask[:, :, None].astype(np.float32)
-        mean = (hidden * weights).sum(axis=1) / weights.sum(axis=1)
-        return mean / np.linalg.norm(mean, axis=1, keepdims=True)
+    @farcall.script(inputs={"texts": "string[batch]"}, outputs={"vectors": "float32[batch, 384]"})
+    def embed(texts):
+        ids, mask, type_ids = tokenizer.encode_batch(texts, max_length=MAX_TOKENS)
+        return pool(encoder(ids, mask, type_ids), mask)
 
     return embed
-
-
-def tokenize(sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(MAX_TOKENS)
-    encoded = tokenizer.encode_batch(sentences)
-    return np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded])
 
 
 def main() -> None:
@@ -55,15 +52,14 @@ def main() -> None:
 
     print(f"Fetching {MODEL}", flush=True)
     executable = build()
-    ids, mask = tokenize(sentences)
 
     # Without shared memory, calls go over TCP, as they would to another machine.
     with farcall.launch(shared_memory=False) as session:
         print(f"Started a server on {session.address}", flush=True)
         embed = session.load(executable, progress=True)
-        embed(ids, mask)  # The first call warms the engine up.
+        embed(sentences)  # The first call warms the engine up.
         start = time.perf_counter()
-        vectors = embed(ids, mask)
+        vectors = embed(sentences)
         seconds, transport = time.perf_counter() - start, session.transport
 
     similarity = vectors @ vectors.T

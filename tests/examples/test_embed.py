@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from examples import embed
 from tests.support.hub import hub_file, require_hub
@@ -25,9 +26,16 @@ def test_the_demo_prints_the_closest_pair_and_the_time():
 @pytest.mark.parametrize("remote", ["grpc"], indirect=True)
 def test_a_padded_batch_gives_each_sentence_its_own_mean(remote):
     peer = in_process(hub_file(embed.MODEL, "onnx/model.onnx"))
-    vectors = remote.load(embed.build())(*embed.tokenize(embed.SENTENCES))
+    tokenizer = Tokenizer.from_file(str(hub_file(embed.MODEL, "tokenizer.json")))
+    tokenizer.no_padding()
+    remote.publish("embed-text", embed.build(), max_batch=8)
+    model = remote.model("embed-text")
+    calls = [model.submit(texts) for texts in (embed.SENTENCES[:2], embed.SENTENCES[2:])]
+    vectors = np.concatenate([call.result() for call in calls])
+    assert [each.error for each in remote.models() if each.name == "embed-text"] == [None]
+    remote.remove_model("embed-text")
     for sentence, vector in zip(embed.SENTENCES, vectors, strict=True):
-        ids, mask = embed.tokenize([sentence])
-        feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+        ids = np.array([tokenizer.encode(sentence).ids])
+        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
         mean = peer.run(None, feed)[0][0].mean(0)
         np.testing.assert_allclose(vector, mean / np.sqrt(mean @ mean), atol=1e-5, strict=True)
