@@ -4,7 +4,7 @@ import farcall
 
 NAMES = """
     ADT Builder Executable Instruction ShapeTuple Target VirtualDevice
-    assemble from_torch load packed register_func script
+    assemble from_torch load packed padded register_func script
     Session TLS aio connect launch local
     Function Future Machine Model ModelInfo Profile Stream Timings
     RemoteClosure RemoteTensor RemoteTuple RemoteValue

@@ -32,6 +32,9 @@ def publish(
     independent: Annotated[
         bool, typer.Option("--independent", help="Batch also where rows cannot be checked.")
     ] = False,
+    batch_inside: Annotated[
+        bool, typer.Option("--batch-inside", help="Join a script's calls of its linked models.")
+    ] = False,
     server: connecting.Server = connecting.DEFAULT_SERVER,
     token_file: connecting.TokenFile = None,
     tls: connecting.UseTls = False,
@@ -58,6 +61,7 @@ def publish(
             max_delay=max_delay,
             pad=padding,
             independent=independent,
+            batch_inside=batch_inside,
             progress=sys.stderr.isatty(),
         )
     print(f"Published {name}, version {model.version}, on {model.targets[0].kind}")

@@ -32,6 +32,7 @@ from farcall_vm.errors import (
     Unavailable,
 )
 from farcall_vm.formats.fasm import assemble
+from farcall_vm.importers.padded import padded
 from farcall_vm.importers.pytorch import from_torch
 from farcall_vm.kernels.registry import packed, register_func
 from farcall_vm.loading import load
@@ -83,6 +84,7 @@ __all__ = [
     "local",
     "meta_schedule_runner",
     "packed",
+    "padded",
     "register_func",
     "replicas",
     "script",

@@ -244,9 +244,10 @@ class Session(farcall.session.SessionState):
         max_delay: float = 0,
         pad: Pad | None = None,
         independent: bool = False,
+        batch_inside: bool = False,
         progress: bool = False,
     ) -> ModelInfo:
-        batching = batching_request(max_batch, max_delay, pad, independent)
+        batching = batching_request(max_batch, max_delay, pad, independent, batch_inside)
         return await _in_thread(
             self._client,
             publish,

@@ -152,12 +152,14 @@ def remove_model(client: Client, name: str) -> None:
 
 
 def batching_request(
-    max_batch: int | None, max_delay: float, pad: Pad | None, independent: bool
+    max_batch: int | None, max_delay: float, pad: Pad | None, independent: bool, inside: bool
 ) -> Batching | None:
-    if max_batch is None and not (max_delay or pad or independent):
+    if max_batch is None and not (max_delay or pad or independent or inside):
         return None
     batching = Batching(
-        max_delay=check_seconds("max_delay", max_delay), independent=bool(independent)
+        max_delay=check_seconds("max_delay", max_delay),
+        independent=bool(independent),
+        inside=bool(inside),
     )
     if max_batch is not None:
         batching.max_batch = _whole_number("max_batch", max_batch, range(1, 2**32))

@@ -107,6 +107,7 @@ class Session(SessionState):
         max_delay: float = 0,
         pad: Pad | None = None,
         independent: bool = False,
+        batch_inside: bool = False,
         progress: bool = False,
     ) -> ModelInfo:
         """Serve an executable to every client under a name, replacing any model of that name.
@@ -114,8 +115,10 @@ class Session(SessionState):
         With `max_batch`, concurrent calls of the default entry are joined, up to that many rows.
         A call waits up to `max_delay` seconds for others. `pad` is `{input: (axis, value)}`.
         `independent` vouches for the rows where no check can, as when results are random.
+        A generator's calls run side by side instead, and their calls of linked models are joined.
+        `batch_inside` asks the same for a script that does not yield.
         """
-        batching = batching_request(max_batch, max_delay, pad, independent)
+        batching = batching_request(max_batch, max_delay, pad, independent, batch_inside)
         return publish(self._client, name, executable, target, precision, batching, progress)
 
     def model(self, name: str, version: int | None = None) -> Model:

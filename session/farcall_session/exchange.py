@@ -1,7 +1,7 @@
 """One request on its way through a session, and the reply being written for it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from farcall_session.layouts import Layout
 from farcall_session.workspace import Workspace
 from farcall_vm.context import CallContext
 from farcall_vm.dtypes import Array
+from farcall_vm.machine.frames import ModelCall
 from farcall_vm.objects.nested import map_host_tensors
 from farcall_vm.objects.values import Closure
 from farcall_vm.wire.tensors import Payload
@@ -32,6 +33,9 @@ class Exchange:
     frame: ServerFrame
     reply = Reply()  # the frame's only one
     outgoing: Payload | None = None
+    # Asked before each call of a linked model. While a call is paused there, its reply is empty.
+    pause: Callable[[ModelCall], bool] | None = None
+    paused_at: ModelCall | None = None
     _exported: list[Handle]
 
     def __init__(

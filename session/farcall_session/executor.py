@@ -33,6 +33,7 @@ class Task(Exchange):
     credit = 0
     deadline_ns = 0  # where nobody else keeps its clock
     news: Reply | None = None  # what the scheduler adds to the next reply
+    ran_ns = 0  # towards that reply, before it last paused
 
     @classmethod
     def of(
@@ -80,7 +81,7 @@ class InOrder:
         self.ready.append(task)
 
     def resume(self, task: Task) -> None:
-        """Queue a stream again. Any thread may call this and `stopping`."""
+        """Queue a stream or a paused call again. Any thread may call this and `stopping`."""
         self.ready.append(task)
 
     def stopping(self, task: Task) -> None:
@@ -159,7 +160,7 @@ class Executor:
                     self._scheduler.resume(task)
 
     def _run_next(self) -> None:
-        """Run each of the next tasks until it has a reply, and send that."""
+        """Run each of the next tasks until it pauses or has a reply, and send that."""
         for task in self._scheduler.take():
             start = time.perf_counter_ns()
             try:
@@ -171,6 +172,11 @@ class Executor:
                     task.steps = self._scheduler.perform(task, task.begin_reply())
                 else:
                     task.steps.send(task.begin_reply())
+                if task.paused_at is not None:
+                    task.ran_ns += time.perf_counter_ns() - start
+                    task.workspace.host.finished()
+                    self._scheduler.resume(task)
+                    continue
                 task.send(task) if task.encoded else _send(task, start)
             # Also SystemExit, which a plugin may raise.
             except BaseException as error:
@@ -181,13 +187,13 @@ class Executor:
                 task.workspace.host.has_failed = True
             if task.steps is not None and task.reply.more:
                 task.outgoing = task.news = None
-                task.sent += 1
+                task.sent, task.ran_ns = task.sent + 1, 0
                 self._suspended.add(task.id)
                 self.grant(task.id, task.request.call.stream.credit)
                 continue
             if task.steps is not None:
                 task.steps.close()
-                task.steps = None
+                task.steps = task.paused_at = None
             del self._tasks[task.id]
 
 
@@ -195,5 +201,5 @@ def _send(task: Task, start: int) -> None:
     if task.news is not None:
         task.reply.MergeFrom(task.news)
         start -= task.news.busy_ns
-    task.reply.busy_ns = time.perf_counter_ns() - start
+    task.reply.busy_ns = time.perf_counter_ns() - start + task.ran_ns
     task.send(task)

@@ -1,5 +1,6 @@
 """What a session knows of the process and the machine around it."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,12 +22,16 @@ class Host:
     """The process that a session runs in. This one has no neighbours; a server's workers do."""
 
     has_failed = False  # set whenever a request fails
+    max_call_time = math.inf  # in seconds, from one reply to the next
 
     def starting(self, tasks: Sequence["Task"]) -> None:
         """These requests are about to run: one, or a batch."""
 
     def expect_batch(self, patience: float) -> None:
         """The batch that starts next is overdue after that many seconds."""
+
+    def finished(self) -> None:
+        """What had started has replied or paused."""
 
     def take_turn(self, device: Device, context: CallContext) -> None:
         """Wait while another session measures on the device. The turn lasts until the reply."""

@@ -17,11 +17,13 @@ from farcall_vm.devices.base import CPU
 from farcall_vm.dtypes import STRING, Array, dtype_from_proto
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
+from farcall_vm.machine.frames import ModelCall
+from farcall_vm.machine.virtual_machine import must_stream
 from farcall_vm.objects.nested import map_host_tensors, rebuild
 from farcall_vm.objects.registry import type_key
 from farcall_vm.objects.values import ADT, Closure
 
-# A streamed call: each `send` of a fresh reply runs it until that reply is filled.
+# A call in steps: each `send` of a fresh reply runs it until that reply is filled, or it pauses.
 Steps: TypeAlias = Generator[None, Reply, None]
 
 
@@ -56,15 +58,15 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
     workspace.host.take_turn(machine.device, context)
     if call.prints and mode != "profile":
         exchange.forward_prints()
-    if mode is None:
+    if mode is None and exchange.pause is None:
         _write_result(exchange, machine.invoke(function, args, kwargs, context), reply)
     elif mode == "profile":
         invocation = Invocation(machine, function, args, kwargs, context)
         exchange.write_into([profile(invocation, workspace, reply.profile)], reply.profile.result)
         reply.profile.queue_ns = reply.profile.turn_ns - exchange.arrived_ns
     else:
-        values = machine.start(function, args, kwargs, context)
-        steps = _stream(exchange, machine.device, values, reply)
+        values = machine.start(function, args, kwargs, context, exchange.pause)
+        steps = _in_steps(exchange, machine, values, reply)
         next(steps)
         return steps
     return None
@@ -98,15 +100,22 @@ def take_keywords(call: Call, args: list[Any]) -> dict[str, Any]:
     return kwargs
 
 
-def _stream(
-    exchange: Exchange, device: Device, values: Generator[Any, None, Any], reply: Reply
+def _in_steps(
+    exchange: Exchange, machine: VirtualMachine, values: Generator[Any, None, Any], reply: Reply
 ) -> Steps:
     try:
         while True:
-            exchange.write([next(values)], reply)
-            reply.more = True
+            if type(value := next(values)) is ModelCall:
+                exchange.paused_at = value
+            elif (call := exchange.request.call).HasField("stream"):
+                exchange.write([value], reply)
+                reply.more = True
+            else:
+                raise must_stream(call.function or machine.executable.entry)
+            del value
             reply = yield
-            exchange.workspace.host.take_turn(device, exchange.context)
+            exchange.paused_at = None
+            exchange.workspace.host.take_turn(machine.device, exchange.context)
     except StopIteration as end:
         _write_result(exchange, end.value, reply)
         yield

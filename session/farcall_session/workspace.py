@@ -68,7 +68,9 @@ class Workspace:
             self.has_gpu |= target.kind == "cuda"
         return self.devices[key]
 
-    def load(self, load: Load) -> VirtualMachine:
+    def load(
+        self, load: Load, pauses: Callable[[Executable], bool] = lambda _: False
+    ) -> VirtualMachine:
         if load.machine in self._machines:
             raise InvalidArgument(f"machine {load.machine} is loaded already")
         devices = [self.device(request) for request in load.targets or [TargetRequest()]]
@@ -83,13 +85,15 @@ class Workspace:
 
         try:
             with self.host.loading(load):
+                executable = Executable.from_blobs(load.digest, fetch, self.limits)
                 self._machines[load.machine] = VirtualMachine(
-                    Executable.from_blobs(load.digest, fetch, self.limits),
+                    executable,
                     devices,
                     self.limits,
                     options,
                     private=not self._shared,
                     jit=self._jit and not load.no_jit,
+                    pauses=pauses(executable),
                 )
         finally:
             is_known = load.machine in self._machines or load.machine in self._to_restore

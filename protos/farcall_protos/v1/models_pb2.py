@@ -26,7 +26,7 @@ from farcall_protos.v1 import session_pb2 as farcall__protos_dot_v1_dot_session_
 from farcall_protos.v1 import values_pb2 as farcall__protos_dot_v1_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rcall_protos/v1/models.proto\x12\nfarcall.v1\x1a\x1f\x66\x61rcall_protos/v1/session.proto\x1a\x1e\x66\x61rcall_protos/v1/values.proto\"\xba\x01\n\x08\x42\x61tching\x12\x11\n\tmax_batch\x18\x01 \x01(\r\x12\x11\n\tmax_delay\x18\x02 \x01(\x01\x12)\n\x03pad\x18\x03 \x03(\x0b\x32\x1c.farcall.v1.Batching.Padding\x12\x13\n\x0bindependent\x18\x04 \x01(\x08\x1aH\n\x07Padding\x12\r\n\x05input\x18\x01 \x01(\t\x12\x0c\n\x04\x61xis\x18\x02 \x01(\x11\x12 \n\x05value\x18\x03 \x01(\x0b\x32\x11.farcall.v1.Value\"g\n\tModelSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\nexecutable\x18\x02 \x01(\x0b\x32\x10.farcall.v1.Load\x12&\n\x08\x62\x61tching\x18\x03 \x01(\x0b\x32\x14.farcall.v1.Batching\"h\n\x0bKeptVersion\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.farcall.v1.ModelSpec\x12\x11\n\tpublished\x18\x03 \x01(\x01\x12\x10\n\x08replaced\x18\x04 \x01(\x04\"\xda\x02\n\x0bModelStatus\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.farcall.v1.ModelSpec\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\"\n\x06loaded\x18\x03 \x01(\x0b\x32\x12.farcall.v1.Loaded\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.farcall.v1.Failure\x12\x18\n\x10\x62\x61tching_refused\x18\x05 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x06 \x01(\x04\x12\x14\n\x0cqueued_calls\x18\x07 \x01(\x04\x12\x0e\n\x06memory\x18\x08 \x01(\x04\x12\x12\n\nworker_pid\x18\t \x01(\r\x12\x15\n\rmapped_memory\x18\n \x01(\x04\x12\x11\n\tpublished\x18\x0b \x01(\x01\x12%\n\x04kept\x18\x0c \x03(\x0b\x32\x17.farcall.v1.KeptVersion\x12\x17\n\x0f\x63hanged_options\x18\r \x03(\t\"9\n\x11ListModelsRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.farcall.v1.ModelName\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.farcall.v1.ModelStatus\"\"\n\x12RemoveModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RemoveModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rcall_protos/v1/models.proto\x12\nfarcall.v1\x1a\x1f\x66\x61rcall_protos/v1/session.proto\x1a\x1e\x66\x61rcall_protos/v1/values.proto\"\xca\x01\n\x08\x42\x61tching\x12\x11\n\tmax_batch\x18\x01 \x01(\r\x12\x11\n\tmax_delay\x18\x02 \x01(\x01\x12)\n\x03pad\x18\x03 \x03(\x0b\x32\x1c.farcall.v1.Batching.Padding\x12\x13\n\x0bindependent\x18\x04 \x01(\x08\x12\x0e\n\x06inside\x18\x05 \x01(\x08\x1aH\n\x07Padding\x12\r\n\x05input\x18\x01 \x01(\t\x12\x0c\n\x04\x61xis\x18\x02 \x01(\x11\x12 \n\x05value\x18\x03 \x01(\x0b\x32\x11.farcall.v1.Value\"g\n\tModelSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\nexecutable\x18\x02 \x01(\x0b\x32\x10.farcall.v1.Load\x12&\n\x08\x62\x61tching\x18\x03 \x01(\x0b\x32\x14.farcall.v1.Batching\"h\n\x0bKeptVersion\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.farcall.v1.ModelSpec\x12\x11\n\tpublished\x18\x03 \x01(\x01\x12\x10\n\x08replaced\x18\x04 \x01(\x04\"\xda\x02\n\x0bModelStatus\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.farcall.v1.ModelSpec\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\"\n\x06loaded\x18\x03 \x01(\x0b\x32\x12.farcall.v1.Loaded\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.farcall.v1.Failure\x12\x18\n\x10\x62\x61tching_refused\x18\x05 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x06 \x01(\x04\x12\x14\n\x0cqueued_calls\x18\x07 \x01(\x04\x12\x0e\n\x06memory\x18\x08 \x01(\x04\x12\x12\n\nworker_pid\x18\t \x01(\r\x12\x15\n\rmapped_memory\x18\n \x01(\x04\x12\x11\n\tpublished\x18\x0b \x01(\x01\x12%\n\x04kept\x18\x0c \x03(\x0b\x32\x17.farcall.v1.KeptVersion\x12\x17\n\x0f\x63hanged_options\x18\r \x03(\t\"9\n\x11ListModelsRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.farcall.v1.ModelName\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.farcall.v1.ModelStatus\"\"\n\x12RemoveModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RemoveModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,21 +34,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'farcall_protos.v1.models_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_BATCHING']._serialized_start=112
-  _globals['_BATCHING']._serialized_end=298
-  _globals['_BATCHING_PADDING']._serialized_start=226
-  _globals['_BATCHING_PADDING']._serialized_end=298
-  _globals['_MODELSPEC']._serialized_start=300
-  _globals['_MODELSPEC']._serialized_end=403
-  _globals['_KEPTVERSION']._serialized_start=405
-  _globals['_KEPTVERSION']._serialized_end=509
-  _globals['_MODELSTATUS']._serialized_start=512
-  _globals['_MODELSTATUS']._serialized_end=858
-  _globals['_LISTMODELSREQUEST']._serialized_start=860
-  _globals['_LISTMODELSREQUEST']._serialized_end=917
-  _globals['_LISTMODELSRESPONSE']._serialized_start=919
-  _globals['_LISTMODELSRESPONSE']._serialized_end=980
-  _globals['_REMOVEMODELREQUEST']._serialized_start=982
-  _globals['_REMOVEMODELREQUEST']._serialized_end=1016
-  _globals['_REMOVEMODELRESPONSE']._serialized_start=1018
-  _globals['_REMOVEMODELRESPONSE']._serialized_end=1039
+  _globals['_BATCHING']._serialized_end=314
+  _globals['_BATCHING_PADDING']._serialized_start=242
+  _globals['_BATCHING_PADDING']._serialized_end=314
+  _globals['_MODELSPEC']._serialized_start=316
+  _globals['_MODELSPEC']._serialized_end=419
+  _globals['_KEPTVERSION']._serialized_start=421
+  _globals['_KEPTVERSION']._serialized_end=525
+  _globals['_MODELSTATUS']._serialized_start=528
+  _globals['_MODELSTATUS']._serialized_end=874
+  _globals['_LISTMODELSREQUEST']._serialized_start=876
+  _globals['_LISTMODELSREQUEST']._serialized_end=933
+  _globals['_LISTMODELSRESPONSE']._serialized_start=935
+  _globals['_LISTMODELSRESPONSE']._serialized_end=996
+  _globals['_REMOVEMODELREQUEST']._serialized_start=998
+  _globals['_REMOVEMODELREQUEST']._serialized_end=1032
+  _globals['_REMOVEMODELRESPONSE']._serialized_start=1034
+  _globals['_REMOVEMODELRESPONSE']._serialized_end=1055
 # @@protoc_insertion_point(module_scope)

@@ -22,7 +22,9 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Batching(_message.Message):
-    """Concurrent calls of the default entry are joined along the first axis."""
+    """Concurrent calls of the default entry are joined along the first axis. If it yields, they run
+    side by side instead, and it is their calls of linked models that are joined.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -60,12 +62,15 @@ class Batching(_message.Message):
     MAX_DELAY_FIELD_NUMBER: _builtins.int
     PAD_FIELD_NUMBER: _builtins.int
     INDEPENDENT_FIELD_NUMBER: _builtins.int
+    INSIDE_FIELD_NUMBER: _builtins.int
     max_batch: _builtins.int
     """In rows."""
     max_delay: _builtins.float
     """How many seconds a call may wait for others."""
     independent: _builtins.bool
     """The publisher's word that rows are independent, for where a check can show nothing."""
+    inside: _builtins.bool
+    """Treats an entry that does not yield like one that does."""
     @_builtins.property
     def pad(self) -> _containers.RepeatedCompositeFieldContainer[Global___Batching.Padding]: ...
     def __init__(
@@ -75,10 +80,11 @@ class Batching(_message.Message):
         max_delay: _builtins.float = ...,
         pad: _abc.Iterable[Global___Batching.Padding] | None = ...,
         independent: _builtins.bool = ...,
+        inside: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["independent", b"independent", "max_batch", b"max_batch", "max_delay", b"max_delay", "pad", b"pad"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["independent", b"independent", "inside", b"inside", "max_batch", b"max_batch", "max_delay", b"max_delay", "pad", b"pad"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -919,6 +919,26 @@ Global___Request: _TypeAlias = Request  # noqa: Y015
 class Reply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LinkedBatchesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
@@ -930,6 +950,7 @@ class Reply(_message.Message):
     PROFILE_FIELD_NUMBER: _builtins.int
     BATCH_ROWS_FIELD_NUMBER: _builtins.int
     BATCHING_REFUSED_FIELD_NUMBER: _builtins.int
+    LINKED_BATCHES_FIELD_NUMBER: _builtins.int
     PRINTED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     more: _builtins.bool
@@ -954,6 +975,10 @@ class Reply(_message.Message):
     def timings(self) -> Global___Timings: ...
     @_builtins.property
     def profile(self) -> Global___CallProfile: ...
+    @_builtins.property
+    def linked_batches(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """How many batches of linked models' calls this call has led since its last reply, by their rows."""
+
     def __init__(
         self,
         *,
@@ -968,11 +993,12 @@ class Reply(_message.Message):
         profile: Global___CallProfile | None = ...,
         batch_rows: _builtins.int = ...,
         batching_refused: _builtins.str = ...,
+        linked_batches: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         printed: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "loaded", b"loaded", "outcome", b"outcome", "payload", b"payload", "profile", b"profile", "timings", b"timings", "values", b"values"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_rows", b"batch_rows", "batching_refused", b"batching_refused", "busy_ns", b"busy_ns", "failure", b"failure", "id", b"id", "loaded", b"loaded", "more", b"more", "outcome", b"outcome", "payload", b"payload", "printed", b"printed", "profile", b"profile", "timings", b"timings", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_rows", b"batch_rows", "batching_refused", b"batching_refused", "busy_ns", b"busy_ns", "failure", b"failure", "id", b"id", "linked_batches", b"linked_batches", "loaded", b"loaded", "more", b"more", "outcome", b"outcome", "payload", b"payload", "printed", b"printed", "profile", b"profile", "timings", b"timings", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["failure", "values", "loaded", "timings", "profile"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015

@@ -68,6 +68,7 @@ class Worker:
         )
         self._executor = Executor(self._scheduler)
         limits = setup.server.limits
+        host.max_call_time = limits.max_call_time
         unread = [(extent.offset, extent.size) for extent in setup.unread]
         self._replies = ReplySpace(Arena(descriptors.replies), limits.max_session_memory, unread)
         self._requests = Arena(descriptors.requests)

@@ -20,6 +20,9 @@ class ModelCall(WorkerCall):
     a request that many calls share, and so lacks their own.
     """
 
+    _values = 0  # that a stream has sent
+    _last_value_ns = 0  # unless the stream then had to wait for its reader
+
     def __init__(
         self,
         models: Catalog,
@@ -75,7 +78,18 @@ class ModelCall(WorkerCall):
     def _receive(self, reply: Reply, frame: bytes) -> None:
         self.version.note(reply)
         self._busy_ns += reply.busy_ns
+        if reply.more and not reply.printed:
+            self._time_value()
         super()._receive(reply, frame)
+
+    def _time_value(self) -> None:
+        now, tally = time.monotonic_ns(), self._supervisor.tally
+        if not self._values:
+            tally.first_value.observe((now - self._arrived_ns) / 1e9)
+        elif self._last_value_ns:
+            tally.value_gap.observe((now - self._last_value_ns) / 1e9)
+        self._values += 1
+        self._last_value_ns = now if self._values < self._request.call.stream.credit else 0
 
     def _end(self, reply: Reply) -> None:
         self.version.leave(self._client)

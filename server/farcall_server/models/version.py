@@ -96,6 +96,9 @@ class Version:
         """Learn what a call's reply says of the model."""
         if reply.batch_rows:
             self.supervisor.tally.batch_rows.observe(reply.batch_rows)
+        if batches := reply.linked_batches:
+            for rows in batches:
+                self.supervisor.tally.batch_rows.observe(rows, batches[rows])
         if reply.batching_refused:
             self._stop_batching(reply.batching_refused)
         if self.failure is not None and reply.HasField("values"):

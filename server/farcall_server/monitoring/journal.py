@@ -36,9 +36,9 @@ class Histogram:
         self.bounds = bounds
         self.cells = cells[: len(bounds) + 2]
 
-    def observe(self, value: float) -> None:
-        self.cells[bisect_left(self.bounds, value)] += 1
-        self.cells[-1] += value
+    def observe(self, value: float, times: int = 1) -> None:
+        self.cells[bisect_left(self.bounds, value)] += times
+        self.cells[-1] += value * times
 
 
 class Tally:
@@ -47,7 +47,7 @@ class Tally:
     They lie in one buffer, so that a worker can keep its own in memory that the front reads.
     """
 
-    SIZE = 1024
+    SIZE = 2048
 
     def __init__(self, buffer: memoryview | None = None) -> None:
         self._cells = cells = (buffer or memoryview(bytearray(self.SIZE))).cast("d")
@@ -56,6 +56,8 @@ class Tally:
         self.latency = Histogram(SECONDS, cells[32:])
         self.queue_time = Histogram(SECONDS, cells[64:])
         self.batch_rows = Histogram(ROWS, cells[96:])
+        self.first_value = Histogram(SECONDS, cells[128:])
+        self.value_gap = Histogram(SECONDS, cells[160:])
 
     def add(self, other: "Tally") -> None:
         np.asarray(self._cells)[:] += other._cells

@@ -84,6 +84,10 @@ class _ServerCollector(Collector):
         yield _histograms("farcall_queue_seconds", "The part not spent running.", queue_time)
         batch_rows = {model: tally.batch_rows for model, tally in tallies.items() if model}
         yield _histograms("farcall_batch_rows", "Rows in each batch.", batch_rows)
+        first_value = {model: tally.first_value for model, tally in tallies.items() if model}
+        yield _histograms("farcall_first_value_seconds", "To a stream's first value.", first_value)
+        value_gap = {model: tally.value_gap for model, tally in tallies.items() if model}
+        yield _histograms("farcall_value_gap_seconds", "Between a stream's values.", value_gap)
 
     def _levels(self) -> Iterator[Metric]:
         # Those of sessions, and those that are kept for stateless calls.

@@ -326,8 +326,9 @@ class Supervisor:
         jobs = [job for i, job in self.backlog.jobs.items() if i <= self._last_dispatched]
         lost = {j for j in jobs if j.streaming or j.request.id in started or not came_up}
         for job in jobs:
-            # Only running a batch's calls alone shows whose fault it was.
-            if len(started) > 1 and job.request.id in started and job.stopped is None:
+            # Only running a batch's calls alone shows whose fault it was. A stream cannot go back.
+            may_repeat = job.stopped is None and not job.streaming
+            if len(started) > 1 and job.request.id in started and may_repeat:
                 job.request.place.alone = True
                 lost.remove(job)
             if job not in lost:

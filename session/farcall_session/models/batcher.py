@@ -1,13 +1,14 @@
 """Runs calls as one and splits the result, checking that each gets what it would get alone."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from farcall_session.models.joining import Joiner, Part
 from farcall_vm.context import CallContext
+from farcall_vm.devices.access import on_host
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
@@ -33,11 +34,23 @@ class CannotCheck(CannotBatch):
     """Nothing was seen to be wrong, but nothing could have been."""
 
 
-class _PaddingCheck(NamedTuple):
+class PaddingCheck(NamedTuple):
     """What calls of certain lengths give alone, and how far padding was seen to keep that."""
 
     shapes: Shapes
     longest: tuple[int, ...]
+    shortest: tuple[int, ...] = ()  # of a linked model, whose checks cover a range of lengths
+
+
+class Batch(NamedTuple):
+    """Calls that have run as one."""
+
+    parts: Sequence[Part]
+    spans: list[slice]  # each one's rows
+    longest: tuple[int, ...]  # the length of each padded input
+    is_kept: bool  # whether any input came joined from the last run
+    result: Any
+    outputs: list[Array]  # the tensors in the result
 
 
 class Batcher:
@@ -57,15 +70,17 @@ class Batcher:
         self._independent = independent
         # Keys are hashes, which keep no long argument in memory.
         self._varied: dict[int, set[int]] = {}  # by setting: inputs, and ~index for results
-        self._padded: dict[int, _PaddingCheck] = {}
+        self._padded: dict[int, PaddingCheck] = {}
         self._vouched: set[int] = set()  # the settings that made-up calls have proved
 
-    def run(self, parts: Sequence[Part], context: CallContext) -> list[Any] | None:
+    def run(
+        self, parts: Sequence[Part], context: CallContext, kept: Mapping[int, Array] | None = None
+    ) -> list[Any] | None:
         """Each part's result, or None if they are to run alone, since no check could fail.
 
         Raises `CannotBatch` if joining them is seen to change a result.
         """
-        args, setting = self.joiner.join(parts), hash(parts[0].setting)
+        args, setting = self.joiner.join(parts, kept or {}), hash(parts[0].setting)
         ends = list(itertools.accumulate(part.rows for part in parts))
         spans = list(map(slice, [0, *ends], ends))
         is_vouched = self._independent or setting in self._vouched
@@ -80,19 +95,9 @@ class Batcher:
                 news.add(~index)
         must_check = bool(news) or not is_proved
         longest = tuple(map(max, zip(*(part.lengths for part in parts), strict=True)))
-        results, checks = [], {}
-        for part, span in zip(parts, spans, strict=True):
-            pieces = [output[span] for output in outputs]
-            if must_check or part.lengths != longest:
-                growth = list(zip(part.lengths, longest, strict=True))
-                key = hash((part.key, part.lengths, *(a < b for a, b in growth)))
-                trimmed = None if must_check else self._recall(key, pieces, growth)
-                if trimmed is None:
-                    trimmed = self._compare(part, pieces, growth, context)
-                    if self._independent or not self.joiner.is_all_padding(part):
-                        checks[key] = _PaddingCheck([t.shape[1:] for t in trimmed], longest)
-                pieces = trimmed
-            results.append(_refill(result, pieces))
+        batch = Batch(parts, spans, longest, bool(kept), result, outputs)
+        checks: dict[int, PaddingCheck] = {}
+        results = self._split(batch, must_check, checks, context)
         if (must_check or checks) and (
             is_vouched or any(_varies(output, spans, self._agree) for output in outputs)
         ):
@@ -130,6 +135,25 @@ class Batcher:
                 shape = list(output.shape)
                 raise self._refusal(f"result {index} has shape {shape} for a batch of {rows}")
 
+    def _split(
+        self, batch: Batch, must_check: bool, checks: dict[int, PaddingCheck], context: CallContext
+    ) -> list[Any]:
+        """Each part's result. What this has checked of the padding is added to `checks`."""
+        results, longest = [], batch.longest
+        for part, span in zip(batch.parts, batch.spans, strict=True):
+            pieces = [output[span] for output in batch.outputs]
+            if must_check or part.lengths != longest:
+                growth = list(zip(part.lengths, longest, strict=True))
+                key = hash((part.key, part.lengths, *(a < b for a, b in growth)))
+                trimmed = None if must_check else self._recall(key, pieces, growth)
+                if trimmed is None:
+                    trimmed = self._compare(part, pieces, growth, part.lengths != longest, context)
+                    if self._independent or not self.joiner.is_all_padding(part):
+                        checks[key] = PaddingCheck([t.shape[1:] for t in trimmed], longest)
+                pieces = trimmed
+            results.append(_refill(batch.result, pieces))
+        return results
+
     def _forget(self) -> None:
         self._varied.clear()
         self._padded.clear()
@@ -146,7 +170,7 @@ class Batcher:
         return whole if len(whole) == len(pieces) else None
 
     def _compare(
-        self, part: Part, pieces: list[Array], growth: Growth, context: CallContext
+        self, part: Part, pieces: list[Array], growth: Growth, padded: bool, context: CallContext
     ) -> list[Array]:
         """The pieces without their padding, if they are what the call gets alone."""
         _, alone = self.invoke(part.args, context)
@@ -163,7 +187,6 @@ class Batcher:
             if self._agree(wanted, cut):
                 continue
             if self._agree(wanted, self.invoke(part.args, context)[1][index]):
-                padded = any(length < longest for length, longest in growth)
                 cause = "padding or other rows" if padded else "other calls' rows"
                 raise self._refusal(f"{cause} change the values of result {index}")
             if not self._independent:
@@ -188,15 +211,21 @@ class Batcher:
     def _agree(self, alone: Array, other: Array) -> bool:
         if alone.shape != other.shape or alone.dtype != other.dtype:
             return False
+        alone, other = on_host(alone), on_host(other)
         if not alone.dtype.name.startswith(("float", "bfloat", "complex")):
             return np.array_equal(alone, other)
         if np.array_equal(alone, other):
             return True
         coarse = self._low_precision or alone.dtype.itemsize < 4
+        tolerance = _LOW_PRECISION_TOLERANCE if coarse else _TOLERANCE
+        if alone.dtype == np.float32:  # Other callers wait meanwhile, and a cache is large.
+            with np.errstate(all="ignore"):
+                if np.isfinite(gap := np.abs(alone - other).max()):
+                    return bool(gap <= np.abs(alone).max() * tolerance + _NOISE)
         wide = np.complex128 if alone.dtype.kind == "c" else np.float64
         alone, other = alone.astype(wide), other.astype(wide)
         scale = np.abs(alone[np.isfinite(alone)]).max(initial=0)
-        allowed = scale * (_LOW_PRECISION_TOLERANCE if coarse else _TOLERANCE) + _NOISE
+        allowed = scale * tolerance + _NOISE
         return np.allclose(other, alone, rtol=0, atol=allowed, equal_nan=True)
 
     def _refusal(self, reason: str) -> CannotBatch:
@@ -208,7 +237,7 @@ def _varies(
 ) -> bool:
     """Whether the calls differ in this tensor, as far as they all have rows."""
     rows = max(spans, key=lambda span: span.stop - span.start)
-    longest = joined[rows]
+    longest = (joined := on_host(joined))[rows]
     if len(spans) == len(joined):
         return not agree(np.broadcast_to(longest, joined.shape), joined)
     return not all(agree(longest[: span.stop - span.start], joined[span]) for span in spans)

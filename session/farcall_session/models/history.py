@@ -77,4 +77,5 @@ def options_of(spec: ModelSpec) -> dict[str, object]:
         "max_delay": batching.max_delay or 0,
         "pad": pad or None,
         "independent": batching.independent,
+        "batch_inside": batching.inside,
     }

@@ -1,6 +1,7 @@
 """Which calls can share a batch, and their arguments joined into one call's."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,11 @@ from farcall_protos.v1.models_pb2 import Batching
 from farcall_protos.v1.values_pb2 import Values
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.signature import ValueSpec, bind, convert_data
+from farcall_vm.devices.access import frozen
 from farcall_vm.dtypes import STRING, Array
+from farcall_vm.engines.graphs.padding import Pad
 from farcall_vm.errors import InvalidArgument
+from farcall_vm.objects.nested import is_array
 from farcall_vm.wire.values import decode_values
 
 _SMALLEST_BUCKET = 16
@@ -48,44 +52,51 @@ class Joiner:
     Arguments without rows, such as numbers, are passed once, so the calls must agree on them.
     """
 
-    def __init__(self, executable: Executable, batching: Batching) -> None:
-        if executable.entry not in executable.function_indexes:
+    xp: ModuleType = np  # of the device where the arguments lie
+
+    def __init__(
+        self, executable: Executable, function: str, pad: Sequence[Batching.Padding] = ()
+    ) -> None:
+        if function not in executable.function_indexes:
             raise InvalidArgument("batching is for the default entry, and the executable has none")
-        self.info = executable.functions[executable.function_indexes[executable.entry]]
+        self.info = executable.functions[executable.function_indexes[function]]
         if self.info.num_args < 0:
             raise InvalidArgument(f"{self.info.name} cannot be batched: its inputs are not known")
         self.signature = executable.signatures.get(self.info.name)
         names = self.info.param_names or [""] * self.info.num_args
         self.inputs = self.signature.inputs if self.signature else tuple(map(ValueSpec, names))
-        self.pads = dict(map(self._resolve, batching.pad))  # axis and value, by position
+        self.pads = dict(map(self._resolve, pad))  # by position
         self._may_have_rows = list(map(may_have_rows, self.inputs))
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Part | None:
         """None for a call that has to run alone."""
-        args = bind(self.info, self.signature, args, kwargs)
+        return self.part_of(bind(self.info, self.signature, args, kwargs))
+
+    def part_of(self, args: list[Any]) -> Part | None:
         key: list[object] = []
         rows, stacked, lengths, sizes = set(), [], [], []
         for position, value in enumerate(args):
             if value is self.inputs[position].default:
                 key.append(None)
-            elif isinstance(value, _SCALARS):
-                key.append(repr(value))  # which tells 1 from 1.0, and 0.0 from -0.0
-            elif isinstance(value, np.generic):
-                key.append((value.tobytes(), value.dtype))
-            elif not isinstance(value, np.ndarray):
-                return None
+            elif type(value) is not np.ndarray and not is_array(value):
+                if isinstance(value, _SCALARS):
+                    key.append(repr(value))  # which tells 1 from 1.0, and 0.0 from -0.0
+                elif isinstance(value, np.generic):
+                    key.append((value.tobytes(), value.dtype))
+                else:
+                    return None
             elif value.ndim and self._may_have_rows[position]:
                 shape = list(value.shape)
                 if position in self.pads:
-                    axis = self.pads[position][0]
+                    axis = self.pads[position].axis
                     if abs(axis) >= value.ndim:
                         return None
                     lengths.append(shape[axis])
-                    shape[axis] = bucket(shape[axis])
+                    shape[axis] = self._bucket(shape[axis])
                 rows.add(shape[0])
                 stacked.append(position)
                 # A string tensor holds either text or bytes.
-                element = type(value.flat[0]) if value.dtype == STRING and value.size else None
+                element = type(value.flat[0]) if value.dtype.hasobject and value.size else None
                 key.append((value.dtype, element, value.ndim))
                 sizes += shape[1:]
             elif value.nbytes <= _LARGEST_SHARED and value.dtype != STRING:
@@ -97,25 +108,31 @@ class Joiner:
         setting = tuple(key)
         return Part(args, (setting, *sizes), setting, rows.pop(), tuple(stacked), tuple(lengths))
 
-    def join(self, parts: Sequence[Part]) -> list[Any]:
-        """Padding goes only as far as the longest of the parts, which the function is to accept."""
+    def join(self, parts: Sequence[Part], kept: Mapping[int, Array]) -> list[Any]:
+        """Padding goes only as far as the longest of the parts, which the function is to accept.
+
+        `kept` has, by position, the arguments that are joined already.
+        """
         args = list(parts[0].args)
         for position in parts[0].stacked:
-            arrays = [part.args[position] for part in parts]
-            padding = self.pads.get(position)
-            args[position] = _pad(arrays, *padding) if padding else np.concatenate(arrays)
-            args[position].setflags(write=False)
+            if (joined := kept.get(position)) is None:
+                arrays, pad = [part.args[position] for part in parts], self.pads.get(position)
+                joined = _pad(self.xp, arrays, pad) if pad else self.xp.concatenate(arrays)
+            args[position] = frozen(joined)
         return args
 
     def is_all_padding(self, part: Part) -> bool:
         """Whether its padded inputs hold nothing else, so that more of it could not show."""
         return all(
-            (part.args[at] == convert_data(value, part.args[at].dtype)).all()
-            for at, (_, value) in self.pads.items()
+            (part.args[at] == convert_data(pad.value, part.args[at].dtype)[()]).all()
+            for at, pad in self.pads.items()
             if at in part.stacked
         )
 
-    def _resolve(self, padding: Batching.Padding) -> tuple[int, tuple[int, Any]]:
+    def _bucket(self, length: int) -> int:
+        return bucket(length)
+
+    def _resolve(self, padding: Batching.Padding) -> tuple[int, Pad]:
         names = [spec.name for spec in self.inputs]
         if not padding.input or padding.input not in names:
             raise InvalidArgument(
@@ -131,15 +148,21 @@ class Joiner:
             convert_data(value, spec.dtype)
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"cannot pad {spec} with {value!r:.80}: {error}") from None
-        return position, (axis, value)
+        return position, Pad(axis, value)
 
 
-def _pad(arrays: list[Array], axis: int, value: Any) -> Array:
-    shape = list(arrays[0].shape)
-    shape[0], shape[axis] = sum(map(len, arrays)), max(array.shape[axis] for array in arrays)
-    joined = np.full(shape, convert_data(value, arrays[0].dtype))
-    start = 0
+def _pad(xp: ModuleType, arrays: list[Array], pad: Pad) -> Array:
+    shape, dtype = list(arrays[0].shape), arrays[0].dtype
+    axis, value = pad.axis % len(shape), convert_data(pad.value, dtype)[()]
+    longest = max(array.shape[axis] for array in arrays)
+    shape[0], shape[axis] = sum(map(len, arrays)), longest
+    joined: Array = xp.empty(shape, dtype)
+    start, between = 0, (slice(None),) * (axis - 1)
     for array in arrays:
-        joined[start : start + len(array)][tuple(map(slice, array.shape))] = array
-        start += len(array)
+        rows, edge = slice(start, start + len(array)), array.shape[axis]
+        own, rest = slice(edge), slice(edge, None)
+        if pad.side == "left":
+            own, rest = slice(longest - edge, None), slice(longest - edge)
+        joined[rows, *between, own], joined[rows, *between, rest] = array, value
+        start = rows.stop
     return joined

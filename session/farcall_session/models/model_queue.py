@@ -133,7 +133,7 @@ class ModelQueue(Generic[T]):
             heapq.heappop(dues)
         return 0 if self._turns else None
 
-    def take(self) -> list[Waiting[T]]:
+    def take(self, most: int = MAX_CALLS_IN_BATCH) -> list[Waiting[T]]:
         """The calls of the next run. None, if there are refusals to send first."""
         # Only now, so that whoever came during the last run goes before that run's client.
         if self._last_client is not None:
@@ -144,17 +144,17 @@ class ModelQueue(Generic[T]):
         if self.length < length or self._refuse_if_late(first := self._turns.first(), now, 0):
             return []
         self._last_client = first.client
-        calls = [first] if first.key is None else self._gather(first, now)
+        calls = [first] if first.key is None else self._gather(first, now, most)
         self.remove(first)
         return calls
 
-    def _gather(self, first: Waiting[T], now: float) -> list[Waiting[T]]:
+    def _gather(self, first: Waiting[T], now: float, most: int) -> list[Waiting[T]]:
         """All but the first are removed."""
         calls, rows, turns = [first], first.rows, self._groups[first.key].turns
         needs = self._estimate(first).quick if self._with_deadline else 0
         turns.remove(first.client, first)
         turns.end_turn(first.client)
-        while turns and len(calls) < MAX_CALLS_IN_BATCH:
+        while turns and len(calls) < most:
             call = turns.first()
             if rows + call.rows > self._max_batch:
                 break

@@ -32,7 +32,10 @@ class RunTimes:
         self._estimates: dict[Kind, Estimate] = {}  # since the last run
         self._runs = 0
 
-    def record(self, kind: Kind, seconds: float) -> None:
+    def record(self, kind: Kind, seconds: float, is_whole: bool = True) -> None:
+        """A run that was cut short shows only that it takes at least that long."""
+        if not is_whole and seconds <= self.estimate(kind).usual:
+            return
         if not self._is_recent(kind):
             self._seconds[kind] = deque(maxlen=_SAMPLES)
         self._seconds[kind].append(seconds)

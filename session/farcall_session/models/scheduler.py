@@ -1,10 +1,11 @@
 """A published model's scheduler: loads it, and runs what its queue gives, alone or joined."""
 
 import math
-import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from operator import itemgetter
 from typing import Any, NoReturn, TypeAlias
 
 from farcall_protos.v1.models_pb2 import ModelSpec
@@ -15,18 +16,25 @@ from farcall_session.handles import HandleTable
 from farcall_session.holes import padded
 from farcall_session.layouts import WrittenLayouts
 from farcall_session.models.batcher import Batcher, CannotBatch, CannotCheck
+from farcall_session.models.entrance import Entrance
 from farcall_session.models.joining import Joiner, Part
+from farcall_session.models.linked import Step
 from farcall_session.models.model_queue import BUSY, ModelQueue, Waiting
 from farcall_session.models.run_times import Kind, RunTimes, kind_of
+from farcall_session.models.shared_run import SharedRun
+from farcall_session.models.side_by_side import SideBySide
+from farcall_session.models.specs import PAD_INSIDE
 from farcall_session.models.spot_check import spot_check
 from farcall_session.operations import Steps, perform, take_keywords
 from farcall_session.repeats import write_result
 from farcall_session.workspace import Workspace, describe_machine
+from farcall_vm.bytecode.executable import Executable
+from farcall_vm.bytecode.streaming import entry_yields
 from farcall_vm.context import CallContext
-from farcall_vm.errors import Cancelled, Error, InvalidArgument, Timeout
+from farcall_vm.errors import Error, InvalidArgument, Timeout
 from farcall_vm.machine import VirtualMachine
 
-_Member: TypeAlias = tuple[Task, Part | None]
+_Member: TypeAlias = tuple[Task, Part | Step | None]
 # A batch that has run this many times as long as usual may be held up by one of its calls.
 _PATIENCE = 3
 
@@ -46,6 +54,8 @@ class Batching(InOrder):
 
     A `Load` request loads the model, if no call has done so. A `Release` says that no more calls
     are coming. A model that `was_served` runs its calls alone where a new one would be refused.
+
+    Calls that run side by side queue again at each call of a linked model, and those are joined.
     """
 
     def __init__(self, workspace: Workspace, spec: ModelSpec, was_served: bool = False) -> None:
@@ -62,20 +72,22 @@ class Batching(InOrder):
         self._stopped: deque[Task] = deque()
         self._times = RunTimes()
         self._queue = ModelQueue(spec.batching, self._times, time.monotonic, self._refuse)
-        self._waiting: dict[Task, Waiting[_Member]] = {}
+        self._side_by_side: SideBySide | None = None
+        self._entrance: Entrance[_Member] | None = None
+        self._waiting: dict[Task, tuple[ModelQueue[_Member], Waiting[_Member]]] = {}
         self._last_run: tuple[Task, Kind, float] | None = None  # yet to be timed
         self._results: dict[Exchange, Any] = {}  # of the last batch
         self._layouts = WrittenLayouts()  # of such results
 
     def takes_layouts(self) -> bool:
-        return self._machine is not None and self._batcher is None
+        return self._machine is not None and self._batcher is None and self._side_by_side is None
 
     def add(self, task: Task) -> None:
         if task.request.HasField("call"):
             self._arrivals.append(task)
             return
         if task.request.HasField("release"):
-            self._queue.stop_holding()
+            (self._entrance.queue if self._entrance else self._queue).stop_holding()
         # Ahead of the calls: one that loaded the model would end the load by giving up.
         self.ready.appendleft(task)
 
@@ -89,15 +101,25 @@ class Batching(InOrder):
         if self._last_run is not None:
             task, kind, start = self._last_run
             self._last_run = None
-            self._record(kind, time.monotonic() - start, not task.reply.HasField("failure"))
+            self._times.record(kind, time.monotonic() - start, not task.reply.HasField("failure"))
+        if self._side_by_side is not None and (ran := self._side_by_side.running) is not None:
+            self._side_by_side.end_turn()
+            if self._entrance is not None and ran.steps is None:
+                self._entrance.leave(ran)
         # Calls are grouped by their signature, which is known only after the first has loaded it.
         while self._arrivals and (self._machine is not None or not self.ready):
             self._admit(self._arrivals.popleft())
         while self._stopped:
-            if (waiting := self._waiting.pop(task := self._stopped.popleft(), None)) is not None:
-                self._queue.remove(waiting)
+            if (place := self._waiting.pop(task := self._stopped.popleft(), None)) is not None:
+                place[0].remove(place[1])
                 self.ready.append(task)
-        return 0 if self.ready else self._queue.delay()
+        if self._entrance is None:
+            return 0 if self.ready else self._queue.delay()
+        while (seconds := self._entrance.delay()) == 0:
+            for task in self._entrance.take(itemgetter(0)):
+                del self._waiting[task]
+                self.ready.append(task)
+        return 0 if self.ready or self._queue.length else seconds
 
     def take(self) -> Sequence[Task]:
         self._results.clear()
@@ -107,50 +129,75 @@ class Batching(InOrder):
                 del self._waiting[task]
             if len(calls) == 1:
                 _count_rows(*calls[0].call)
+            elif tasks[0].paused_at is not None:
+                self._run_steps(calls)
             elif self._run_together(calls):
                 return tasks
             # Without a result from the batch, each runs alone, next.
             self.ready.extendleft(reversed(tasks))
         task = self.ready[0]
-        if task.context.stopped is None and self._machine and task.request.HasField("call"):
-            self._last_run = task, kind_of(*self._measure(task)), time.monotonic()
+        has_result = task.paused_at is not None and task.paused_at.result is not None
+        if self._machine and task.request.HasField("call"):
+            if task.context.stopped is None and not has_result:
+                self._last_run = task, kind_of(*self._measure(task)), time.monotonic()
+            if self._side_by_side is not None:
+                self._side_by_side.begin_turn(task)
         return super().take()
 
+    def _is_crowded(self) -> bool:
+        return bool(self._queue.length or self.ready or self._arrivals)
+
     def _admit(self, task: Task) -> None:
+        if task.ran_ns and task.ran_ns > (most := self._workspace.host.max_call_time) * 1e9:
+            task.context.stop(
+                Timeout(f"the call ran past the limit of {most:g} s (--max-call-time)")
+            )
         if self._machine is None or task.context.stopped is not None:
             return self.ready.append(task)
-        request, queue = task.request, self._queue
+        request, queue, side_by_side = task.request, self._queue, self._side_by_side
+        if self._entrance is not None and task.steps is None and not request.call.HasField("mode"):
+            self._waiting[task] = self._entrance.queue, (waiting := self._describe(task, None))
+            return self._entrance.add(waiting)
         part = None if self._batcher is None or request.place.alone else self._as_part(task)
-        if not (queue.length or self.ready or self._arrivals or queue.max_delay):
+        if not (self._is_crowded() or queue.max_delay):
             _count_rows(task, part)
             return self.ready.append(task)
+        step = None
+        if side_by_side is not None:
+            if task.paused_at is not None:
+                step = side_by_side.step_of(task, task.paused_at)
+            elif side_by_side.may_hurry(task):
+                return self.ready.append(task)
+        waiting, part = self._describe(task, step or part), step.part if step else part
+        if part is not None and part.rows <= self._spec.batching.max_batch:
+            waiting.key, waiting.rows = (waiting.function, part.key), part.rows
+        self._waiting[task] = queue, waiting
+        queue.add(waiting)
+
+    def _describe(self, task: Task, part: Part | Step | None) -> Waiting[_Member]:
         if task.layout is not None:
             _, timeout, *_, client, arrived_ns, _ = task.holes
         else:
+            request = task.request
             client, arrived_ns = request.place.client, request.place.arrived_ns
             timeout = request.timeout if request.HasField("timeout") else math.inf
         arrived = (arrived_ns or task.arrived_ns) / 1e9
-        waiting = Waiting((task, part), client, *self._measure(task), arrived)
-        if task.steps is None:  # A stream that has begun goes on.
+        function, size = (part.call.name, part.size) if type(part) is Step else self._measure(task)
+        waiting = Waiting((task, part), client, function, size, arrived)
+        if task.steps is None:  # A call that has begun goes on.
             waiting.timeout = timeout
-        if part is not None and part.rows <= self._spec.batching.max_batch:
-            waiting.key, waiting.rows = part.key, part.rows
-        self._waiting[task] = waiting
-        queue.add(waiting)
+        return waiting
 
     def _measure(self, task: Task) -> tuple[str, int]:
         """Its function and the size of its arguments, by which its time is foreseen."""
         assert self._machine is not None
+        if (call := task.paused_at) is not None:
+            return call.name, sum([getattr(value, "nbytes", 0) for value in call.args])
         request = task.request
         function = request.call.function
         if function not in self._machine.executable.function_indexes:
             function = self._machine.executable.entry
         return function, request.call.arguments.ByteSize() + request.payload.size
-
-    def _record(self, kind: Kind, seconds: float, is_whole: bool) -> None:
-        """A run that was cut short shows only that it takes at least that long."""
-        if is_whole or seconds > self._times.estimate(kind).usual:
-            self._times.record(kind, seconds)
 
     def _refuse(self, waiting: Waiting[_Member], needs: float) -> None:
         task = waiting.call[0]
@@ -178,24 +225,20 @@ class Batching(InOrder):
 
     def _run_together(self, calls: list[Waiting[_Member]]) -> bool:
         """Say whether the calls have their results."""
-        if self._batcher is None or self._machine is None:
+        if self._batcher is None:
             return False
         tasks = [call.call[0] for call in calls]
-        parts = [part for call in calls if (part := call.call[1]) is not None]
+        parts = [part for call in calls if type(part := call.call[1]) is Part]
         kind = kind_of(calls[0].function, sum(call.size for call in calls))
-        patience, host = _PATIENCE * self._times.estimate(kind).usual, self._workspace.host
-        host.expect_batch(patience)
-        host.starting(tasks)
         start, results = time.monotonic(), None
         try:
-            with _SharedRun(tasks, start + patience) as context:
-                host.take_turn(self._machine.device, context)
+            with self._running_as_one(tasks, kind) as context:
                 results = self._batcher.run(parts, context)
         except CannotBatch as refusal:
             self._batcher, tasks[0].news = None, Reply(batching_refused=str(refusal))
             self._queue.stop_holding()
         except Exception:  # Running them alone shows whose fault it was.
-            self._record(kind, time.monotonic() - start, is_whole=False)
+            self._times.record(kind, time.monotonic() - start, is_whole=False)
         if results is None:
             return False
         self._results.update(zip(tasks, results, strict=True))
@@ -204,6 +247,30 @@ class Batching(InOrder):
         for task in tasks:
             task.news = Reply(busy_ns=busy_ns, batch_rows=rows if task is tasks[0] else 0)
         return True
+
+    def _run_steps(self, calls: list[Waiting[_Member]]) -> None:
+        """Run their calls of one linked model. Each then goes on by itself."""
+        assert self._side_by_side is not None
+        tasks = [call.call[0] for call in calls]
+        steps = [step for call in calls if type(step := call.call[1]) is Step]
+        kind = kind_of(calls[0].function, sum(call.size for call in calls))
+        start, is_whole = time.monotonic(), False
+        with suppress(Exception), self._running_as_one(tasks, kind) as context:
+            self._side_by_side.run(tasks, steps, context)
+            is_whole = all(step.call.result is not None for step in steps)
+        self._times.record(kind, seconds := time.monotonic() - start, is_whole)
+        for task in tasks:
+            task.ran_ns += int(seconds * 1e9)
+
+    @contextmanager
+    def _running_as_one(self, tasks: Sequence[Task], kind: Kind) -> Iterator[CallContext]:
+        assert self._machine is not None
+        patience, host = _PATIENCE * self._times.estimate(kind).usual, self._workspace.host
+        host.expect_batch(patience)
+        host.starting(tasks)
+        with SharedRun(tasks, time.monotonic() + patience) as context:
+            host.take_turn(self._machine.device, context)
+            yield context
 
     def perform(self, exchange: Exchange, reply: Reply) -> Steps | None:
         if exchange in self._results:
@@ -221,6 +288,9 @@ class Batching(InOrder):
             self._workspace.handles.export(None)
         if call.WhichOneof("mode") not in (None, "stream"):
             raise InvalidArgument("a published model is shared; load it to time or profile it")
+        if self._side_by_side is not None and exchange.pause is None:  # It has loaded the model.
+            assert isinstance(exchange, Task)
+            self._side_by_side.begin_turn(exchange)
         return perform(exchange, reply)
 
     def _write_share(self, exchange: Exchange, result: Any, reply: Reply) -> None:
@@ -237,8 +307,10 @@ class Batching(InOrder):
         load = Load.FromString(self._spec.executable.SerializeToString())
         load.machine = 0  # which is what a call that names a model leaves it at
         try:
-            machine = self._workspace.load(load)
-            if self._spec.HasField("batching"):
+            machine = self._workspace.load(load, self._runs_side_by_side)
+            if self._runs_side_by_side(machine.executable):
+                self._start_side_by_side(machine, load, context)
+            elif self._spec.HasField("batching"):
                 self._start_batching(machine, load, context)
         except Error as error:
             if context.stopped is None:
@@ -247,12 +319,32 @@ class Batching(InOrder):
         self._machine = machine
         return machine
 
+    def _runs_side_by_side(self, executable: Executable) -> bool:
+        has_entry = executable.entry in executable.function_indexes
+        return self._spec.batching.inside or (has_entry and entry_yields(executable))
+
+    def _start_side_by_side(
+        self, machine: VirtualMachine, load: Load, context: CallContext
+    ) -> None:
+        batching, side_by_side = self._spec.batching, SideBySide(self._is_crowded)
+        if batching.max_batch:
+            side_by_side.start_joining(
+                machine, context, low_precision=_is_coarse(load), independent=batching.independent
+            )
+        if batching.pad:
+            side_by_side.add_reason(f"pad does nothing for a generator: {PAD_INSIDE}")
+        if batching.inside:
+            self._entrance = Entrance(batching, self._refuse)
+        self._queue.stop_holding()  # A lone call would wait at every step.
+        self._batching_refused = side_by_side.reasons
+        self._side_by_side = side_by_side if machine.models or batching.inside else None
+
     def _start_batching(self, machine: VirtualMachine, load: Load, context: CallContext) -> None:
         batching = self._spec.batching
         batcher = Batcher(
             machine,
-            Joiner(machine.executable, batching),
-            low_precision=load.precision not in ("", "float32"),
+            Joiner(machine.executable, machine.executable.entry, batching.pad),
+            low_precision=_is_coarse(load),
             independent=batching.independent,
         )
         try:
@@ -264,42 +356,11 @@ class Batching(InOrder):
             self._batching_refused = str(refusal)
 
 
-class _SharedRun:
-    """The context of a batch. It stops with all of its calls, or with any once it is overdue."""
-
-    def __init__(self, tasks: Sequence[Task], overdue_at: float) -> None:
-        self._tasks = tasks
-        self._overdue_at = overdue_at
-        self._context = CallContext()
-        self._timer: threading.Timer | None = None
-
-    def __enter__(self) -> CallContext:
-        for task in self._tasks:
-            task.context.interrupt = self._reconsider
-        self._reconsider()
-        return self._context
-
-    def __exit__(self, *exception: object) -> None:
-        for task in self._tasks:
-            task.context.interrupt = None
-        if self._timer is not None:
-            self._timer.cancel()
-        self._context.stopped = None  # Its traceback would keep the batch's tensors in a cycle.
-
-    def _reconsider(self) -> None:
-        stopped = [task.context.stopped is not None for task in self._tasks]
-        if not any(stopped):
-            return
-        reason = Cancelled("the batch was stopped")
-        if all(stopped) or (seconds := self._overdue_at - time.monotonic()) <= 0:
-            self._context.stop(reason)
-        elif self._timer is None:
-            self._timer = threading.Timer(seconds, self._context.stop, [reason])
-            self._timer.daemon = True
-            self._timer.start()
+def _is_coarse(load: Load) -> bool:
+    return load.precision not in ("", "float32")
 
 
-def _count_rows(task: Task, part: Part | None) -> None:
+def _count_rows(task: Task, part: Part | Step | None) -> None:
     """A call that could have been joined counts as a batch of one."""
-    if part is not None:
+    if type(part) is Part:
         task.news = Reply(batch_rows=part.rows)

@@ -10,6 +10,7 @@ from farcall_protos.v1.session_pb2 import ModelName
 from farcall_vm.errors import InvalidArgument, NotFound
 
 MAX_DELAY = 60.0
+PAD_INSIDE = "a linked model's padding is declared with farcall.padded"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _PAD_KINDS = ("boolean", "integer", "real", "text", "binary")
 
@@ -36,9 +37,11 @@ def check_spec(spec: ModelSpec) -> None:
         return
     batching = spec.batching
     if not batching.max_batch:
-        raise InvalidArgument("max_delay, pad and independent need max_batch")
+        raise InvalidArgument("max_delay, pad, independent and batch_inside need max_batch")
     if not 0 <= batching.max_delay <= MAX_DELAY:
         raise InvalidArgument(f"max_delay is 0 to {MAX_DELAY:g} seconds, not {batching.max_delay}")
+    if batching.inside and batching.pad:
+        raise InvalidArgument(f"batch_inside takes no pad: {PAD_INSIDE}")
     if len({padding.input for padding in batching.pad}) < len(batching.pad):
         raise InvalidArgument("an input can be padded along only one axis")
     for padding in batching.pad:

@@ -8,6 +8,7 @@ import numpy as np
 
 from farcall_session.models.batcher import Batcher, CannotBatch, CannotCheck
 from farcall_session.models.joining import Joiner, Part, may_have_rows
+from farcall_session.models.linked_joining import LinkedJoiner
 from farcall_vm.bytecode.signature import ValueSpec
 from farcall_vm.context import CallContext
 from farcall_vm.dtypes import STRING
@@ -59,10 +60,14 @@ def _try_batch(batcher: Batcher, context: CallContext, calls: Sequence[tuple[int
     for rows, length in calls:
         args = []
         for position, spec in enumerate(joiner.inputs):
-            axis = joiner.pads[position][0] if position in joiner.pads else None
-            args.append(_make_up(spec, rows, axis, length, random))
+            axis = joiner.pads[position].axis if position in joiner.pads else None
+            if isinstance(joiner, LinkedJoiner) and joiner.pads:
+                made = _make_up_step(spec, rows, axis, length, random)
+            else:
+                made = _make_up(spec, rows, axis, length, random)
+            args.append(joiner.xp.asarray(made) if isinstance(made, np.ndarray) else made)
         try:
-            if (part := joiner.prepare(args, {})) is None:
+            if (part := joiner.part_of(args)) is None:
                 return
             batcher.check_rows(batcher.invoke(part.args, context)[1], rows)
         except CannotBatch:
@@ -80,14 +85,28 @@ def _try_batch(batcher: Batcher, context: CallContext, calls: Sequence[tuple[int
             raise CannotBatch(joiner.info.name, reason) from None
 
 
-def _make_up(
+def _make_up_step(
     spec: ValueSpec, rows: int, axis: int | None, length: int, random: np.random.Generator
+) -> Any:
+    """As a decoder takes it: one token, caches of that length, and a full mask that covers both."""
+    is_mask = axis is not None and spec.dtype is not None and spec.dtype.kind in "iub"
+    made = _make_up(spec, rows, axis, length + is_mask, random, free_size=1)
+    return np.ones_like(made) if is_mask and not spec.has_default else made
+
+
+def _make_up(
+    spec: ValueSpec,
+    rows: int,
+    axis: int | None,
+    length: int,
+    random: np.random.Generator,
+    free_size: int = _FREE_SIZE,
 ) -> Any:
     """Integers are 0 or 1, which suits token ids and masks alike."""
     if spec.has_default:
         return spec.default
     declared = (None,) * (1 + abs(axis or 1)) if spec.shape is None else spec.shape
-    shape = [size if isinstance(size, int) else _FREE_SIZE for size in declared]
+    shape = [size if isinstance(size, int) else free_size for size in declared]
     dtype = np.dtype(np.float32) if spec.dtype is None else spec.dtype
     if not may_have_rows(spec):
         return np.full(shape, "a" if dtype == STRING else 1, dtype)

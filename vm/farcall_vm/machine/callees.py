@@ -42,6 +42,7 @@ class Callee:
     # For a `bare_fill` that takes an engine's own tensors: `DirectKernel.share`.
     share: Callable[[Array], object] | None = None
     declared: LibraryKernel | None = None
+    pauses: bool = False  # whether `Invoke` pauses its frames first
 
     def fills_directly(self, inputs: int, outputs: int) -> bool:
         return self.bare_fill is not None and _writes_only_outputs(self.bare_fill, inputs, outputs)

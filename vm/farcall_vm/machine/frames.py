@@ -2,11 +2,12 @@
 
 A function that may recurse or yield is a generator, called as `run(context, results, *args)`. It
 yields a callee's generator to call it, or a 1-tuple to stream a value, and appends what it returns
-to `results`. Every other function is a plain `run(context, *args)`.
+to `results`. Every other function is a plain `run(context, *args)`. In a machine that pauses, a
+linked model is such a generator too, and first streams a `ModelCall`.
 """
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from farcall_vm.context import CallContext
@@ -24,6 +25,20 @@ class Entry(NamedTuple):
     num_args: int
     suspends: bool
     run: Callable[..., Any]
+
+
+class ModelCall:
+    """A call of a linked model, before which its frames have paused.
+
+    Whoever resumes them may first supply the `result`. Otherwise they run the model themselves.
+    """
+
+    __slots__ = ("args", "name", "result")
+
+    def __init__(self, name: str, args: Sequence[Any]) -> None:
+        self.name = name
+        self.args = args
+        self.result: Any = None
 
 
 class DepthLimit(NamedTuple):
@@ -89,3 +104,11 @@ def yield_value(context: CallContext, results: list[Any], value: object) -> Fram
     """`vm.yield` for a closure to call. A direct call is translated in place."""
     yield (value,)
     results.append(None)
+
+
+def call_model(
+    name: str, run: Callable[..., Any], context: CallContext, results: list[Any], *args: Any
+) -> Frame:
+    yield (call := ModelCall(name, args),)
+    results.append(run(context, *args) if call.result is None else call.result)
+    call.args, call.result = (), None  # Whoever still has the call must not keep its tensors.

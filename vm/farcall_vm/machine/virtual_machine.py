@@ -4,6 +4,7 @@ import contextvars
 import reprlib
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +25,7 @@ from farcall_vm.kernels.registry import find_packed, is_packed
 from farcall_vm.limits import DEFAULT_LIMITS, Limits
 from farcall_vm.machine.boundary import Lease
 from farcall_vm.machine.callees import YIELD, Callee, compiled_kernel, packed_kernel, timed_kernel
-from farcall_vm.machine.frames import Entry, Frame, advance, release
+from farcall_vm.machine.frames import Entry, Frame, ModelCall, advance, release
 from farcall_vm.machine.hot.regions import Regions
 from farcall_vm.machine.placement import bind_devices, main_device, place
 from farcall_vm.machine.translation.call_graph import analyse_calls
@@ -37,6 +38,7 @@ from farcall_vm.objects.nested import FLAT, rebuild
 
 _DEFAULT_OPTIONS = EngineOptions()
 _MAX_NAMES_LISTED = 30
+_MODEL_FORMATS = ("onnx", "tvm")
 
 # Calls run in a copy of this, where numpy overflows silently. np.errstate costs ten times as much.
 _QUIET = contextvars.Context()
@@ -48,7 +50,8 @@ class VirtualMachine:
 
     Its memory is freed as soon as it, its closures and its streams have been dropped. One that
     several sessions call is not `private`, and pays a little to show no call another's values.
-    With `jit`, hot regions of its bytecode are compiled to native code.
+    With `jit`, hot regions of its bytecode are compiled to native code. One that `pauses` lets
+    `start` stop before each call of a linked model, so that other calls can run or join it.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class VirtualMachine:
         *,
         private: bool = True,
         jit: bool = True,
+        pauses: bool = False,
     ) -> None:
         self.executable = executable
         self.limits = limits
@@ -76,7 +80,10 @@ class VirtualMachine:
                 prepared = engines.prepare(body, info, self.device, options)
                 self._prepared[index] = prepared
                 signature = executable.signatures.get(info.name)
-                self._kernels[index] = compiled_kernel(info, signature, prepared)
+                self._kernels[index] = replace(
+                    compiled_kernel(info, signature, prepared),
+                    pauses=pauses and body.format in _MODEL_FORMATS,
+                )
             elif info.kind == FuncKind.PACKED_FUNC and info.name == YIELD:
                 _check_yields(executable, index)
             elif info.kind == FuncKind.PACKED_FUNC:
@@ -92,7 +99,9 @@ class VirtualMachine:
         yield_index = executable.function_indexes.get(YIELD)
         if yield_index in self._verified.flows or yield_index in self._kernels:
             yield_index = None
-        self._calls = analyse_calls(self._verified, yield_index, limits.max_call_depth)
+        models = {index for index, kernel in self._kernels.items() if kernel.pauses}
+        self.models = [executable.functions[index].name for index in sorted(models)]
+        self._calls = analyse_calls(self._verified, yield_index, models, limits.max_call_depth)
         self._regions = None
         if jit and not self._moves_arguments and llvm.is_available():
             built_in = {n: each.declared for n, each in self._kernels.items() if each.declared}
@@ -133,7 +142,7 @@ class VirtualMachine:
             except StopIteration as finished:
                 return finished.value
             run.close()
-            raise InvalidArgument(f"{entry.name} yields values, so call it with stream")
+            raise must_stream(entry.name)
         result = _QUIET.copy().run(_run_plain, program, entry, values, lease, context)
         return result if lease is None and not self._copies_results else self._detach(result, lease)
 
@@ -143,12 +152,16 @@ class VirtualMachine:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         context: CallContext | None = None,
+        pause: Callable[[ModelCall], bool] | None = None,
     ) -> Generator[Any, None, Any]:
-        """Like `invoke`, giving each yielded value. Other calls may run while it is suspended."""
+        """Like `invoke`, giving each yielded value. Other calls may run while it is suspended.
+
+        In a machine that pauses, it also gives each `ModelCall` for which `pause` is true.
+        """
         if context is None:
             context = CallContext()
         program = self._program if context.record is None else self._timed_program
-        return self._run(program, *self._prepare(program, function, args, kwargs), context)
+        return self._run(program, *self._prepare(program, function, args, kwargs), context, pause)
 
     def plan(
         self, name: str, args: Sequence[Any], keywords: Sequence[str]
@@ -286,6 +299,7 @@ class VirtualMachine:
         values: Sequence[Any],
         lease: Lease | None,
         context: CallContext,
+        pause: Callable[[ModelCall], bool] | None = None,
     ) -> Generator[Any, None, Any]:
         quietly = _QUIET.copy().run
         if not entry.suspends:
@@ -297,14 +311,21 @@ class VirtualMachine:
         try:
             stack.append(entry.run(context, results, *values))
             while streamed := quietly(_advance, program, entry, stack, context):
-                # The function goes on, and may write to what it has yielded.
-                yield rebuild(streamed[0], (lease or Lease()).snapshot)
+                if type(streamed[0]) is not ModelCall:
+                    # The function goes on, and may write to what it has yielded.
+                    yield rebuild(streamed[0], (lease or Lease()).snapshot)
+                elif pause is not None and pause(streamed[0]):
+                    yield streamed[0]
                 self.device.select()
         finally:
             release(stack, context)
             if lease:
                 program.take_back(lease)
         return self._detach(results.pop(), lease)
+
+
+def must_stream(name: str) -> InvalidArgument:
+    return InvalidArgument(f"{name} yields values, so call it with stream")
 
 
 def _run_plain(

@@ -18,7 +18,10 @@ class CallGraph:
     yield_index: int | None
 
 
-def analyse_calls(verified: VerifiedExecutable, yield_index: int | None, depth: int) -> CallGraph:
+def analyse_calls(
+    verified: VerifiedExecutable, yield_index: int | None, models: Set[int], depth: int
+) -> CallGraph:
+    """`models` are the compiled kernels at which frames pause."""
     code = verified.executable.instructions
     callees: dict[int, set[int]] = {index: set() for index in verified.flows}
     callers: dict[int, set[int]] = {index: set() for index in verified.flows}
@@ -31,7 +34,7 @@ def analyse_calls(verified: VerifiedExecutable, yield_index: int | None, depth: 
                     case Invoke(func_index=callee) if callee in callees:
                         callees[index].add(callee)
                         callers[callee].add(index)
-                    case Invoke(func_index=callee) if callee == yield_index:
+                    case Invoke(func_index=callee) if callee == yield_index or callee in models:
                         callees[index].add(index)
                     case InvokeClosure():
                         callees[index].add(index)
@@ -41,7 +44,8 @@ def analyse_calls(verified: VerifiedExecutable, yield_index: int | None, depth: 
     heights = _longest_paths(callees)
     plain = {index for index, height in heights.items() if height <= min(depth, MAX_PLAIN_DEPTH)}
     suspending = callees.keys() - plain
-    return CallGraph(suspending, suspending - _longest_paths(callers).keys(), yield_index)
+    reentrant = suspending - _longest_paths(callers).keys()
+    return CallGraph(suspending | models, reentrant, yield_index)
 
 
 def _longest_paths(edges: Mapping[int, Set[int]]) -> dict[int, int]:

@@ -104,7 +104,8 @@ class Plan:
         """Whether bytecode may run during the instruction, and so use the scratch memory."""
         match instruction:
             case op.Invoke(func_index=index) | op.InvokePacked(packed_index=index):
-                return index not in self._kernels or self._kernels[index].is_plugin
+                kernel = self._kernels.get(index)
+                return kernel is None or kernel.is_plugin or kernel.pauses
         return isinstance(instruction, op.InvokeClosure)
 
     def _plan_block(self, block: Block) -> None:

@@ -17,7 +17,7 @@ from farcall_vm.limits import Limits
 from farcall_vm.machine.boundary import Lease
 from farcall_vm.machine.callees import YIELD, Callee, invoke_packed, span
 from farcall_vm.machine.diagnostics import Diagnostics, LineTable
-from farcall_vm.machine.frames import DepthLimit, Entry, Frame, yield_value
+from farcall_vm.machine.frames import DepthLimit, Entry, Frame, call_model, yield_value
 from farcall_vm.machine.hot.regions import Regions
 from farcall_vm.machine.operations import expect
 from farcall_vm.machine.translation.call_graph import CallGraph
@@ -71,6 +71,10 @@ class Program:
             "ndarray": np.ndarray,
             "scratch": Scratch(layout, devices),
         }
+        for index, kernel in kernels.items():
+            if kernel.pauses:
+                self._namespace[f"f{index}"] = run = partial(call_model, kernel.name, kernel.call)
+                self.entries[index] = self.entries[index]._replace(suspends=True, run=run)
         # The functions and their globals are a cycle, which would hold the weights for long.
         weakref.finalize(machine, self._namespace.clear).atexit = False
         self.diagnostics = Diagnostics(executable, self._namespace)

@@ -1,0 +1,122 @@
+"""A published script's calls that are under way at once, and pause before its linked models."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
+
+from farcall_protos.v1.session_pb2 import Reply
+from farcall_session.executor import Task
+from farcall_session.models.batcher import CannotBatch
+from farcall_session.models.linked import LinkedModel, Step
+from farcall_session.models.linked_joining import Share
+from farcall_vm.context import CallContext
+from farcall_vm.errors import InvalidArgument
+from farcall_vm.machine import VirtualMachine
+from farcall_vm.machine.frames import ModelCall
+
+# A call with nobody to join pauses only after this many seconds, so that tiny models stay cheap.
+_SLICE = 1e-3
+# After a model's run, a stream may take this long past its values to come to the next one.
+_GRACE = 2e-3
+
+
+class SideBySide:
+    """Says when the running call pauses, and runs the joined calls of those that have.
+
+    `is_crowded` says whether any other call is waiting to run.
+    """
+
+    def __init__(self, is_crowded: Callable[[], bool]) -> None:
+        self.running: Task | None = None
+        self._is_crowded = is_crowded
+        self._models: dict[str, LinkedModel] = {}  # those that are joined
+        self._reasons: dict[str, str] = {}  # by model: why it is not
+        self._shares: WeakKeyDictionary[Task, dict[str, Share]] = WeakKeyDictionary()
+        self._grace: WeakKeyDictionary[Task, float] = WeakKeyDictionary()
+        self._started = 0.0
+        self._is_out_of_turn = False
+
+    @property
+    def reasons(self) -> str:
+        return "; ".join(self._reasons.values())
+
+    def start_joining(self, machine: VirtualMachine, context: CallContext, **options: bool) -> None:
+        if not machine.models:
+            entry = machine.executable.entry
+            self._reasons[entry] = str(CannotBatch(entry, "it calls no linked model"))
+        for name in machine.models:
+            try:
+                model = LinkedModel(machine, name, **options)
+                model.try_out(context)
+                self._models[name] = model
+            except InvalidArgument as refusal:
+                self._reasons[name] = str(refusal)
+
+    def add_reason(self, reason: str) -> None:
+        self._reasons[""] = reason
+
+    def begin_turn(self, task: Task) -> None:
+        self.running, self._started, task.pause = task, time.monotonic(), self._must_pause
+        self._is_out_of_turn = (call := task.paused_at) is None
+        if call is not None and self._models:
+            self._grace[task] = _GRACE
+            if call.result is None and task.context.stopped is None:
+                self._runs_alone(task, call)
+
+    def end_turn(self) -> None:
+        task, self.running = self.running, None
+        if task is not None and self._is_out_of_turn and task in self._grace:
+            self._grace[task] -= time.monotonic() - self._started
+
+    def may_hurry(self, task: Task) -> bool:
+        """Whether a stream that has sent a value goes on at once, so as to stay with its batch."""
+        return self._grace.get(task, -math.inf) > 0
+
+    def step_of(self, task: Task, call: ModelCall) -> Step | None:
+        """None for a model call that has to run alone."""
+        if (model := self._models.get(call.name)) is None or task.request.place.alone:
+            return None
+        part = model.prepare(task.id, call)
+        self._take_note(model, task)
+        if part is None:
+            return None
+        size = sum([part.args[position].nbytes for position in part.stacked])
+        return Step(call, part, size, self._shares.setdefault(task, {}))
+
+    def run(self, tasks: Sequence[Task], steps: Sequence[Step], context: CallContext) -> None:
+        """Those that it leaves without a result run alone when they go on."""
+        if (model := self._models.get(steps[0].call.name)) is None:
+            return
+        for task, step in zip(tasks, steps, strict=True):
+            step.may_stall = task.request.call.HasField("stream") and task.credit <= task.sent + 1
+        for rows in model.run(steps, context):
+            _news(tasks[0]).linked_batches[rows] += 1
+        self._take_note(model, tasks[0])
+
+    def _must_pause(self, call: ModelCall) -> bool:
+        may_join = call.name in self._models
+        if (may_join and self._is_crowded()) or time.monotonic() - self._started > _SLICE:
+            return True
+        if may_join and self.running is not None:
+            self._runs_alone(self.running, call)
+        return False
+
+    def _runs_alone(self, task: Task, call: ModelCall) -> None:
+        if (model := self._models.get(call.name)) is not None:
+            _news(task).linked_batches[model.joiner.count_rows(call.args)] += 1
+        if shares := self._shares.get(task):
+            shares.pop(call.name, None)
+
+    def _take_note(self, model: LinkedModel, task: Task) -> None:
+        if (reason := model.refusal or model.advice) and reason != self._reasons.get(model.name):
+            self._reasons[model.name] = reason
+            _news(task).batching_refused = self.reasons
+        if model.refusal:
+            del self._models[model.name]
+
+
+def _news(task: Task) -> Reply:
+    if task.news is None:
+        task.news = Reply()
+    return task.news
