@@ -2,6 +2,8 @@ import secrets
 
 import pytest
 
+import farcall
+from tests.support.crowds import Crowd
 from tests.support.http_client import Http
 from tests.support.served import remove_models
 
@@ -23,3 +25,9 @@ def session(session):
     remove_models(session)
     yield session
     remove_models(session)
+
+
+@pytest.fixture
+def crowd(monkeypatch):
+    with farcall.local() as session:
+        yield Crowd(session, monkeypatch)

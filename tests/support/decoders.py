@@ -86,7 +86,7 @@ def declared(kind, side=None):
     return farcall.padded(farcall.load(decoder(kind)), PAD, CUT, side=side or SIDES[kind])
 
 
-def greedy(model, kind, empty=EMPTY, piece=4):
+def greedy(model, kind, empty=EMPTY, piece=4, first=lambda: None):
     if kind == "genai":
 
         def step(ids, seen, cache):
@@ -99,6 +99,7 @@ def greedy(model, kind, empty=EMPTY, piece=4):
 
     @farcall.script(inputs={"prompt": "int64[n]"})
     def generate(prompt, count):
+        first()
         cache, seen, unread = list(empty), 0, prompt
         while count:
             ids, unread = unread[:piece], unread[piece:]

@@ -22,7 +22,7 @@ class LinkedBatcher(Batcher):
     def invoke(self, args: list[Any], context: CallContext) -> tuple[Any, list[Array]]:
         joiner = self.joiner
         args = swapped(args, joiner.input_axes)
-        result = self._machine.invoke(joiner.info.name, args, None, context)
+        result = self._machine.run_model(joiner.info.name, args, context)
         outputs = list(result) if type(result) is tuple else [result]
         for at, axis in (
             *joiner.output_axes.items(),

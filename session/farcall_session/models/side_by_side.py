@@ -89,7 +89,8 @@ class SideBySide:
         if (model := self._models.get(steps[0].call.name)) is None:
             return
         for task, step in zip(tasks, steps, strict=True):
-            step.may_stall = task.request.call.HasField("stream") and task.credit <= task.sent + 1
+            credit = task.credit or task.request.call.stream.credit
+            step.may_stall = 0 < credit <= task.sent + 1
         for rows in model.run(steps, context):
             _news(tasks[0]).linked_batches[rows] += 1
         self._take_note(model, tasks[0])

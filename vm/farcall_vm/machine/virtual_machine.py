@@ -163,6 +163,11 @@ class VirtualMachine:
         program = self._program if context.record is None else self._timed_program
         return self._run(program, *self._prepare(program, function, args, kwargs), context, pause)
 
+    def run_model(self, name: str, args: Sequence[Any], context: CallContext) -> Any:
+        """Run one of the `models` as a frame would, so that neither side's tensors are copied."""
+        self.device.select()
+        return self._kernels[self.executable.function_indexes[name]].call(context, *args)
+
     def plan(
         self, name: str, args: Sequence[Any], keywords: Sequence[str]
     ) -> Callable[[CallContext, Sequence[Any]], Any]:
