@@ -1,17 +1,18 @@
 """`farcall serve`: flags and FARCALL_* variables into a server's settings."""
 
 import os
+import re
 import signal
 import sys
 import tempfile
 import threading
 from contextlib import ExitStack
 from dataclasses import fields
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from farcall_cli.connecting import find_token
 from farcall_server.monitoring.logs import configure_logging
@@ -19,13 +20,20 @@ from farcall_server.settings import Settings
 from farcall_vm.errors import Unavailable
 
 _DEFAULT = Settings()
+_SIZE = re.compile(
+    r"\s*([0-9]{1,30}|[0-9]{0,30}\.[0-9]{1,30})\s*(?:([kmgtpe])(i?))?b?\s*", re.I | re.A
+)
 
 
 def _parse_size(text: str | int) -> int:
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        raise typer.BadParameter(f"{text!r} is not a size such as 500MB or 4GiB") from None
+    if (match := _SIZE.fullmatch(str(text))) is None:
+        raise typer.BadParameter(f"{text!r} is not a size such as 500MB or 1.5GiB")
+    number, prefix, is_binary = match.groups()
+    power = "kmgtpe".index(prefix.lower()) + 1 if prefix else 0
+    size = Fraction(number) * (1024 if is_binary else 1000) ** power
+    if not prefix and "." in number:  # 10.000 may mean ten thousand.
+        raise typer.BadParameter(f"{text!r} has a fraction, and so needs a unit such as MB")
+    return int(size)
 
 
 def _flag(text: str) -> Any:

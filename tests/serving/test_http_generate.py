@@ -72,6 +72,27 @@ def test_any_tensor_survives_json(array):
     np.testing.assert_array_equal(to_array(data, array.dtype), array, strict=True)
 
 
+def test_what_only_resembles_too_large_a_number_is_read():
+    text = b'{"x": [1e308, 1e-400, "1e400", Infinity]}'
+    assert parse_object(memoryview(text), Effort())["x"] == [1e308, 0, "1e400", np.inf]
+
+
+def test_every_kind_of_result_is_written_whole():
+    value = {
+        1: {-(2**70)},
+        (2.5, True): [b"a", np.nan, None, 1 - 2j],
+        np.int8(3): np.array(["b"], object),
+    }
+    assert json.loads(write_json(value, Effort())) == {
+        "1": [-(2**70)],
+        "2.5,true": ["a", "NaN", None, "1-2j"],
+        "3": ["b"],
+    }
+    for bad, reason in (({1: 0, "1": 0}, "two keys"), (b"\xff", "utf-8"), (range(2), "a range")):
+        with pytest.raises(farcall.InvalidArgument, match=reason):
+            write_json(bad, Effort())
+
+
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
 def test_no_integer_is_rounded_on_its_way_through_a_float(dtype):
     def read(text):
@@ -128,6 +149,9 @@ def test_a_list_of_maps(http, owner, name):
         ({"i": 1}, 400, "must be int8[n], but int8[] came"),
         ({"f": 1e300}, 400, "float32 cannot hold 1e+300"),
         ({"f": 10**400}, 400, "float32 cannot hold a number that large"),
+        ('{"f": [1, -1E+400]}', 400, "float64 cannot hold -1E+400"),
+        ('{"more": {"a": 1%s.0}}' % ("0" * 309), 400, "float64 cannot hold 1000"),
+        ('{"more": [{"a": 1, "\\u0061": 2}]}', 400, 'repeats the key "a"'),
         ({"f": [[1], [2, 3]]}, 400, "its arrays differ in length"),
         ({"s": ["a", 1]}, 400, "string cannot hold 1"),
         ({"more": [2**63, -1]}, 400, "int64 cannot hold"),

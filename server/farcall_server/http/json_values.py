@@ -1,11 +1,14 @@
 """JSON text and its arrays, to and from tensors. No conversion changes a value in silence."""
 
+import json
 import math
+from collections import deque
 from itertools import chain
 from typing import Any
 
+import jiter
 import numpy as np
-import pydantic_core
+import orjson
 
 from farcall_server.kserve.effort import Effort
 from farcall_vm.bytecode.signature import convert_data
@@ -17,19 +20,30 @@ from farcall_vm.wire.tensors import MAX_RANK
 # JSON has no such numbers. These are the spellings of protobuf's JSON and of JavaScript's Number().
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _KINDS = {dict: "an object", list: "an array", str: "a string", type(None): "null"}
+_DIGITS_ALIKE = bytes.maketrans(b"123456789E", b"000000000e")
 
 
 def parse_object(text: memoryview, effort: Effort) -> dict[str, Any]:
     """The parser refuses what is nested more than about 200 deep. No text is an empty object."""
     effort.spend(len(text))
     try:
-        value = pydantic_core.from_json(bytes(text) or b"{}")
+        value = jiter.from_json(data := bytes(text) or b"{}", catch_duplicate_keys=True)
     except ValueError as error:
         reason = str(error).replace("recursion limit exceeded", "it is nested too deeply")
+        if reason.startswith(prefix := "Detected duplicate key "):
+            raise InvalidArgument(f"the body repeats the key {reason[len(prefix) :]}") from None
         raise InvalidArgument(f"the body is not JSON: {reason}") from None
     if not isinstance(value, dict):
         raise InvalidArgument(f"the body must be a JSON object, not {kind_of(value)}")
+    # The parser reads as infinity what is too large. That takes a long exponent, or many digits.
+    if b"0e000" in (outline := data.translate(_DIGITS_ALIKE, b"+")) or b"0" * 200 in outline:
+        json.loads(data, parse_float=_check_finite)
     return value
+
+
+def _check_finite(number: str) -> None:
+    if math.isinf(float(number)):
+        raise InvalidArgument(f'float64 cannot hold {number:.80}; infinity is written "Infinity"')
 
 
 def kind_of(value: object) -> str:
@@ -100,14 +114,40 @@ def write_json(value: Any, effort: Effort) -> bytes:
     """One line. Tensors become nested arrays."""
     effort.spend_on_writing(value)
     try:
-        return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=_plain)
-    except ValueError as error:
+        return orjson.dumps(_plain(value))
+    except (TypeError, ValueError) as error:
         raise InvalidArgument(f"the result cannot be written as JSON: {error}") from None
 
 
 def _plain(value: Any) -> Any:
+    """The writer would make null of a number that is not finite, and refuse a long integer."""
+    if isinstance(value, str | bool) or value is None:
+        return value
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
+        kind = value.dtype.kind
+        is_plain = kind in "biu" or (kind == "f" and np.isfinite(value).all())
+        return value.tolist() if is_plain else _plain(value.tolist())
+    if isinstance(value, dict):
+        members = {_key(key): _plain(member) for key, member in value.items()}
+        if len(members) < len(value):
+            raise ValueError("two keys of a map are the same as text")
+        return members
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return list(map(_plain, value))
+    if isinstance(value, int):
+        return value if abs(value) < 2**63 else orjson.Fragment(str(value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, complex):
+        return str(value).strip("()")
     if isinstance(value, ADT):
-        return {"tag": value.tag, "fields": value.fields}
+        return {"tag": value.tag, "fields": _plain(value.fields)}
     raise ValueError(f"it holds a {type(value).__name__}")
+
+
+def _key(key: Any) -> str:
+    if isinstance(key, tuple):
+        return ",".join(map(_key, key))
+    return text if isinstance(text := _plain(key), str) else orjson.dumps(text).decode()
