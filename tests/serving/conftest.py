@@ -31,3 +31,12 @@ def session(session):
 def crowd(monkeypatch):
     with farcall.local() as session:
         yield Crowd(session, monkeypatch)
+
+
+@pytest.fixture
+def owner(server):
+    """The same, on the shared server alone."""
+    with server.connect() as session:
+        remove_models(session)
+        yield session
+        remove_models(session)

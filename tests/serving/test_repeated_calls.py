@@ -20,7 +20,7 @@ from farcall_session.holes import padded
 from farcall_session.layouts import Layout
 from farcall_vm.wire.values import encode_values
 from tests.serving.test_under_load import CRASHES, SPINS, numbered, queued, touchy
-from tests.support.served import adding, count_to, remove_models
+from tests.support.served import adding, count_to
 from tests.support.servers import wait_until
 
 service_pb2 = pytest.importorskip("tritonclient.grpc.service_pb2")
@@ -67,14 +67,6 @@ def noisy(x):
     if x[0] > 5:
         print("large", x[0])
     return x * 2
-
-
-@pytest.fixture
-def owner(server):
-    with server.connect() as session:
-        remove_models(session)
-        yield session
-        remove_models(session)
 
 
 @pytest.fixture(params=["grpc", "http"])

@@ -16,7 +16,7 @@ from farcall.transport.channels import Credentials, call_once
 from farcall_protos.v1.service_pb2 import InvokeRequest
 from farcall_server.rpc.handlers import _with_status
 from farcall_vm.wire.values import encode_values
-from tests.support.served import maker, model_worker, remove_models, with_batch_size
+from tests.support.served import maker, model_worker, with_batch_size
 from tests.support.servers import PLUGIN, Server, wait_until
 
 count, send_signal, sleep = map(farcall.packed, ("test.count", "test.signal", "test.sleep"))
@@ -41,14 +41,6 @@ def numbered(x, seconds=0.0):
         pass
     sleep(seconds)
     return count("calls")
-
-
-@pytest.fixture
-def owner(server):
-    with server.connect() as session:
-        remove_models(session)
-        yield session
-        remove_models(session)
 
 
 def queued(server):
