@@ -139,7 +139,7 @@ class Store:
                     file.write(chunk)
 
                 if size:  # A full disk shows now, before the transfer.
-                    await asyncio.to_thread(os.posix_fallocate, file.fileno(), 0, size)
+                    await self._reserve(file.fileno(), size)
                 async for chunk in chunks:
                     received += len(chunk)
                     if received > size:
@@ -155,6 +155,19 @@ class Store:
                 await asyncio.to_thread(os.fsync, file.fileno())
             partial.replace(self.blob_folder / digest)
 
+    async def _reserve(self, descriptor: int, size: int) -> None:
+        """The disk may be smaller than the store's limit. What is unused then makes way too."""
+        while True:
+            try:
+                return await asyncio.to_thread(os.posix_fallocate, descriptor, 0, size)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                await asyncio.to_thread(os.ftruncate, descriptor, 0)
+                lacking = max(size - shutil.disk_usage(self.blob_folder).free, 1)
+                if not (self._evict(lacking) or self.reclaim()):
+                    raise
+
     def hold(self, digests: Collection[str]) -> None:
         """Keep the blobs from eviction until they are let go."""
         for digest in digests:
@@ -167,22 +180,30 @@ class Store:
         return sum(self._sizes.get(digest, 0) for digest in digests)
 
     def let_go(self, digests: Collection[str]) -> None:
-        self._holds -= Counter(digests)
+        holds = self._holds
+        for digest in digests:
+            if (count := holds.pop(digest, 0)) > 1:
+                holds[digest] = count - 1
 
     def make_room(self, size: int = 0) -> bool:
-        """Evict until `size` more bytes fit. Prepared kernels go first: they need no upload."""
+        """Evict until `size` more bytes fit within the limit, and say whether they do."""
+        prepared = sum(entry_size for _, entry_size, _ in _cache_entries(self.cache_folder))
+        excess = self.size + prepared + self._arriving + size - self._capacity
+        return excess <= 0 or self._evict(excess)
+
+    def _evict(self, amount: int) -> bool:
+        """Free that many bytes, or none. Prepared kernels go first: they need no upload."""
         prepared = sorted(_cache_entries(self.cache_folder))
-        excess = self.size + self._arriving + size - self._capacity
-        if excess > 0 and excess > self.size - sum(self._sizes.get(d, 0) for d in self._holds):
+        unheld = [digest for digest in self._sizes if digest not in self._holds]
+        if amount > self.size_of(unheld) + sum(size for _, size, _ in prepared):
             return False
-        excess += sum(entry_size for _, entry_size, _ in prepared)
-        for _, entry_size, path in prepared:
-            if excess > 0:
+        for _, size, path in prepared:
+            if amount > 0:
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
-                excess -= entry_size
-        for digest in list(self._sizes) if excess > 0 else ():
-            if excess > 0 and digest not in self._holds:
-                excess -= self._remove(digest)
+                amount -= size
+        for digest in unheld:
+            if amount > 0:
+                amount -= self._remove(digest)
         return True
 
     def _check_upload_size(self, size: int) -> None:

@@ -1,10 +1,15 @@
 """Uploads on disk."""
 
+import asyncio
+import errno
 import hashlib
+import os
 import resource
 import shutil
 import threading
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -80,6 +85,33 @@ def test_kill_during_an_upload_damage_and_a_full_disk(tmp_path):
         assert all(path.stat().st_size < MIB for path in tmp_path.rglob("*"))
         assert not files_in(tmp_path / "partial-uploads")
         assert session.load(model)(1)[-1] == 10_000
+
+
+def test_unused_blobs_make_way_on_a_disk_smaller_than_the_limit(tmp_path, monkeypatch):
+    def usage(path):
+        return SimpleNamespace(free=2500 - sum(p.stat().st_size for p in tmp_path.glob("blobs/*")))
+
+    def reserve(descriptor, start, size):
+        if size > usage(tmp_path).free:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def add(data):
+        async def chunks():
+            yield data
+
+        asyncio.run(store.add(digest := hashlib.sha256(data).hexdigest(), len(data), chunks()))
+        return digest
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    monkeypatch.setattr(os, "posix_fallocate", reserve)
+    with closing(Store(tmp_path, MIB, MIB)) as store:
+        store.hold([held := add(b"a" * 1000)])
+        add(b"b" * 1000)
+        kept = sorted([held, add(b"c" * 1000)])
+        assert files_in(tmp_path / "blobs") == kept
+        with pytest.raises(farcall.ResourceExhausted, match="No space left"):
+            add(bytes(2000))
+        assert files_in(tmp_path / "blobs") == kept
 
 
 def test_the_least_recently_used_blob_goes_first(strict):
