@@ -155,10 +155,14 @@ def connect(
     transport: str = "auto",
     shared_memory: bool = True,
     timeout: float = 10.0,
+    wait: bool = False,
     proxy: str | None = None,
     keepalive: float | None = None,
 ) -> Session:
-    """Open a session on a server. `timeout` bounds the wait for it, now and after a restart.
+    """Open a session on a server. `timeout` bounds the wait for an answer, or for a restart.
+
+    A server that cannot be reached now is an error at once. With `wait`, as for one that is
+    starting, it is tried again until `timeout` has passed.
 
     `transport` is "unix", "tcp" or "grpc", or "auto" for the fastest that works.
     `shared_memory=False` also means "grpc".
@@ -176,7 +180,7 @@ def connect(
             )
         transport = "grpc"
     credentials = Credentials(token, tls, Route(proxy, keepalive))
-    connection = RemoteConnection(address, credentials, transport, seconds)
+    connection = RemoteConnection(address, credentials, transport, seconds, wait=wait)
     return Session(connection, address, token)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -14,11 +15,14 @@ from farcall_server.store import Store
 from farcall_server.workers.device_locks import DeviceLocks
 from farcall_server.workers.gauges import Gauge
 from farcall_server.workers.memory import create_memory
+from farcall_server.workers.pulse import Freeze, Pulse
 from farcall_server.workers.spawner import Spawner
 from farcall_vm.errors import ResourceExhausted
 
 if TYPE_CHECKING:
     from farcall_server.workers.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
 
 _WATCH_PERIOD = 0.05
 # Beyond one worker for each session and each model: those on their way in or out.
@@ -49,6 +53,7 @@ class ServerState:
         self.locks_descriptor = create_memory("locks", 2 * slots)
         self._locks = DeviceLocks(self.locks_descriptor)
         self._free_slots = list(range(slots))
+        self._template = Pulse(spawner.pid, settings, spawner.ping)
         self._watching = asyncio.create_task(self._watch())
 
     def check_queued_bytes(self, added: int) -> None:
@@ -108,3 +113,12 @@ class ServerState:
             await asyncio.sleep(_WATCH_PERIOD)
             for supervisor in list(self.supervisors):
                 supervisor.watch()
+            self._watch_template()
+
+    def _watch_template(self) -> None:
+        """Every worker would die with it, so one that is only stopped is made to go on."""
+        if (pid := self.spawner.pid) != self._template.pid:
+            self._template = Pulse(pid, self.settings, self.spawner.ping)
+        elif pid and (freeze := self._template.check()):
+            log.error("the process that starts workers is stuck", extra={"reason": freeze.value})
+            os.kill(pid, signal.SIGCONT if freeze is Freeze.STOPPED else signal.SIGKILL)

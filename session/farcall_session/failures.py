@@ -1,5 +1,7 @@
 """Errors as `Failure` messages, whose kinds are also gRPC's status numbers."""
 
+import errno
+
 from farcall_protos.v1.session_pb2 import Failure, Reply
 from farcall_vm import errors
 
@@ -22,6 +24,8 @@ _CLASSES: dict[int, type[errors.Error]] = {
 def failure_from(error: BaseException) -> Failure:
     if isinstance(error, MemoryError):
         error = errors.ResourceExhausted(f"out of memory: {error}")
+    elif isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        error = errors.ResourceExhausted(f"{error.strerror} on the server (ulimit -n)")
     for kind, error_class in _CLASSES.items():
         if isinstance(error, error_class):
             return Failure(kind=Failure.Kind.ValueType(kind), message=shorten(str(error)))

@@ -4,11 +4,13 @@ import os
 import signal
 from pathlib import Path
 
+import grpc
 import numpy as np
 import psutil
 import pytest
 
 import farcall
+from tests.support.raw_session import RawSession
 from tests.support.servers import PLUGIN, Server, wait_until
 from tests.support.workbench import WORKBENCH
 
@@ -81,3 +83,25 @@ def test_sessions_fit_a_small_address_space_and_leak_nothing(ailing):
         front.rlimit(psutil.RLIMIT_AS, (soft, hard))
     descriptors = Path(f"/proc/{front.pid}/fd")
     wait_until(lambda: not any("requests" in os.path.realpath(d) for d in descriptors.iterdir()))
+
+
+def test_running_out_of_descriptors_at_any_step_is_a_refusal_and_leaks_none(ailing):
+    front = psutil.Process(ailing.process.pid)
+    soft, hard = front.rlimit(psutil.RLIMIT_NOFILE)
+    wait_until(lambda: not ailing.status().sessions)
+    with grpc.insecure_channel(ailing.address) as channel:
+        grpc.channel_ready_future(channel).result(20)
+        before, codes = front.num_fds(), set()
+        try:
+            for spare in range(30):
+                front.rlimit(psutil.RLIMIT_NOFILE, (before + spare, hard))
+                try:
+                    with RawSession(channel):
+                        codes.add(grpc.StatusCode.OK)
+                except grpc.RpcError as refusal:
+                    assert "ulimit -n" in refusal.details()
+                    codes.add(refusal.code())
+                wait_until(lambda: front.num_fds() <= before)
+        finally:
+            front.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
+    assert codes == {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}

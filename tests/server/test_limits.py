@@ -7,6 +7,7 @@ import pytest
 
 import farcall
 from tests.support.relay import Relay
+from tests.support.served import identity
 from tests.support.servers import TRANSPORTS, is_healthy, wait_until
 from tests.support.workbench import WORKBENCH, holding
 
@@ -28,6 +29,18 @@ def test_memory_that_an_engine_allocates(limited):
     with pytest.raises(farcall.NotFound, match=r"lost.*memory"):
         vm(handle)
     assert vm(1) == 2
+
+
+@pytest.mark.slow
+def test_arguments_and_results_that_do_not_fit_together_cost_no_handle(limited):
+    add, echo = limited.load(holding(np.ones(1, np.uint8))), limited.load(identity)
+    handle, x = limited.put(np.ones(170 * MIB, np.uint8)), np.zeros(80 * MIB, np.uint8)
+    for function, argument in ((add, x), (echo, handle), (echo, np.zeros(160 * MIB, bool))):
+        with pytest.raises(farcall.ResourceExhausted, match="limit"):
+            function(argument)
+    assert handle.numpy().all()
+    handle.free()
+    assert add(x).all()
 
 
 def test_sizes_are_refused_before_the_transfer(strict):

@@ -2,16 +2,20 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import typer
 
 import farcall
+from farcall_cli.serve import _parse_size
 from farcall_server.server import _listening_sockets
-from tests.support.servers import wait_until
+from tests.support.servers import Server, wait_until
 from tests.support.workbench import holding
 
 ADD_ONE = holding(1)
@@ -59,6 +63,28 @@ def test_a_taken_port_is_one_line(server, tmp_path):
     done = subprocess.run([*FARCALL, *flags], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == f"farcall: cannot listen on {server.address}: Address already in use\n"
+
+
+def test_a_size_is_read_whole_or_refused():
+    sizes = {"7": 7, "2b": 2, "500MB": 500 * 10**6, "1.5 GiB": 3 << 29, "4k": 4000, ".5Ki": 512}
+    assert {text: _parse_size(text) for text in sizes} == sizes
+    for text in ("1,5GB", "10,000,000,000", "10.000", "1e9", "1GB 2", "-1", "1 000", "8Mbit", ""):
+        with pytest.raises(typer.BadParameter, match=re.escape(repr(text))):
+            _parse_size(text)
+
+
+@pytest.mark.slow
+def test_a_client_can_wait_for_a_server_that_is_starting():
+    with socket.socket() as unused, ThreadPoolExecutor(1) as pool:
+        unused.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*unused.getsockname())
+        for options in ({"timeout": 1000}, {"timeout": 0.1, "wait": True}):
+            with pytest.raises(farcall.Unavailable, match="cannot reach"):
+                farcall.connect(address, **options)
+        waiting = pool.submit(farcall.connect, address, timeout=60, wait=True)
+        unused.close()
+        with Server(port=address.rpartition(":")[2]), waiting.result() as session:
+            assert session.load(ADD_ONE)(1) == 2
 
 
 def test_a_host_is_refused_if_it_is_unknown_or_one_of_its_addresses_is_taken(server, monkeypatch):

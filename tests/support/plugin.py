@@ -1,5 +1,6 @@
 """Packed functions that misbehave on request. The shared test server loads this file."""
 
+import ctypes
 import os
 import time
 
@@ -31,6 +32,7 @@ def _fail(text):
 for name, function in {
     "test.count": _count,
     "test.fail": _fail,
+    "test.hold_lock": lambda seconds: ctypes.PyDLL(None).sleep(seconds),
     "test.hoard": _hoard_memory,
     "test.pid": os.getpid,
     "test.signal": lambda number: os.kill(os.getpid(), number),

@@ -4,7 +4,7 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -33,12 +33,15 @@ T = TypeVar("T")
 Pem: TypeAlias = str | os.PathLike[str] | bytes
 Options: TypeAlias = Sequence[tuple[str, int | str]]
 
+# A server that does not answer a ping in this many seconds is gone.
+PING_WAIT = 20
+
 _OPTIONS: Options = (
     ("grpc.max_receive_message_length", -1),
     # Otherwise cancels would share the connection of the transfers that they are to overtake.
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 1000 * PING_WAIT),
+    ("grpc.http2.ping_timeout_ms", 1000 * PING_WAIT),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
@@ -182,6 +185,17 @@ class Endpoint:
     def call(self, name: str, request: Any, timeout: float | None = None) -> Any:
         with translated_errors(self.address):
             return method_of(self.channel, name)(request, metadata=self.metadata, timeout=timeout)
+
+    def ping(self, on_silence: Callable[[], None]) -> None:
+        """Ask the server for an answer, and do not wait for it."""
+
+        def judge(call: Any) -> None:
+            if call.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE):
+                on_silence()
+
+        with suppress(Unavailable), translated_errors(self.address):
+            describe = method_of(self.channel, "Describe", unparsed=True)
+            describe.future(b"", metadata=self.metadata, timeout=PING_WAIT).add_done_callback(judge)
 
     def close(self) -> None:
         self.channel.close()

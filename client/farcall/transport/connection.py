@@ -255,6 +255,10 @@ class Connection(ABC):
     @abstractmethod
     def _shut_down(self) -> None: ...
 
+    def _probe_server(self) -> float:
+        """Check that the server lives, without waiting. Says in how many seconds to do it again."""
+        return math.inf
+
     def _has_session(self) -> bool:
         return True
 
@@ -306,9 +310,11 @@ class Connection(ABC):
 
     def _keep_house(self) -> None:
         self.mark_thread()
-        release_at = math.inf
+        release_at, probe_at = math.inf, 0.0
         while True:
             now = time.monotonic()
+            if probe_at <= now:
+                probe_at = now + self._probe_server()
             if self._next_deadline <= now:
                 self._expire(now)
             if release_at <= now:
@@ -316,7 +322,7 @@ class Connection(ABC):
                 self.flush_releases()
             if self._will_release:
                 release_at = min(release_at, now + _RELEASE_DELAY)
-            sleep = max(min(self._next_deadline, release_at) - now, _SHORTEST_SLEEP)
+            sleep = max(min(self._next_deadline, release_at, probe_at) - now, _SHORTEST_SLEEP)
             with suppress(queue.Empty):
                 if not self._wake_ups.get(timeout=min(sleep, threading.TIMEOUT_MAX)):
                     return self.close()

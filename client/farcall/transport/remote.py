@@ -36,7 +36,7 @@ class RemoteConnection(RoutedConnection):
     endpoint: Endpoint
 
     def __init__(
-        self, address: str, credentials: Credentials, transport: str, timeout: float
+        self, address: str, credentials: Credentials, transport: str, timeout: float, *, wait: bool
     ) -> None:
         super().__init__()
         self._address = address
@@ -46,7 +46,7 @@ class RemoteConnection(RoutedConnection):
         self._timeout = timeout
         self._session_id = ""
         self._settled_by = 0.0
-        self._open_session()
+        self._patiently(self._open_session) if wait else self._open_session()
         self._thread = threading.Thread(target=self._run, name="farcall replies", daemon=True)
         self._thread.start()
         self._start()
@@ -90,6 +90,12 @@ class RemoteConnection(RoutedConnection):
                     raise
                 self._front.wake_ups.put(None)  # The name may stand for another address by now.
                 time.sleep(_RETRY_PAUSE)
+
+    def _probe_server(self) -> float:
+        """A Unix socket has no pings of its own, and stays open while the server is frozen."""
+        if self._pending and isinstance(link := self._front.link, SocketLink):
+            self.endpoint.ping(link.close)
+        return self._credentials.route.keepalive_ms / 1000
 
     def _has_session(self) -> bool:
         return bool(self._session_id)

@@ -162,6 +162,7 @@ class DirectRequests:
             if task.layout.for_model if task.layout else task.request.call.HasField("model"):
                 raise InvalidArgument("a published model is called through the front")
             if payload_size:
+                quota.check_beside(payload_size, gauges[Gauge.TENSOR_MEMORY])
                 self._find_payload(task, payload_size)
             return True
         except Error as error:

@@ -70,7 +70,10 @@ class Worker:
         limits = setup.server.limits
         host.max_call_time = limits.max_call_time
         unread = [(extent.offset, extent.size) for extent in setup.unread]
-        self._replies = ReplySpace(Arena(descriptors.replies), limits.max_session_memory, unread)
+        self._replies = ReplySpace(
+            descriptors.replies, descriptors.requests, limits.max_session_memory, unread
+        )
+        workspace.budget.in_transit = self._replies.in_transit
         self._requests = Arena(descriptors.requests)
         self._calls = socket.socket(fileno=descriptors.calls)
         self._splitter = FrameSplitter()
@@ -149,6 +152,7 @@ class Worker:
 
     def _obey_control(self) -> None:
         for message in self._control:
+            self._gauges[Gauge.HEARD] += 1
             control = WorkerControl.FromString(message)
             for cancellation in control.cancellations:
                 self._cancel(cancellation)

@@ -75,7 +75,7 @@ class Inference:
         except TooMuch:
             pass
         with self.holding(size):
-            return await self._converters.run(codec, *args, Effort())
+            return await self._converters.run(size, codec, *args, Effort())
 
     async def answer(self, question: Question, caller: Caller) -> Answer:
         _refuse_generator(call := self._call(question, caller))

@@ -278,10 +278,11 @@ class Session:
         try:
             if self._cancelled_early and request.id in self._cancelled_early:
                 raise self._cancelled_early.pop(request.id)
-            if not chunked and request.HasField("payload"):
-                end = request.payload.offset + request.payload.size
-                if end not in CLIENT_HALF:
+            if request.HasField("payload"):
+                size, supervisor = request.payload.size, self.supervisor
+                if not chunked and (end := request.payload.offset + size) not in CLIENT_HALF:
                     raise InvalidArgument(f"a payload ends at {end}, outside the client's memory")
+                supervisor.backlog.quota.check_beside(size, supervisor.gauge(Gauge.TENSOR_MEMORY))
             return self._runner(request).admit(request, message_size, self._deliver, stage=chunked)
         except Error as error:
             if self.outbox.size > 2 * MAX_FRAME_SIZE:

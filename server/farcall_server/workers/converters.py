@@ -5,6 +5,7 @@ A thread would not do: the parsers hold the interpreter's lock for as long as th
 
 import asyncio
 import socket
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ import psutil
 from farcall_server.settings import Settings
 from farcall_server.workers.converter_messages import NUMBER, pack, unpack
 from farcall_server.workers.memory import private_memory
+from farcall_server.workers.pulse import Pulse
 from farcall_server.workers.spawner import Spawner
 from farcall_server.workers.template_messages import Command
 from farcall_server.workers.watch import INTERPRETER_MEMORY
@@ -24,7 +26,9 @@ from farcall_vm.errors import Error, ResourceExhausted, Timeout, Unavailable
 
 T = TypeVar("T")
 
-_MOST_AT_ONCE = 4
+# Each class of sizes has its own turns, so that no message waits for a far larger one.
+_SIZE_CLASSES = (1 << 20, 16 << 20)
+_MOST_OF_A_CLASS = 4
 _WATCH_PERIOD = 0.05
 # After moving more than this, a converter ends, and so gives all of its memory back.
 _LARGEST_REUSED = 16 << 20
@@ -36,28 +40,33 @@ class Converters:
     def __init__(self, spawner: Spawner, settings: Settings) -> None:
         self._spawner = spawner
         self._settings = settings
-        self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._turns = [asyncio.Semaphore(_MOST_OF_A_CLASS) for _ in range(len(_SIZE_CLASSES) + 1)]
         self._idle: dict[_Converter, asyncio.TimerHandle] = {}
 
-    async def run(self, function: Callable[..., T], *args: object) -> T:
-        """Call a module's function in another process. Cancelling this kills that process."""
-        settings = self._settings
-        async with self._turns:
-            converter, is_reusable = self._take(), False
+    async def run(self, size: int, function: Callable[..., T], *args: object) -> T:
+        """Call a module's function on `size` bytes in a converter. Cancelling this kills it."""
+        async with self._turns[bisect_left(_SIZE_CLASSES, size)]:
             try:
-                (result, failure), moved = await converter.ask((function, *args))
-                is_reusable = moved <= _LARGEST_REUSED
-            finally:
-                if is_reusable:
-                    loop = asyncio.get_running_loop()
-                    self._idle[converter] = loop.call_later(
-                        settings.keep_warm, self._end, converter
-                    )
-                else:
-                    converter.close()
+                result, failure = await self._ask(self._take(), (function, *args))
+            except Unavailable:  # It died or froze, and a conversion is safe to repeat.
+                fresh = _Converter(self._spawner, self._settings)
+                result, failure = await self._ask(fresh, (function, *args))
         if failure is not None:
             raise error_from(failure.kind, failure.message)
         return result  # type: ignore[no-any-return]
+
+    async def _ask(self, converter: "_Converter", question: object) -> Any:
+        is_reusable = False
+        try:
+            answer, moved = await converter.ask(question)
+            is_reusable = moved <= _LARGEST_REUSED and len(self._idle) < _MOST_OF_A_CLASS
+            return answer
+        finally:
+            if is_reusable:
+                seconds, loop = self._settings.keep_warm, asyncio.get_running_loop()
+                self._idle[converter] = loop.call_later(seconds, self._end, converter)
+            else:
+                converter.close()
 
     def _take(self) -> "_Converter":
         while self._idle:
@@ -81,7 +90,7 @@ class _Converter:
         self._spawner = spawner
         self._settings = settings
         self._loop = asyncio.get_running_loop()
-        self._pid = 0
+        self._pulse: Pulse | None = None
         self._death: Error = Unavailable("the process that converted the message has died")
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
@@ -89,10 +98,11 @@ class _Converter:
             self._number = spawner.start(self, [theirs.fileno()], Command.START_CONVERTER)
 
     def started(self, pid: int) -> None:
-        self._pid = pid
+        self._pulse = Pulse(pid, self._settings, lambda: None)  # At work, it is never quiet.
 
     def ended(self, exit_code: int, reason: Error | None = None) -> None:
         self.is_alive = False
+        self._death = reason or self._death
 
     def close(self) -> None:
         self._socket.close()
@@ -116,9 +126,10 @@ class _Converter:
     def _watch(self, deadline: float) -> None:
         """From outside, since a parser that is refused memory may hang."""
         memory, limit = 0, self._settings.max_session_memory
+        pulse = self._pulse if self.is_alive else None
         with suppress(psutil.Error):
-            if self._pid and self.is_alive:
-                memory = private_memory(psutil.Process(self._pid)) - self._spawner.ready.base_memory
+            if pulse is not None:
+                memory = private_memory(psutil.Process(pulse.pid)) - self._spawner.ready.base_memory
         if memory > limit + INTERPRETER_MEMORY:
             self._death = ResourceExhausted(
                 f"converting the message passed the limit of {limit:,} bytes of memory "
@@ -126,6 +137,8 @@ class _Converter:
             )
         elif self._loop.time() > deadline:
             self._death = Timeout("converting the message took too long (--max-call-time)")
+        elif pulse is not None and (freeze := pulse.check()):
+            self._death = Unavailable(f"the message's converter was killed because {freeze.value}")
         else:
             return self._watch_later(deadline)
         self._spawner.kill(self._number)

@@ -25,6 +25,7 @@ class Gauge:
     DRAINING = 12  # The front writes this one, and the next.
     HELD_BACK = 13  # the last request id that found the pipe full
     PATIENCE = 14  # the nanoseconds after which the running batch is overdue
+    HEARD = 15  # how many messages its control thread has read
     # How many requests started last, and then their ids. A batch has several.
     STARTED = 64
 

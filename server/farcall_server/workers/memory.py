@@ -1,6 +1,7 @@
 """The memory that the front shares with its workers. None of it has a name, so none can leak."""
 
 import os
+from collections.abc import Iterable
 
 import psutil
 
@@ -24,14 +25,23 @@ def create_arenas(*names: str) -> tuple[list[int], list[Arena]]:
     except OSError as error:
         for descriptor in descriptors:
             os.close(descriptor)
-        raise ResourceExhausted(
-            f"the server has no room for another worker, which takes open files (ulimit -n): "
-            f"{error.strerror}"
-        ) from None
+        raise no_room(error) from None
+
+
+def no_room(error: OSError) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"the server has no room for another worker, which takes open files (ulimit -n): "
+        f"{error.strerror}"
+    )
 
 
 def bytes_in_use(descriptor: int) -> int:
     return os.fstat(descriptor).st_blocks * 512
+
+
+def in_transit(descriptors: Iterable[int], warm_size: int) -> int:
+    """The bytes in a session's shared memory that count against its limit."""
+    return sum(max(bytes_in_use(each) - warm_size, 0) for each in descriptors)
 
 
 def private_memory(process: psutil.Process) -> int:

@@ -4,6 +4,7 @@ import mmap
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -14,6 +15,7 @@ from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSe
 from farcall_server.workers.gauges import GAUGES_SIZE, split_gauges
 from farcall_server.workers.memory import create_memory, private_memory
 from farcall_server.workers.pipe import Pipe
+from farcall_server.workers.pulse import Pulse
 from farcall_server.workers.spawner import Spawner
 from farcall_session.failures import failure_from
 from farcall_vm.errors import Error, Unavailable
@@ -37,6 +39,8 @@ class WorkerProcess:
         self.generation = setup.generation
         self.slot = setup.lock_slot
         self.pid = 0
+        self.pulse: Pulse | None = None
+        self.fitted_at = time.monotonic()  # when it was last seen within its limit on memory
         self.link = ""  # the kind of direct link that it has been handed
         self._spawner = spawner
         self._on_question = on_question
@@ -90,6 +94,7 @@ class WorkerProcess:
             pass
         for pipe in (self.calls, self._control, self._questions):
             pipe.close()
+        self.pulse = None
         # The last readings, without the mapping, whose descriptor would wait for a collection.
         self.gauges, self.tally = split_gauges(memoryview(bytearray(self.gauges.obj)))
         self._on_death(self, reason or self._killed_for or Unavailable(_explain(exit_code)))

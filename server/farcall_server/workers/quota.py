@@ -1,6 +1,7 @@
 """The limits on a queue, the same in the front and at a worker's end of a direct link."""
 
 from farcall_protos.v1.session_pb2 import ServerLimits
+from farcall_session.arena import warm_size
 from farcall_vm.errors import InvalidArgument, ResourceExhausted, Timeout, Unavailable
 
 
@@ -35,6 +36,14 @@ class Quota:
         self._releases += is_release
         # Up to its even share a queue is never refused, so a greedy one cannot starve it.
         return self.bytes > self._even_share and not is_release
+
+    def check_beside(self, size: int, stored: int) -> None:
+        """Raise if a payload does not fit beside the session's tensors, unless some are to go."""
+        if stored + size > self._max_bytes + warm_size(self._max_bytes) and not self._releases:
+            raise ResourceExhausted(
+                f"{size:,} bytes, beside {stored:,} of stored tensors, pass the session's "
+                f"limit of {self._max_bytes:,} (--max-session-memory)"
+            )
 
     def give_back(self, size: int, is_release: bool) -> None:
         self.requests -= 1

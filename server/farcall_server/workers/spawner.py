@@ -70,12 +70,27 @@ class Spawner:
 
     def start(self, child: Child, descriptors: Sequence[int], how: Command = Command.START) -> int:
         number = next(self._numbers)
-        self._command(how, number, [os.dup(descriptor) for descriptor in descriptors])
+        copies: list[int] = []
+        try:
+            copies.extend(map(os.dup, descriptors))
+        except OSError:
+            for copy in copies:
+                os.close(copy)
+            raise
+        self._command(how, number, copies)
         self._children[number] = child
         return number
 
     def kill(self, number: int) -> None:
         self._command(Command.KILL, number, [])
+
+    @property
+    def pid(self) -> int:
+        """The template's, until it is reaped, and then 0."""
+        return self._process.pid if self._process.returncode is None else 0
+
+    def ping(self) -> None:
+        self.kill(0)  # No worker has that number.
 
     def close(self) -> None:
         if self._replacing is not None:

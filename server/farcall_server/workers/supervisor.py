@@ -30,10 +30,10 @@ from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
 from farcall_server.workers.gauges import Gauge, started_last
 from farcall_server.workers.loads import Loads
-from farcall_server.workers.memory import bytes_in_use, create_arenas
+from farcall_server.workers.memory import bytes_in_use, create_arenas, no_room
 from farcall_server.workers.process import WorkerProcess
 from farcall_server.workers.quota import check_timeout, timed_out
-from farcall_server.workers.watch import enforce_memory, enforce_time
+from farcall_server.workers.watch import enforce_life, enforce_memory, enforce_time
 from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
 from farcall_session.failures import blame, failure_from, refusal
 from farcall_session.frames import EVERY_ID
@@ -120,16 +120,21 @@ class Supervisor:
             raise Unavailable("the server has shut down")
         if self.worker is None:
             self._discard_free_pages()
-            self.worker = WorkerProcess(
-                self._state.spawner,
-                self._worker_setup(),
-                requests=self.descriptors[0],
-                replies=self.descriptors[1],
-                locks=self._state.locks_descriptor,
-                on_frames=self._receive,
-                on_question=self._answer,
-                on_death=self._bury,
-            )
+            setup = self._worker_setup()
+            try:
+                self.worker = WorkerProcess(
+                    self._state.spawner,
+                    setup,
+                    requests=self.descriptors[0],
+                    replies=self.descriptors[1],
+                    locks=self._state.locks_descriptor,
+                    on_frames=self._receive,
+                    on_question=self._answer,
+                    on_death=self._bury,
+                )
+            except OSError as error:
+                self._state.return_slot(setup.lock_slot)
+                raise no_room(error) from None
             self.worker.gauges[Gauge.DRAINING] = self._state.draining
             if self._paused:
                 self.worker.calls.pause_reading()
@@ -213,7 +218,7 @@ class Supervisor:
         self._paused = paused
 
     def watch(self) -> None:
-        """Enforce the limits on memory and time. An idle worker is looked at once a second."""
+        """Enforce the limits. An idle worker is looked at once a second."""
         if (worker := self.worker) is None:
             return
         last_id, now = worker.gauges[Gauge.LAST_STARTED], time.monotonic_ns()
@@ -224,6 +229,7 @@ class Supervisor:
         self._watched_at, self._watched_id = now, last_id
         enforce_memory(self, worker, self._state.settings)
         enforce_time(self, worker, self._state.settings)
+        enforce_life(worker, self._state.settings)
 
     def close(self, reason: Error | None = None) -> None:
         """End the worker. With a reason, what is unanswered fails for it."""

@@ -1,31 +1,48 @@
-"""The limits on memory and time, which the front enforces from a worker's gauges."""
+"""The limits on memory, time and silence, which the front enforces from a worker's gauges."""
 
 import time
 from typing import TYPE_CHECKING
 
+from farcall_protos.v1.worker_pb2 import WorkerControl
 from farcall_server.settings import Settings
 from farcall_server.workers.gauges import Gauge, started_last
-from farcall_server.workers.memory import bytes_in_use
+from farcall_server.workers.memory import in_transit
 from farcall_server.workers.process import WorkerProcess
-from farcall_vm.errors import ResourceExhausted, Timeout
+from farcall_server.workers.pulse import Pulse
+from farcall_vm.errors import ResourceExhausted, Timeout, Unavailable
 
 if TYPE_CHECKING:
     from farcall_server.workers.supervisor import Supervisor
 
 INTERPRETER_MEMORY = 16 << 20
+# A client on this host writes its tensors before they can be refused, and then takes them back.
+_REFUSAL_WAIT = 3.0
 
 
 def enforce_memory(supervisor: "Supervisor", worker: WorkerProcess, settings: Settings) -> None:
     # Without these allowances, storing what the allocator permits, or fetching it, would kill.
-    warm = sum(min(bytes_in_use(each), supervisor.warm_size) for each in supervisor.descriptors)
-    memory = supervisor.measure_memory()
-    if memory > settings.max_session_memory + warm + INTERPRETER_MEMORY:
+    private, now = worker.private_memory(), time.monotonic()
+    memory = private + in_transit(supervisor.descriptors, supervisor.warm_size)
+    if memory <= (limit := settings.max_session_memory + INTERPRETER_MEMORY):
+        worker.fitted_at = now
+    elif private > limit or now - worker.fitted_at > _REFUSAL_WAIT:
         worker.kill(
             ResourceExhausted(
                 f"the worker was killed for using {memory:,} bytes of memory; the limit "
                 f"is {settings.max_session_memory:,} (--max-session-memory)"
             )
         )
+
+
+def enforce_life(worker: WorkerProcess, settings: Settings) -> None:
+    """Kill a worker that has frozen. What it had not started goes to the next."""
+    if worker.pulse is None:
+        if worker.pid:
+            worker.pulse = Pulse(worker.pid, settings, lambda: worker.tell(WorkerControl()))
+    elif freeze := worker.pulse.check(
+        worker.gauges[Gauge.HEARD], is_busy=worker.gauges[Gauge.RUNNING] != 0
+    ):
+        worker.kill(Unavailable(f"the worker was killed because {freeze.value}"))
 
 
 def enforce_time(supervisor: "Supervisor", worker: WorkerProcess, settings: Settings) -> None:
