@@ -11,7 +11,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # uv installs no bytecode, so with this set each server that a test starts would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-docker test-gpu test-emulated-gpu test-arm lint protos bench
+.PHONY: demo chat test test-all test-docker test-gpu test-emulated-gpu test-arm lint protos bench
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -26,6 +26,9 @@ $(VENV)/with-%: pyproject.toml | $(BIN)/uv
 
 demo: $(VENV)/with-examples
 	$(BIN)/python examples/embed.py
+
+chat: $(VENV)/with-chat
+	$(BIN)/python examples/chat.py
 
 test: $(VENV)/with-test
 	$(PYTEST) $(PARALLEL) -m 'not slow'
@@ -82,5 +85,5 @@ protos: $(VENV)/with-lint
 	$(BIN)/python protos/generate.py
 
 # BENCHMARKS="calls models" picks some.
-bench: $(VENV)/with-test $(VENV)/with-dev
+bench: $(VENV)/with-test $(VENV)/with-dev $(VENV)/with-chat
 	$(BIN)/python -m benchmarks $(BENCHMARKS)
