@@ -64,7 +64,14 @@ def serve(
     target: Annotated[list[str] | None, _flag("A device to host; may be repeated.")] = None,
     store: Annotated[Path | None, _flag("The folder for uploads and published models.")] = None,
     plugin: Annotated[list[str] | None, _flag("A module or .py file of packed functions.")] = None,
-    allow_native: Annotated[bool, _flag("Run compiled libraries, which can do anything.")] = False,
+    allow_native: Annotated[bool, _flag("Run clients' compiled libraries.")] = False,
+    sandbox: Annotated[
+        Literal["auto", "require", "off"],
+        _flag("Confine workers. With --plugin or --allow-native, only require does."),
+    ] = _DEFAULT.sandbox,
+    allow_read: Annotated[
+        list[Path] | None, _flag("A path that confined workers may read; may be repeated.")
+    ] = None,
     shared_memory: Annotated[bool, _flag("Offer it to clients on this host.")] = True,
     direct: Annotated[bool, _flag("Offer TCP links straight to the workers.")] = True,
     direct_port: Annotated[int, _flag("Where they arrive; 0 picks a free port.")] = 0,
@@ -113,6 +120,7 @@ def serve(
     values.update(
         targets=_rejoin(target or []) or _DEFAULT.targets,
         allowed_origins=tuple(allow_origin or ()),
+        allow_read=tuple(allow_read or ()),
         plugins=tuple(plugin or ()),
         token=find_token(token_file),
         publish_token=find_token(publish_token_file, "FARCALL_PUBLISH_TOKEN"),

@@ -110,6 +110,10 @@ def _state(model: ModelStatus) -> str:
 def _show(report: ServerStatus, full: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, width=_WIDTH)
     console.print(f"farcall {report.farcall_version}, with {decimal(report.store_size)} stored")
+    # A server that does not say is from before there was one.
+    console.print(f"Sandbox: {report.sandbox.level or 'off'}")
+    for gap in report.sandbox.gaps:
+        console.print(f"  {gap if gap.isprintable() else repr(gap)}")
     targets = [target_from_proto(target) for target in report.targets]
     for name, target in zip(device_names(targets), targets, strict=True):
         console.print(f"Target {name}: {target if full else target.summary()}")

@@ -9,6 +9,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing, suppress
+from pathlib import Path
 
 import grpc
 import platformdirs
@@ -30,6 +31,7 @@ from farcall_server.sessions.table import SessionTable
 from farcall_server.settings import Settings
 from farcall_server.state import ServerState
 from farcall_server.store import Store
+from farcall_server.workers.confinement import assess, policy_for
 from farcall_server.workers.gauges import Gauge
 from farcall_server.workers.spawner import Spawner
 from farcall_session.frames import MAX_FRAME_SIZE, PROTOCOL_VERSION
@@ -68,8 +70,7 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         server = grpc.aio.server(interceptors=guards, options=_grpc_options(settings))
         port = _bind(server, settings.host, settings.port, credentials)
         state = await _open_state(settings, targets, stack)
-        data_folder = settings.store or platformdirs.user_data_path("farcall")
-        model_store = stack.enter_context(closing(ModelStore(data_folder.absolute() / "models")))
+        model_store = stack.enter_context(closing(ModelStore(_data_folder(settings) / "models")))
         models = stack.enter_context(closing(Catalog(state, model_store)))
         sessions = SessionTable(state, models)
         links = stack.enter_context(closing(LinkListener()))
@@ -146,9 +147,11 @@ async def _open_state(
         raise Unavailable(f"cannot use the store {root}: {error.strerror}") from None
     stack.callback(store.close)
     cores = max(target.get_attr("num-cores") or usable_cores() for target in targets)
-    spawner = Spawner(settings.plugins, cores, settings.allow_native)
+    policy = policy_for(settings, gpu=any(target.kind == "cuda" for target in targets))
+    spawner = Spawner(settings.plugins, cores, settings.allow_native, policy)
     stack.callback(spawner.close)
     await spawner.open()
+    sandbox = assess(settings, spawner.ready, root, _data_folder(settings))
     description = ServerDescription(
         protocol_version=PROTOCOL_VERSION,
         farcall_version=__version__,
@@ -156,9 +159,13 @@ async def _open_state(
         limits=settings.limits(),
         kernels=spawner.ready.kernels,
     )
-    state = ServerState(settings, description, store, spawner)
+    state = ServerState(settings, description, store, spawner, sandbox)
     stack.callback(state.close)
     return state
+
+
+def _data_folder(settings: Settings) -> Path:
+    return (settings.store or platformdirs.user_data_path("farcall")).absolute()
 
 
 async def _drain(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
@@ -32,6 +33,8 @@ class Settings:
     store: Path | None = None
     plugins: tuple[str, ...] = ()
     allow_native: bool = False
+    sandbox: Literal["auto", "require", "off"] = "auto"
+    allow_read: tuple[Path, ...] = ()
     shared_memory: bool = True
     direct: bool = True
     direct_port: int = 0
@@ -40,6 +43,9 @@ class Settings:
 
     token: str | None = field(default=None, repr=False)
     publish_token: str | None = field(default=None, repr=False)
+    # Where those came from, which workers must not be able to read.
+    token_file: Path | None = None
+    publish_token_file: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from farcall_protos.v1.service_pb2 import ServerStatus
 from farcall_protos.v1.session_pb2 import ServerDescription
 from farcall_server.monitoring.journal import Journal, LogWriter, Tally
 from farcall_server.settings import Settings
 from farcall_server.store import Store
 from farcall_server.workers.device_locks import DeviceLocks
 from farcall_server.workers.gauges import Gauge
-from farcall_server.workers.memory import create_memory
 from farcall_server.workers.pulse import Freeze, Pulse
 from farcall_server.workers.spawner import Spawner
 from farcall_vm.errors import ResourceExhausted
@@ -26,19 +26,25 @@ log = logging.getLogger(__name__)
 
 _WATCH_PERIOD = 0.05
 # Beyond one worker for each session and each model: those on their way in or out.
-_SPARE_SLOTS = 1024
+_SPARE_WORKERS = 1024
 
 
 class ServerState:
     """A server's settings, store and journal, and the workers and queues that it has."""
 
     def __init__(
-        self, settings: Settings, description: ServerDescription, store: Store, spawner: Spawner
+        self,
+        settings: Settings,
+        description: ServerDescription,
+        store: Store,
+        spawner: Spawner,
+        sandbox: ServerStatus.Sandbox,
     ) -> None:
         self.settings = settings
         self.description = description
         self.store = store
         self.spawner = spawner
+        self.sandbox = sandbox
         self.supervisors: set[Supervisor] = set()
         self._log_writer = LogWriter()
         self.journal = Journal(
@@ -49,16 +55,15 @@ class ServerState:
         )
         self.queued_bytes = 0  # those that the front has seen; workers count their direct links'
         self.draining = False
-        slots = settings.max_sessions + settings.max_models + _SPARE_SLOTS
-        self.locks_descriptor = create_memory("locks", 2 * slots)
-        self._locks = DeviceLocks(self.locks_descriptor)
-        self._free_slots = list(range(slots))
+        self.locks = DeviceLocks()
         self._template = Pulse(spawner.pid, settings, spawner.ping)
         self._watching = asyncio.create_task(self._watch())
 
     def check_queued_bytes(self, added: int) -> None:
         """Raise if the queues are too full with these bytes, which have been counted already."""
-        total = self.queued_bytes + sum(each.gauge(Gauge.QUEUED_BYTES) for each in self.supervisors)
+        most = self.settings.max_session_memory  # A worker that shows more is lying.
+        direct = sum(min(each.gauge(Gauge.QUEUED_BYTES), most) for each in self.supervisors)
+        total = self.queued_bytes + direct
         if total > self.settings.max_queued_bytes:
             raise ResourceExhausted(
                 f"{added:,} bytes, after {total - added:,} that are queued, pass the server's "
@@ -88,16 +93,10 @@ class ServerState:
             if supervisor.worker is not None:
                 supervisor.worker.gauges[Gauge.DRAINING] = 1
 
-    def take_slot(self) -> int:
-        if not self._free_slots:
-            raise ResourceExhausted(
-                f"the server has {self._locks.slots} workers, and allows no more"
-            )
-        return self._free_slots.pop()
-
-    def return_slot(self, slot: int) -> None:
-        self._locks.clear(slot)
-        self._free_slots.append(slot)
+    def check_room_for_worker(self) -> None:
+        most = self.settings.max_sessions + self.settings.max_models + _SPARE_WORKERS
+        if len(self.locks) >= most:
+            raise ResourceExhausted(f"the server has {most} workers, and allows no more")
 
     def close(self) -> None:
         self._watching.cancel()
@@ -106,11 +105,11 @@ class ServerState:
         self.spawner.close()
         self.journal.write_sums()
         self._log_writer.flush()
-        os.close(self.locks_descriptor)
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_WATCH_PERIOD)
+            self.locks.show_crowding()
             for supervisor in list(self.supervisors):
                 supervisor.watch()
             self._watch_template()

@@ -12,6 +12,7 @@ from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from pathlib import Path
 
+from farcall_server.scratch import remove_tree
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted, Unavailable
 
 FORMAT_VERSION = 1
@@ -64,7 +65,9 @@ class Store:
         self.blob_folder = root / "blobs"
         self.cache_folder = root / "prepared-kernels"
         self._incoming_folder = root / "partial-uploads"
+        self.scratch_folder = root / "worker-scratch"
         shutil.rmtree(self._incoming_folder, ignore_errors=True)
+        remove_tree(self.scratch_folder)
         for draft in self.cache_folder.glob("draft-*"):  # of a worker that was killed
             shutil.rmtree(draft, ignore_errors=True)
         for folder in (self.blob_folder, self.cache_folder, self._incoming_folder):
@@ -83,6 +86,7 @@ class Store:
         self.size = sum(self._sizes.values())
 
     def close(self) -> None:
+        remove_tree(self.scratch_folder)
         self._lock.close()
 
     async def find_missing(self, blobs: dict[str, int]) -> list[str]:

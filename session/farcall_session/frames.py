@@ -89,9 +89,10 @@ def with_length(frame: bytes) -> bytes:
 class FrameSplitter:
     """A byte stream, cut into the frames that `with_length` wrote and the bare bytes between."""
 
-    __slots__ = ("_data", "_missing", "_pieces", "_position")
+    __slots__ = ("_data", "_max_size", "_missing", "_pieces", "_position")
 
-    def __init__(self) -> None:
+    def __init__(self, max_size: int = 2 * MAX_FRAME_SIZE) -> None:
+        self._max_size = max_size
         self._data = b""
         self._position = 0
         # What has come since, which is joined only once a whole frame is there.
@@ -127,7 +128,7 @@ class FrameSplitter:
             return None
         end = start + _LENGTH.unpack_from(data, start - 4)[0]
         if end > len(data):
-            if end - start > 2 * MAX_FRAME_SIZE:
+            if end - start > self._max_size:
                 raise InvalidArgument(f"a frame of {end - start} bytes passes the limit")
             self._missing = end - len(data)
             return None

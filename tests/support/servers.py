@@ -1,9 +1,12 @@
 """Real server processes for tests."""
 
+import os
 import time
 from pathlib import Path
 
+import landlockpy
 import psutil
+import seccompy
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
@@ -14,13 +17,17 @@ from farcall_protos.v1.service_pb2 import DescribeRequest, StatusRequest
 
 PLUGIN = Path(__file__).with_name("plugin.py")
 TRANSPORTS = ["grpc", "unix", "tcp"]
+CAN_CONFINE = landlockpy.supported() and seccompy.supported()
+# With a plugin a server confines only when asked, and tests are to meet what users meet.
+SANDBOX = os.environ.get("FARCALL_SANDBOX", "require" if CAN_CONFINE else "auto")
 
 
 class Server(ServerProcess):
     """`farcall serve` with these flags, on a free loopback port unless one is given."""
 
     def __init__(self, token=None, **flags):
-        super().__init__({"port": 0, "plugin": PLUGIN, "drain_time": 0, **flags}, token)
+        defaults = {"port": 0, "plugin": PLUGIN, "drain_time": 0, "sandbox": SANDBOX}
+        super().__init__(defaults | flags, token)
         self.token = token
         self.port = int(self.address.rpartition(":")[2])
 

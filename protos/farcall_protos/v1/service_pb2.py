@@ -29,7 +29,7 @@ from farcall_protos.v1 import target_pb2 as farcall__protos_dot_v1_dot_target__p
 from farcall_protos.v1 import values_pb2 as farcall__protos_dot_v1_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x61rcall_protos/v1/service.proto\x12\nfarcall.v1\x1a\x1e\x66\x61rcall_protos/v1/models.proto\x1a\x1f\x66\x61rcall_protos/v1/session.proto\x1a!farcall_protos/v1/stateless.proto\x1a\x1e\x66\x61rcall_protos/v1/target.proto\x1a\x1e\x66\x61rcall_protos/v1/values.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x0f\n\rStatusRequest\"\xe2\x03\n\x0cServerStatus\x12\x17\n\x0f\x66\x61rcall_version\x18\x01 \x01(\t\x12#\n\x07targets\x18\x02 \x03(\x0b\x32\x12.farcall.v1.Target\x12\x32\n\x08sessions\x18\x03 \x03(\x0b\x32 .farcall.v1.ServerStatus.Session\x12\x12\n\nstore_size\x18\x04 \x01(\x04\x12\'\n\x06models\x18\x05 \x03(\x0b\x32\x17.farcall.v1.ModelStatus\x12)\n\x08retiring\x18\x06 \x03(\x0b\x32\x17.farcall.v1.ModelStatus\x1a\xf7\x01\n\x07Session\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x04 \x01(\x01\x12\r\n\x05\x63\x61lls\x18\x05 \x01(\x04\x12\x14\n\x0cqueued_calls\x18\x06 \x01(\x04\x12\x10\n\x08machines\x18\x07 \x01(\x04\x12\x0f\n\x07handles\x18\x08 \x01(\x04\x12\x0e\n\x06memory\x18\t \x01(\x04\x12\x15\n\rtensor_memory\x18\n \x01(\x04\x12\x12\n\nworker_pid\x18\x0b \x01(\r\x12\x0c\n\x04link\x18\x0c \x01(\t\x12\x15\n\rmapped_memory\x18\r \x01(\x04\"(\n\x08\x42lobInfo\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\">\n\x17\x46indMissingBlobsRequest\x12#\n\x05\x62lobs\x18\x01 \x03(\x0b\x32\x14.farcall.v1.BlobInfo\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"F\n\x11UploadBlobRequest\x12\"\n\x04\x62lob\x18\x01 \x01(\x0b\x32\x14.farcall.v1.BlobInfo\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\x14\n\x12UploadBlobResponse\"T\n\rCancelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12/\n\rcancellations\x18\x02 \x03(\x0b\x32\x18.farcall.v1.Cancellation\"\x10\n\x0e\x43\x61ncelResponse\"_\n\x10OfferLinkRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x06\x12\x14\n\x0c\x61\x63knowledged\x18\x03 \x01(\x04\x12\r\n\x05leave\x18\x04 \x01(\x08\"\xb4\x01\n\rInvokeRequest\x12&\n\nexecutable\x18\x01 \x01(\x0b\x32\x10.farcall.v1.LoadH\x00\x12&\n\x05model\x18\x05 \x01(\x0b\x32\x15.farcall.v1.ModelNameH\x00\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12%\n\targuments\x18\x03 \x01(\x0b\x32\x12.farcall.v1.Values\x12\x10\n\x08keywords\x18\x04 \x03(\tB\x08\n\x06\x63\x61llee\"4\n\x0eInvokeResponse\x12\"\n\x06result\x18\x01 \x01(\x0b\x32\x12.farcall.v1.Values2\xef\x07\n\x07\x46\x61rcall\x12\x46\n\x08\x44\x65scribe\x12\x1b.farcall.v1.DescribeRequest\x1a\x1d.farcall.v1.ServerDescription\x12=\n\x06Status\x12\x19.farcall.v1.StatusRequest\x1a\x18.farcall.v1.ServerStatus\x12]\n\x10\x46indMissingBlobs\x12#.farcall.v1.FindMissingBlobsRequest\x1a$.farcall.v1.FindMissingBlobsResponse\x12M\n\nUploadBlob\x12\x1d.farcall.v1.UploadBlobRequest\x1a\x1e.farcall.v1.UploadBlobResponse(\x01\x12?\n\x07Session\x12\x17.farcall.v1.ClientFrame\x1a\x17.farcall.v1.ServerFrame(\x01\x30\x01\x12?\n\x06\x43\x61ncel\x12\x19.farcall.v1.CancelRequest\x1a\x1a.farcall.v1.CancelResponse\x12\x42\n\tOfferLink\x12\x1c.farcall.v1.OfferLinkRequest\x1a\x17.farcall.v1.DirectOffer\x12?\n\x06Invoke\x12\x19.farcall.v1.InvokeRequest\x1a\x1a.farcall.v1.InvokeResponse\x12P\n\rStatelessCall\x12\x1c.farcall.v1.StatelessRequest\x1a\x1d.farcall.v1.StatelessResponse(\x01\x30\x01\x12\x39\n\x07Publish\x12\x15.farcall.v1.ModelSpec\x1a\x17.farcall.v1.ModelStatus\x12:\n\x08Rollback\x12\x15.farcall.v1.ModelName\x1a\x17.farcall.v1.ModelStatus\x12\x42\n\x10\x43opyModelToStore\x12\x15.farcall.v1.ModelName\x1a\x17.farcall.v1.ModelStatus\x12K\n\nListModels\x12\x1d.farcall.v1.ListModelsRequest\x1a\x1e.farcall.v1.ListModelsResponse\x12N\n\x0bRemoveModel\x12\x1e.farcall.v1.RemoveModelRequest\x1a\x1f.farcall.v1.RemoveModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x61rcall_protos/v1/service.proto\x12\nfarcall.v1\x1a\x1e\x66\x61rcall_protos/v1/models.proto\x1a\x1f\x66\x61rcall_protos/v1/session.proto\x1a!farcall_protos/v1/stateless.proto\x1a\x1e\x66\x61rcall_protos/v1/target.proto\x1a\x1e\x66\x61rcall_protos/v1/values.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x0f\n\rStatusRequest\"\xbd\x04\n\x0cServerStatus\x12\x17\n\x0f\x66\x61rcall_version\x18\x01 \x01(\t\x12#\n\x07targets\x18\x02 \x03(\x0b\x32\x12.farcall.v1.Target\x12\x32\n\x08sessions\x18\x03 \x03(\x0b\x32 .farcall.v1.ServerStatus.Session\x12\x12\n\nstore_size\x18\x04 \x01(\x04\x12\'\n\x06models\x18\x05 \x03(\x0b\x32\x17.farcall.v1.ModelStatus\x12)\n\x08retiring\x18\x06 \x03(\x0b\x32\x17.farcall.v1.ModelStatus\x12\x31\n\x07sandbox\x18\n \x01(\x0b\x32 .farcall.v1.ServerStatus.Sandbox\x1a\xf7\x01\n\x07Session\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x04 \x01(\x01\x12\r\n\x05\x63\x61lls\x18\x05 \x01(\x04\x12\x14\n\x0cqueued_calls\x18\x06 \x01(\x04\x12\x10\n\x08machines\x18\x07 \x01(\x04\x12\x0f\n\x07handles\x18\x08 \x01(\x04\x12\x0e\n\x06memory\x18\t \x01(\x04\x12\x15\n\rtensor_memory\x18\n \x01(\x04\x12\x12\n\nworker_pid\x18\x0b \x01(\r\x12\x0c\n\x04link\x18\x0c \x01(\t\x12\x15\n\rmapped_memory\x18\r \x01(\x04\x1a&\n\x07Sandbox\x12\r\n\x05level\x18\x01 \x01(\t\x12\x0c\n\x04gaps\x18\x02 \x03(\t\"(\n\x08\x42lobInfo\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\">\n\x17\x46indMissingBlobsRequest\x12#\n\x05\x62lobs\x18\x01 \x03(\x0b\x32\x14.farcall.v1.BlobInfo\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"F\n\x11UploadBlobRequest\x12\"\n\x04\x62lob\x18\x01 \x01(\x0b\x32\x14.farcall.v1.BlobInfo\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\x14\n\x12UploadBlobResponse\"T\n\rCancelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12/\n\rcancellations\x18\x02 \x03(\x0b\x32\x18.farcall.v1.Cancellation\"\x10\n\x0e\x43\x61ncelResponse\"_\n\x10OfferLinkRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x06\x12\x14\n\x0c\x61\x63knowledged\x18\x03 \x01(\x04\x12\r\n\x05leave\x18\x04 \x01(\x08\"\xb4\x01\n\rInvokeRequest\x12&\n\nexecutable\x18\x01 \x01(\x0b\x32\x10.farcall.v1.LoadH\x00\x12&\n\x05model\x18\x05 \x01(\x0b\x32\x15.farcall.v1.ModelNameH\x00\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12%\n\targuments\x18\x03 \x01(\x0b\x32\x12.farcall.v1.Values\x12\x10\n\x08keywords\x18\x04 \x03(\tB\x08\n\x06\x63\x61llee\"4\n\x0eInvokeResponse\x12\"\n\x06result\x18\x01 \x01(\x0b\x32\x12.farcall.v1.Values2\xef\x07\n\x07\x46\x61rcall\x12\x46\n\x08\x44\x65scribe\x12\x1b.farcall.v1.DescribeRequest\x1a\x1d.farcall.v1.ServerDescription\x12=\n\x06Status\x12\x19.farcall.v1.StatusRequest\x1a\x18.farcall.v1.ServerStatus\x12]\n\x10\x46indMissingBlobs\x12#.farcall.v1.FindMissingBlobsRequest\x1a$.farcall.v1.FindMissingBlobsResponse\x12M\n\nUploadBlob\x12\x1d.farcall.v1.UploadBlobRequest\x1a\x1e.farcall.v1.UploadBlobResponse(\x01\x12?\n\x07Session\x12\x17.farcall.v1.ClientFrame\x1a\x17.farcall.v1.ServerFrame(\x01\x30\x01\x12?\n\x06\x43\x61ncel\x12\x19.farcall.v1.CancelRequest\x1a\x1a.farcall.v1.CancelResponse\x12\x42\n\tOfferLink\x12\x1c.farcall.v1.OfferLinkRequest\x1a\x17.farcall.v1.DirectOffer\x12?\n\x06Invoke\x12\x19.farcall.v1.InvokeRequest\x1a\x1a.farcall.v1.InvokeResponse\x12P\n\rStatelessCall\x12\x1c.farcall.v1.StatelessRequest\x1a\x1d.farcall.v1.StatelessResponse(\x01\x30\x01\x12\x39\n\x07Publish\x12\x15.farcall.v1.ModelSpec\x1a\x17.farcall.v1.ModelStatus\x12:\n\x08Rollback\x12\x15.farcall.v1.ModelName\x1a\x17.farcall.v1.ModelStatus\x12\x42\n\x10\x43opyModelToStore\x12\x15.farcall.v1.ModelName\x1a\x17.farcall.v1.ModelStatus\x12K\n\nListModels\x12\x1d.farcall.v1.ListModelsRequest\x1a\x1e.farcall.v1.ListModelsResponse\x12N\n\x0bRemoveModel\x12\x1e.farcall.v1.RemoveModelRequest\x1a\x1f.farcall.v1.RemoveModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,29 +41,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=230
   _globals['_STATUSREQUEST']._serialized_end=245
   _globals['_SERVERSTATUS']._serialized_start=248
-  _globals['_SERVERSTATUS']._serialized_end=730
-  _globals['_SERVERSTATUS_SESSION']._serialized_start=483
-  _globals['_SERVERSTATUS_SESSION']._serialized_end=730
-  _globals['_BLOBINFO']._serialized_start=732
-  _globals['_BLOBINFO']._serialized_end=772
-  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_start=774
-  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_end=836
-  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_start=838
-  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_end=881
-  _globals['_UPLOADBLOBREQUEST']._serialized_start=883
-  _globals['_UPLOADBLOBREQUEST']._serialized_end=953
-  _globals['_UPLOADBLOBRESPONSE']._serialized_start=955
-  _globals['_UPLOADBLOBRESPONSE']._serialized_end=975
-  _globals['_CANCELREQUEST']._serialized_start=977
-  _globals['_CANCELREQUEST']._serialized_end=1061
-  _globals['_CANCELRESPONSE']._serialized_start=1063
-  _globals['_CANCELRESPONSE']._serialized_end=1079
-  _globals['_OFFERLINKREQUEST']._serialized_start=1081
-  _globals['_OFFERLINKREQUEST']._serialized_end=1176
-  _globals['_INVOKEREQUEST']._serialized_start=1179
-  _globals['_INVOKEREQUEST']._serialized_end=1359
-  _globals['_INVOKERESPONSE']._serialized_start=1361
-  _globals['_INVOKERESPONSE']._serialized_end=1413
-  _globals['_FARCALL']._serialized_start=1416
-  _globals['_FARCALL']._serialized_end=2423
+  _globals['_SERVERSTATUS']._serialized_end=821
+  _globals['_SERVERSTATUS_SESSION']._serialized_start=534
+  _globals['_SERVERSTATUS_SESSION']._serialized_end=781
+  _globals['_SERVERSTATUS_SANDBOX']._serialized_start=783
+  _globals['_SERVERSTATUS_SANDBOX']._serialized_end=821
+  _globals['_BLOBINFO']._serialized_start=823
+  _globals['_BLOBINFO']._serialized_end=863
+  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_start=865
+  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_end=927
+  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_start=929
+  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_end=972
+  _globals['_UPLOADBLOBREQUEST']._serialized_start=974
+  _globals['_UPLOADBLOBREQUEST']._serialized_end=1044
+  _globals['_UPLOADBLOBRESPONSE']._serialized_start=1046
+  _globals['_UPLOADBLOBRESPONSE']._serialized_end=1066
+  _globals['_CANCELREQUEST']._serialized_start=1068
+  _globals['_CANCELREQUEST']._serialized_end=1152
+  _globals['_CANCELRESPONSE']._serialized_start=1154
+  _globals['_CANCELRESPONSE']._serialized_end=1170
+  _globals['_OFFERLINKREQUEST']._serialized_start=1172
+  _globals['_OFFERLINKREQUEST']._serialized_end=1267
+  _globals['_INVOKEREQUEST']._serialized_start=1270
+  _globals['_INVOKEREQUEST']._serialized_end=1450
+  _globals['_INVOKERESPONSE']._serialized_start=1452
+  _globals['_INVOKERESPONSE']._serialized_end=1504
+  _globals['_FARCALL']._serialized_start=1507
+  _globals['_FARCALL']._serialized_end=2514
 # @@protoc_insertion_point(module_scope)

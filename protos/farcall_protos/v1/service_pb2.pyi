@@ -117,12 +117,39 @@ class ServerStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Sandbox(_message.Message):
+        """How far the workers are confined."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        LEVEL_FIELD_NUMBER: _builtins.int
+        GAPS_FIELD_NUMBER: _builtins.int
+        level: _builtins.str
+        """"full", "partial" or "off"."""
+        @_builtins.property
+        def gaps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """What keeps it from being full, a sentence each."""
+
+        def __init__(
+            self,
+            *,
+            level: _builtins.str = ...,
+            gaps: _abc.Iterable[_builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["gaps", b"gaps", "level", b"level"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     FARCALL_VERSION_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
     SESSIONS_FIELD_NUMBER: _builtins.int
     STORE_SIZE_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     RETIRING_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
     farcall_version: _builtins.str
     store_size: _builtins.int
     @_builtins.property
@@ -135,6 +162,8 @@ class ServerStatus(_message.Message):
     def retiring(self) -> _containers.RepeatedCompositeFieldContainer[_models_pb2.ModelStatus]:
         """Versions that have been replaced or removed, and still have calls."""
 
+    @_builtins.property
+    def sandbox(self) -> Global___ServerStatus.Sandbox: ...
     def __init__(
         self,
         *,
@@ -144,10 +173,11 @@ class ServerStatus(_message.Message):
         store_size: _builtins.int = ...,
         models: _abc.Iterable[_models_pb2.ModelStatus] | None = ...,
         retiring: _abc.Iterable[_models_pb2.ModelStatus] | None = ...,
+        sandbox: Global___ServerStatus.Sandbox | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["farcall_version", b"farcall_version", "models", b"models", "retiring", b"retiring", "sessions", b"sessions", "store_size", b"store_size", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["farcall_version", b"farcall_version", "models", b"models", "retiring", b"retiring", "sandbox", b"sandbox", "sessions", b"sessions", "store_size", b"store_size", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,22 +30,34 @@ class TemplateReady(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     BASE_MEMORY_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    IS_CONFINING_FIELD_NUMBER: _builtins.int
+    SANDBOX_GAPS_FIELD_NUMBER: _builtins.int
+    READABLE_FIELD_NUMBER: _builtins.int
     base_memory: _builtins.int
     """Private memory, which every worker starts with and is not charged for."""
     error: _builtins.str
     """Why a plugin could not be imported."""
+    is_confining: _builtins.bool
+    """Whether its children confine themselves at all, what they cannot enforce, and what they can read."""
     @_builtins.property
     def kernels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def sandbox_gaps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def readable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         kernels: _abc.Iterable[_builtins.str] | None = ...,
         base_memory: _builtins.int = ...,
         error: _builtins.str = ...,
+        is_confining: _builtins.bool = ...,
+        sandbox_gaps: _abc.Iterable[_builtins.str] | None = ...,
+        readable: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_memory", b"base_memory", "error", b"error", "kernels", b"kernels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_memory", b"base_memory", "error", b"error", "is_confining", b"is_confining", "kernels", b"kernels", "readable", b"readable", "sandbox_gaps", b"sandbox_gaps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -85,7 +97,6 @@ class WorkerSetup(_message.Message):
     LOST_FIELD_NUMBER: _builtins.int
     RESTORE_FIELD_NUMBER: _builtins.int
     UNREAD_FIELD_NUMBER: _builtins.int
-    LOCK_SLOT_FIELD_NUMBER: _builtins.int
     NO_JIT_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
     COUNTING_FIELD_NUMBER: _builtins.int
@@ -95,10 +106,11 @@ class WorkerSetup(_message.Message):
     CHECK_BLOBS_FIELD_NUMBER: _builtins.int
     WAS_SERVED_FIELD_NUMBER: _builtins.int
     blob_folder: _builtins.str
+    """Where the front finds its blobs."""
     cache_folder: _builtins.str
+    """Only for a worker that is not confined."""
     allow_native: _builtins.bool
     generation: _builtins.int
-    lock_slot: _builtins.int
     no_jit: _builtins.bool
     shared: _builtins.bool
     """Whether different callers use its machines, which must then show none another's values."""
@@ -136,7 +148,6 @@ class WorkerSetup(_message.Message):
         lost: _abc.Iterable[Global___WorkerSetup.LostWorker] | None = ...,
         restore: _abc.Iterable[_session_pb2.Load] | None = ...,
         unread: _abc.Iterable[_values_pb2.Extent] | None = ...,
-        lock_slot: _builtins.int = ...,
         no_jit: _builtins.bool = ...,
         shared: _builtins.bool = ...,
         counting: _builtins.bool = ...,
@@ -148,7 +159,7 @@ class WorkerSetup(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "server", b"server"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "cache_folder", b"cache_folder", "caller", b"caller", "check_blobs", b"check_blobs", "counting", b"counting", "generation", b"generation", "lock_slot", b"lock_slot", "log_level", b"log_level", "lost", b"lost", "model", b"model", "no_jit", b"no_jit", "restore", b"restore", "server", b"server", "shared", b"shared", "unread", b"unread", "was_served", b"was_served"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "cache_folder", b"cache_folder", "caller", b"caller", "check_blobs", b"check_blobs", "counting", b"counting", "generation", b"generation", "log_level", b"log_level", "lost", b"lost", "model", b"model", "no_jit", b"no_jit", "restore", b"restore", "server", b"server", "shared", b"shared", "unread", b"unread", "was_served", b"was_served"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,17 +226,61 @@ class WorkerQuestion(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Blobs(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DIGESTS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            digests: _abc.Iterable[_builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Prepared(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        RECIPE_FIELD_NUMBER: _builtins.int
+        BUILD_FIELD_NUMBER: _builtins.int
+        recipe: _builtins.bytes
+        build: _builtins.bool
+        """Have it made anew, since it is absent or damaged."""
+        def __init__(
+            self,
+            *,
+            recipe: _builtins.bytes = ...,
+            build: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "recipe", b"recipe"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     LOAD_FIELD_NUMBER: _builtins.int
     UNLOADED_FIELD_NUMBER: _builtins.int
     QUEUED_BYTES_FIELD_NUMBER: _builtins.int
     LOG_FIELD_NUMBER: _builtins.int
     BROKEN_FIELD_NUMBER: _builtins.int
+    BLOBS_FIELD_NUMBER: _builtins.int
+    PREPARED_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
     queued_bytes: _builtins.int
     """May this many bytes, which its gauge counts already, join the server's queues?"""
     log: _builtins.str
     """A level, an event and its fields, as JSON."""
     broken: _builtins.str
     """It is of no more use, for this reason, and waits to be killed."""
+    hold: _builtins.int
+    """The bit of a device that it wants to itself, or 0 to let go."""
     @_builtins.property
     def load(self) -> _session_pb2.Load:
         """May it load this? The blobs then stay in the store."""
@@ -233,6 +288,14 @@ class WorkerQuestion(_message.Message):
     @_builtins.property
     def unloaded(self) -> _session_pb2.Release:
         """A load has ended, or these machines are gone."""
+
+    @_builtins.property
+    def blobs(self) -> Global___WorkerQuestion.Blobs:
+        """Blobs of what it has loaded. Their descriptors come with the answer."""
+
+    @_builtins.property
+    def prepared(self) -> Global___WorkerQuestion.Prepared:
+        """Put this entry of the cache in its folder, if there is one."""
 
     def __init__(
         self,
@@ -242,12 +305,15 @@ class WorkerQuestion(_message.Message):
         queued_bytes: _builtins.int = ...,
         log: _builtins.str = ...,
         broken: _builtins.str = ...,
+        blobs: Global___WorkerQuestion.Blobs | None = ...,
+        prepared: Global___WorkerQuestion.Prepared | None = ...,
+        hold: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "load", b"load", "log", b"log", "question", b"question", "queued_bytes", b"queued_bytes", "unloaded", b"unloaded"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "broken", b"broken", "hold", b"hold", "load", b"load", "log", b"log", "prepared", b"prepared", "question", b"question", "queued_bytes", b"queued_bytes", "unloaded", b"unloaded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "load", b"load", "log", b"log", "question", b"question", "queued_bytes", b"queued_bytes", "unloaded", b"unloaded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "broken", b"broken", "hold", b"hold", "load", b"load", "log", b"log", "prepared", b"prepared", "question", b"question", "queued_bytes", b"queued_bytes", "unloaded", b"unloaded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_question: _TypeAlias = _typing.Literal["load", "unloaded", "queued_bytes", "log", "broken"]  # noqa: Y015
+    _WhichOneofReturnType_question: _TypeAlias = _typing.Literal["load", "unloaded", "queued_bytes", "log", "broken", "blobs", "prepared", "hold"]  # noqa: Y015
     _WhichOneofArgType_question: _TypeAlias = _typing.Literal["question", b"question"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_question) -> _WhichOneofReturnType_question | None: ...
 

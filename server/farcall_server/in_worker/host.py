@@ -1,39 +1,33 @@
 """What a worker shows the front, and asks of it."""
 
 import json
-import os
 import re
-import socket
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from farcall_protos.v1.session_pb2 import Failure, Load, Release
+from farcall_protos.v1.session_pb2 import Load, Release
 from farcall_protos.v1.worker_pb2 import WorkerQuestion
-from farcall_server.workers.device_locks import DeviceLocks, TakingTurns
+from farcall_server.in_worker.front import Front
+from farcall_server.in_worker.turns import TakingTurns
 from farcall_server.workers.gauges import Gauge
 from farcall_server.workers.quota import timed_out
 from farcall_session.executor import Task
-from farcall_session.failures import error_from
-from farcall_session.frames import READ_SIZE, FrameSplitter, with_length
+from farcall_session.failures import shorten
+from farcall_vm.bytecode.blobs import Blob
+from farcall_vm.errors import InvalidExecutable
 
 
 class WorkerHost(TakingTurns):
-    """A worker process as a session's host. `questions` is a socket to the front."""
+    """A worker process as a session's host. With `check_blobs`, it hashes what it loads."""
 
-    def __init__(
-        self, locks: DeviceLocks, slot: int, gauges: memoryview, questions: socket.socket
-    ) -> None:
-        super().__init__(locks, slot)
-        self.gauges = gauges
+    def __init__(self, gauges: memoryview, front: Front, *, check_blobs: bool) -> None:
+        super().__init__(gauges, front)
         # Called before a task starts, by whoever still needs the last one's tensors as they are.
         self.borrower: Callable[[], None] | None = None
-        self._questions = questions
-        self._answers = frames_from(questions, deque())
-        self._asking = threading.Lock()
+        self._check_blobs = check_blobs
+        self._blobs: dict[str, Blob] = {}  # of the load in progress
 
     def starting(self, tasks: Sequence[Task]) -> None:
         if self.borrower is not None:
@@ -65,10 +59,21 @@ class WorkerHost(TakingTurns):
         self.gauges[Gauge.LOADING] = 1
         try:
             self.ask(WorkerQuestion(load=load))
+            digests = load.digest, *load.blobs
+            self._blobs = self.front.map_blobs(digests, trust=not self._check_blobs)
             yield
         finally:
+            self._blobs = {}
             self.gauges[Gauge.RUNNING_SINCE] = time.monotonic_ns()
             self.gauges[Gauge.LOADING] = 0
+
+    def fetch(self, digest: str) -> Blob:
+        if (blob := self._blobs[digest]).digest != digest:
+            raise InvalidExecutable(f"blob {digest} was damaged on the server's disk")
+        return blob
+
+    def borrow(self, recipe: bytes, build: bool) -> None:
+        self.ask(WorkerQuestion(prepared=WorkerQuestion.Prepared(recipe=recipe, build=build)))
 
     def unloaded(self, machines: Sequence[int]) -> None:
         self.ask(WorkerQuestion(unloaded=Release(machines=machines)))
@@ -81,22 +86,7 @@ class WorkerHost(TakingTurns):
 
     def ask(self, question: WorkerQuestion) -> None:
         """Raises the front's refusal."""
-        with self._asking:
-            self._questions.sendall(with_length(question.SerializeToString()))
-            answer = b"" if question.HasField("log") else next(self._answers)
-        if answer:
-            failure = Failure.FromString(answer)
-            raise error_from(failure.kind, failure.message)
+        self.front.ask(question)
 
     def log(self, level: str, event: str, fields: dict[str, object]) -> None:
-        self.ask(WorkerQuestion(log=json.dumps([level, event, fields])))
-
-
-def frames_from(front: socket.socket, descriptors: deque[int]) -> Iterator[bytes]:
-    """Descriptors that come with the frames are appended. The process ends with the socket."""
-    splitter = FrameSplitter()
-    with suppress(ConnectionError):
-        while (message := socket.recv_fds(front, READ_SIZE, 1))[0]:
-            descriptors.extend(message[1])
-            yield from splitter.frames(message[0])
-    os._exit(0)
+        self.ask(WorkerQuestion(log=json.dumps([level, shorten(event), fields])))

@@ -13,12 +13,13 @@ from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSe
 from farcall_server.in_worker.direct_link import DirectLink
 from farcall_server.in_worker.direct_replies import DirectReplies
 from farcall_server.in_worker.direct_requests import DirectRequests
-from farcall_server.in_worker.host import WorkerHost, frames_from
+from farcall_server.in_worker.front import Front, frames_from
+from farcall_server.in_worker.host import WorkerHost
 from farcall_server.in_worker.poller import Poller
 from farcall_server.in_worker.replies import ReplySpace
 from farcall_server.monitoring.journal import Journal
 from farcall_server.monitoring.logs import forward_vm_logs
-from farcall_server.workers.device_locks import DeviceLocks
+from farcall_server.workers.confinement import WorkerFolder
 from farcall_server.workers.gauges import GAUGES_SIZE, Gauge, split_gauges
 from farcall_session.arena import Arena
 from farcall_session.executor import Executor, InOrder, Task
@@ -27,9 +28,7 @@ from farcall_session.frames import READ_SIZE, FrameSplitter, with_length
 from farcall_session.layouts import ReadLayouts
 from farcall_session.models.scheduler import Batching
 from farcall_session.workspace import Workspace
-from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.engines.base import EngineOptions
-from farcall_vm.errors import InvalidExecutable, NotFound
 from farcall_vm.limits import Limits
 from farcall_vm.target.messages import target_from_proto
 
@@ -43,7 +42,6 @@ class Descriptors(NamedTuple):
     requests: int
     replies: int
     gauges: int
-    locks: int
 
 
 class Worker:
@@ -52,16 +50,15 @@ class Worker:
     A second thread reads the control pipe, so that a cancel does not wait behind its call.
     """
 
-    def __init__(self, descriptors: Descriptors) -> None:
+    def __init__(self, descriptors: Descriptors, folder: WorkerFolder | None) -> None:
         self._sockets_handed: deque[int] = deque()
         self._control = frames_from(socket.socket(fileno=descriptors.control), self._sockets_handed)
         setup = WorkerSetup.FromString(next(self._control))
         self._gauges, tally = split_gauges(memoryview(mmap.mmap(descriptors.gauges, GAUGES_SIZE)))
-        questions = socket.socket(fileno=descriptors.questions)
-        host = WorkerHost(DeviceLocks(descriptors.locks), setup.lock_slot, self._gauges, questions)
+        host = WorkerHost(self._gauges, Front(descriptors.questions), check_blobs=setup.check_blobs)
         self._host = host
         forward_vm_logs(host.log, setup.log_level)
-        self._workspace = workspace = _workspace(setup, host)
+        self._workspace = workspace = _workspace(setup, host, folder)
         self._is_model = is_model = setup.HasField("model")
         self._scheduler = (
             Batching(workspace, setup.model, setup.was_served) if is_model else InOrder(workspace)
@@ -171,21 +168,11 @@ class Worker:
         self._executor.cancel(cancellation.id, reason)
 
 
-def _workspace(setup: WorkerSetup, host: WorkerHost) -> Workspace:
-    def fetch(digest: str) -> Blob:
-        path = Path(setup.blob_folder, digest)
-        try:
-            blob = Blob.map_file(path, None if setup.check_blobs else digest)
-        except FileNotFoundError:
-            raise NotFound(f"blob {digest} is not in the store; upload it") from None
-        if blob.digest != digest:
-            raise InvalidExecutable(f"blob {digest} was damaged on the server's disk")
-        return blob
-
+def _workspace(setup: WorkerSetup, host: WorkerHost, folder: WorkerFolder | None) -> Workspace:
     limits = setup.server.limits
     return Workspace(
         [target_from_proto(target) for target in setup.server.targets],
-        fetch,
+        host.fetch,
         limits=Limits(
             max_instructions=limits.max_instructions,
             max_registers=limits.max_registers,
@@ -194,7 +181,10 @@ def _workspace(setup: WorkerSetup, host: WorkerHost) -> Workspace:
             max_memory=limits.max_session_memory,
         ),
         options=EngineOptions(
-            allow_native=setup.allow_native, cache_dir=Path(setup.cache_folder), in_worker=True
+            allow_native=setup.allow_native,
+            cache_dir=folder.prepared if folder else Path(setup.cache_folder),
+            borrow=host.borrow if folder else None,
+            in_worker=True,
         ),
         host=host,
         generation=setup.generation,

@@ -1,11 +1,12 @@
 """The process that workers fork from. It has one thread, and never imports grpc or calls CUDA.
 
-Run as `python -m farcall_server.in_worker.template DESCRIPTOR CORES NATIVE [PLUGIN ...]`.
+Run as `python -m farcall_server.in_worker.template DESCRIPTOR CORES NATIVE POLICY [PLUGIN ...]`.
 """
 
 import ctypes
 import gc
 import importlib
+import json
 import os
 import runpy
 import select
@@ -23,9 +24,12 @@ import threadpoolctl
 
 from farcall_protos.v1.worker_pb2 import TemplateReady
 from farcall_server.in_worker.converter import serve_conversions
+from farcall_server.in_worker.preparer import prepare_entry
 from farcall_server.in_worker.process import Descriptors, Worker
+from farcall_server.in_worker.sandbox import Sandbox
+from farcall_server.workers.confinement import Policy, WorkerFolder
 from farcall_server.workers.memory import private_memory
-from farcall_server.workers.template_messages import MESSAGE, Command, Report
+from farcall_server.workers.template_messages import LONGEST_PATH, MESSAGE, Command, Report
 from farcall_vm import engines, native
 from farcall_vm.kernels.registry import packed_names
 
@@ -36,11 +40,21 @@ def main() -> None:
     front = socket.socket(fileno=int(sys.argv[1]))
     engines.preload()
     native.preload()
-    ready = TemplateReady(error=_import_plugins(sys.argv[4:]))
+    path = list(sys.path)  # before a plugin adds the working folder, or any other
+    ready = TemplateReady(error=_import_plugins(sys.argv[5:]))
     if int(sys.argv[3]):
         engines.preload_native()
     # OpenBLAS ends its threads before a fork, and a worker starts its own when it needs them.
     threadpoolctl.threadpool_limits(int(sys.argv[2]))
+    sandbox = (
+        None if (policy := json.loads(sys.argv[4])) is None else Sandbox(Policy(*policy), path)
+    )
+    if sandbox is not None:
+        ready.is_confining = sandbox.is_confining
+        ready.sandbox_gaps.extend(sandbox.gaps)
+        ready.readable.extend(
+            os.fsencode(each).decode(errors="replace") for each in sandbox.readable
+        )
     # Collections in a worker would otherwise write to, and so copy, the pages that it inherits.
     gc.freeze()
     ready.kernels.extend(packed_names())
@@ -48,7 +62,7 @@ def main() -> None:
     sys.stdout.buffer.write(ready.SerializeToString())
     sys.stdout.flush()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    _serve(front)
+    _serve(front, sandbox if ready.is_confining else None)
 
 
 def _import_plugins(plugins: list[str]) -> str:
@@ -72,7 +86,7 @@ def _import_plugins(plugins: list[str]) -> str:
         os.close(pipe)
 
 
-def _serve(front: socket.socket) -> None:
+def _serve(front: socket.socket, sandbox: Sandbox | None) -> None:
     wake_reader, wake_writer = socket.socketpair()
     wake_writer.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -85,11 +99,13 @@ def _serve(front: socket.socket) -> None:
             _reap(workers, front)
         if front not in readable:
             continue
-        message, descriptors, _, _ = socket.recv_fds(front, MESSAGE.size, len(Descriptors._fields))
+        message, descriptors, _, _ = socket.recv_fds(
+            front, MESSAGE.size + LONGEST_PATH, len(Descriptors._fields) + 1
+        )
         if not message:
             signal.set_wakeup_fd(-1)  # Its socket is about to close.
             return
-        command, number, _ = MESSAGE.unpack(message)
+        command, number, _ = MESSAGE.unpack_from(message)
         if command != Command.KILL:
             try:
                 parent, pid = os.getpid(), os.fork()
@@ -103,7 +119,9 @@ def _serve(front: socket.socket) -> None:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 for inherited in (front, wake_reader, wake_writer):
                     inherited.close()
-                _become_worker(parent, command, descriptors)
+                path = os.fsdecode(message[MESSAGE.size :])
+                folder = WorkerFolder(Path(path)) if path else None
+                _become_worker(parent, command, descriptors, sandbox, folder)
             workers[number] = pid
             front.send(MESSAGE.pack(Report.STARTED, number, pid))
             for descriptor in descriptors:
@@ -120,7 +138,13 @@ def _reap(workers: dict[int, int], front: socket.socket) -> None:
             front.send(MESSAGE.pack(Report.ENDED, number, os.waitstatus_to_exitcode(status)))
 
 
-def _become_worker(parent: int, command: int, descriptors: list[int]) -> NoReturn:
+def _become_worker(
+    parent: int,
+    command: int,
+    descriptors: list[int],
+    sandbox: Sandbox | None,
+    folder: WorkerFolder | None,
+) -> NoReturn:
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == parent:
@@ -129,10 +153,18 @@ def _become_worker(parent: int, command: int, descriptors: list[int]) -> NoRetur
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
             threading.excepthook = _end_worker
+            if sandbox is not None:
+                for stream in (sys.stdout, sys.stderr):
+                    os.dup2(descriptors[-1], stream.fileno())
+                os.close(descriptors.pop())
+                sandbox.enter(folder, runs_calls=command == Command.START)
             if command == Command.START_CONVERTER:
                 serve_conversions(*descriptors)
+            elif command == Command.START_PREPARER:
+                assert folder is not None
+                prepare_entry(descriptors[0], folder.scratch)
             else:
-                Worker(Descriptors(*descriptors)).run()
+                Worker(Descriptors(*descriptors), folder).run()
     except ConnectionError:
         pass
     except BaseException:

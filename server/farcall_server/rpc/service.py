@@ -64,6 +64,7 @@ class FarcallService:
             farcall_version=self._state.description.farcall_version,
             targets=self._state.description.targets,
             sessions=[entry.status() for entry in (*self._sessions, *self._warm_workers)],
+            sandbox=self._state.sandbox,
             store_size=self._state.store.size,
             models=self._models.statuses(),
             retiring=[version.status() for version in self._models.retiring],

@@ -15,11 +15,10 @@ import psutil
 
 from farcall_server.settings import Settings
 from farcall_server.workers.converter_messages import NUMBER, pack, unpack
-from farcall_server.workers.memory import private_memory
+from farcall_server.workers.memory import INTERPRETER_MEMORY, private_memory
 from farcall_server.workers.pulse import Pulse
 from farcall_server.workers.spawner import Spawner
 from farcall_server.workers.template_messages import Command
-from farcall_server.workers.watch import INTERPRETER_MEMORY
 from farcall_session.failures import error_from
 from farcall_session.frames import CHUNK_SIZE
 from farcall_vm.errors import Error, ResourceExhausted, Timeout, Unavailable

@@ -1,114 +1,116 @@
-"""How workers take turns on a device, so that one of them can time a call undisturbed."""
+"""How the front lets one worker have a device to itself, so that it can time a call undisturbed.
 
-import mmap
-import random
+Workers share no memory. Each shows in its own gauges which device it is busy on or waits for, and
+is told there which are held. One that lies can do no more than one that measures or runs calls.
+"""
+
+import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable
 
-from farcall_session.host import Host
-from farcall_vm.context import CallContext
-from farcall_vm.devices import Device
-from farcall_vm.devices.base import CPU
+from farcall_server.workers.gauges import Gauge
 
 # How long a measurement waits for a quiet device, and how long it may hold up a call.
 QUIET_WAIT = 2.0
 LONGEST_HOLD = 5.0
-_POLL = 0.002
+POLL = 0.002
 _HEAD_START = 0.1
-_WAITING = 0x80  # added to the mark of a worker that a hold keeps from its device
+_CHECK_PERIOD = 0.05
+
+
+class Hold:
+    """The values of `Gauge.HOLD`."""
+
+    PENDING = 0
+    ALONE = 1
+    DISTURBED = 2
 
 
 class DeviceLocks:
-    """Shared memory with two bytes for each worker: the device it is busy on, and one it holds."""
+    """The holds on a server's devices. A device is named by one bit, and a worker by its gauges."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.marks = mmap.mmap(descriptor, 0)
-        self.slots = len(self.marks) // 2
+    def __init__(self) -> None:
+        self._workers: dict[int, memoryview] = {}  # by the gauges' identity
+        self._holds: dict[int, asyncio.Task[None]] = {}
+        self._turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._queued: dict[int, int] = defaultdict(int)
+        self._held = 0
 
-    def clear(self, slot: int) -> None:
-        self.marks[slot] = self.marks[self.slots + slot] = 0
+    def __len__(self) -> int:
+        return len(self._workers)
 
+    def join(self, gauges: memoryview) -> None:
+        self._workers[id(gauges)] = gauges
+        gauges[Gauge.HELD] = self._held
 
-class TakingTurns(Host):
-    """A host that shares its devices with other workers, through its slot of the locks."""
+    def leave(self, gauges: memoryview) -> None:
+        self.hold(gauges, 0)
+        del self._workers[id(gauges)]
 
-    def __init__(self, locks: DeviceLocks, slot: int) -> None:
-        self._marks = locks.marks
-        self._slots = locks.slots
-        self._busy = slot
-        self._holding = locks.slots + slot
+    def hold(self, gauges: memoryview, device: int) -> None:
+        """End the worker's hold, and unless `device` is 0, queue it for another."""
+        if device & (device - 1):
+            raise ValueError("a hold is on one device")
+        if (earlier := self._holds.pop(id(gauges), None)) is not None:
+            earlier.cancel()
+        if device:
+            gauges[Gauge.HOLD] = Hold.PENDING
+            self._holds[id(gauges)] = asyncio.create_task(self._hold(gauges, device))
 
-    def take_turn(self, device: Device, context: CallContext) -> None:
-        mark, marks = _mark_of(device), self._marks
-        is_marked = marks.find(mark, 0) >= 0
-        marks[self._busy] = mark[0]
-        if marks.find(mark, self._slots) >= 0:
-            self._await_release(mark, time.monotonic() + LONGEST_HOLD, context)
-            is_marked = True
-        context.contended = is_marked and self._others_busy(mark)
+    def show_crowding(self) -> None:
+        """Tell each worker which devices others are busy on, where its threads should not spin."""
+        readings = [(gauges, gauges[Gauge.BUSY]) for gauges in self._workers.values()]
+        once = twice = 0
+        for _, busy in readings:
+            twice |= once & busy
+            once |= busy
+        for gauges, busy in readings:
+            gauges[Gauge.CROWDED] = twice | once & ~busy
 
-    def end_turn(self) -> None:
-        self._marks[self._busy] = 0
+    async def _hold(self, holder: memoryview, device: int) -> None:
+        """Runs until it is cancelled, or has kept others waiting for too long."""
 
-    @contextmanager
-    def alone_on(self, device: Device, context: CallContext) -> Iterator[None]:
-        mark = _mark_of(device)
+        def shown(cell: int) -> bool:
+            return any(g[cell] & device for g in self._workers.values() if g is not holder)
+
+        self._queued[device] += 1
         try:
-            self._take_hold(mark, context)
-            quiet_by = time.monotonic() + QUIET_WAIT
-            context.contended = not _wait(lambda: not self._others_busy(mark), quiet_by, context)
-            yield
-            context.contended |= not self._marks[self._holding]
+            async with self._turns[device]:
+                # Those whom the last hold kept waiting go first, or holds would starve them.
+                await _until(lambda: not shown(Gauge.WAITING), _HEAD_START)
+                self._show_held(self._held | device)
+                try:
+                    waiting = asyncio.create_task(self._outstay(device, shown))
+                    await asyncio.sleep(POLL)  # A call that began just now shows itself by then.
+                    is_quiet = await _until(lambda: not shown(Gauge.BUSY), QUIET_WAIT)
+                    holder[Gauge.HOLD] = Hold.ALONE if is_quiet else Hold.DISTURBED
+                    await waiting
+                    holder[Gauge.HOLD] = Hold.DISTURBED
+                finally:
+                    waiting.cancel()
+                    self._show_held(self._held & ~device)
         finally:
-            self._marks[self._holding] = 0
+            self._queued[device] -= 1
 
-    def _take_hold(self, mark: bytes, context: CallContext) -> None:
-        marks, deadline = self._marks, time.monotonic() + LONGEST_HOLD
-        waiting = bytes([mark[0] | _WAITING])
-        while True:
-            self._await_release(mark, deadline, context)
-            # Those whom the last hold kept waiting go first, or a run of holds would starve them.
-            _wait(lambda: marks.find(waiting, 0) < 0, time.monotonic() + _HEAD_START, context)
-            marks[self._holding] = mark[0]
-            # A call or a hold that began at the same moment shows itself by then.
-            time.sleep(_POLL)
-            if not self._others_hold(mark):
-                return
-            marks[self._holding] = 0
-            time.sleep(random.uniform(0, 4 * _POLL))
+    async def _outstay(self, device: int, shown: Callable[[int], bool]) -> None:
+        """Returns once a call or another hold has been waiting for `LONGEST_HOLD`."""
+        unwanted_at = time.monotonic()
+        while time.monotonic() - unwanted_at < LONGEST_HOLD + _CHECK_PERIOD:
+            await asyncio.sleep(_CHECK_PERIOD)
+            if self._queued[device] == 1 and not shown(Gauge.WAITING):
+                unwanted_at = time.monotonic()
 
-    def _await_release(self, mark: bytes, deadline: float, context: CallContext) -> None:
-        marks = self._marks
-        while True:
-            marks[self._busy] = mark[0] | _WAITING
-            if not _wait(lambda: not self._others_hold(mark), deadline, context):
-                # Taking the hold away tells the measurement that it was disturbed.
-                while (holder := marks.find(mark, self._slots)) >= 0:
-                    marks[holder] = 0
-            # Busy first, and then look: a holder does the reverse, so one sees the other.
-            marks[self._busy] = mark[0]
-            if not self._others_hold(mark):
-                return
-
-    def _others_busy(self, mark: bytes) -> bool:
-        find = self._marks.find
-        return find(mark, 0, self._busy) >= 0 or find(mark, self._busy + 1, self._slots) >= 0
-
-    def _others_hold(self, mark: bytes) -> bool:
-        find = self._marks.find
-        return find(mark, self._slots, self._holding) >= 0 or find(mark, self._holding + 1) >= 0
+    def _show_held(self, devices: int) -> None:
+        self._held = devices
+        for gauges in self._workers.values():
+            gauges[Gauge.HELD] = devices
 
 
-def _mark_of(device: Device) -> bytes:
-    """CPU devices all share the cores."""
-    return b"\x01" if device.device_type == CPU else bytes([2 + device.index])
-
-
-def _wait(condition: Callable[[], bool], deadline: float, context: CallContext) -> bool:
+async def _until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
     while not condition():
-        context.check()
         if time.monotonic() > deadline:
             return False
-        time.sleep(_POLL)
+        await asyncio.sleep(POLL)
     return True

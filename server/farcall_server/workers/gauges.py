@@ -26,6 +26,13 @@ class Gauge:
     HELD_BACK = 13  # the last request id that found the pipe full
     PATIENCE = 14  # the nanoseconds after which the running batch is overdue
     HEARD = 15  # how many messages its control thread has read
+    # Devices, a bit for each: the one that it runs on, and the one that a hold keeps it from.
+    BUSY = 32
+    WAITING = 33
+    # The front writes these three: the devices that are held, and that others are busy on.
+    HELD = 34
+    CROWDED = 35
+    HOLD = 36  # how its own hold stands
     # How many requests started last, and then their ids. A batch has several.
     STARTED = 64
 

@@ -9,6 +9,9 @@ from farcall_session.arena import ARENA_SIZE, Arena
 from farcall_vm.errors import ResourceExhausted
 from farcall_vm.memory_files import create_memory_file, fix_size
 
+# What a process may use beyond its limit.
+INTERPRETER_MEMORY = 16 << 20
+
 
 def create_memory(name: str, size: int) -> int:
     descriptor = create_memory_file(f"farcall-{name}")

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from farcall_session.frames import READ_SIZE, FrameSplitter, with_length
+from farcall_session.frames import MAX_FRAME_SIZE, READ_SIZE, FrameSplitter, with_length
 from farcall_vm.errors import InvalidArgument
 
 
@@ -18,6 +18,7 @@ class Pipe:
         on_frames: Callable[[list[bytes]], None],
         on_end: Callable[[], None] = lambda: None,
         on_drained: Callable[[], None] = lambda: None,
+        max_size: int = 2 * MAX_FRAME_SIZE,
     ) -> None:
         connection.setblocking(False)
         self._socket = connection
@@ -25,7 +26,7 @@ class Pipe:
         self._on_end = on_end
         self._on_drained = on_drained
         self._loop = asyncio.get_running_loop()
-        self._splitter = FrameSplitter()
+        self._splitter = FrameSplitter(max_size)
         self.unsent = bytearray()
         self.closed = False
         self.resume_reading()
@@ -40,11 +41,12 @@ class Pipe:
             self.unsent += memoryview(data)[sent:]
             self._loop.add_writer(self._socket, self._send_rest)
 
-    def write_with(self, frame: bytes, descriptor: int) -> None:
-        """Send a descriptor with a small frame, unless the other end has stopped reading."""
+    def write_with(self, frame: bytes, *descriptors: int) -> bool:
+        """Send descriptors with a small frame, unless the other end has stopped reading."""
         with suppress(OSError):
             if not self.unsent:
-                socket.send_fds(self._socket, [with_length(frame)], [descriptor])
+                return socket.send_fds(self._socket, [with_length(frame)], descriptors) > 0
+        return False
 
     def pause_reading(self) -> None:
         if not self.closed:

@@ -9,15 +9,17 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import psutil
-from google.protobuf.message import DecodeError
 
 from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSetup
+from farcall_server.state import ServerState
+from farcall_server.workers.confinement import WorkerFolder
+from farcall_server.workers.files import Blobs, create_folder, remove_later
 from farcall_server.workers.gauges import GAUGES_SIZE, split_gauges
 from farcall_server.workers.memory import create_memory, private_memory
 from farcall_server.workers.pipe import Pipe
+from farcall_server.workers.prepared_kernels import PreparedKernels
+from farcall_server.workers.questions import Answer, Questions
 from farcall_server.workers.pulse import Pulse
-from farcall_server.workers.spawner import Spawner
-from farcall_session.failures import failure_from
 from farcall_vm.errors import Error, Unavailable
 
 
@@ -26,23 +28,27 @@ class WorkerProcess:
 
     def __init__(
         self,
-        spawner: Spawner,
+        state: ServerState,
         setup: WorkerSetup,
         *,
         requests: int,
         replies: int,
-        locks: int,
+        blobs: Blobs,
         on_frames: Callable[[list[bytes]], None],
         on_question: Callable[[WorkerQuestion], None],
         on_death: Callable[["WorkerProcess", Error], None],
     ) -> None:
+        state.check_room_for_worker()
         self.generation = setup.generation
-        self.slot = setup.lock_slot
         self.pid = 0
         self.pulse: Pulse | None = None
         self.fitted_at = time.monotonic()  # when it was last seen within its limit on memory
         self.link = ""  # the kind of direct link that it has been handed
-        self._spawner = spawner
+        self._spawner = spawner = state.spawner
+        self._locks = state.locks
+        self._blobs = blobs
+        self._folder: WorkerFolder | None = None
+        self._prepared: PreparedKernels | None = None
         self._on_question = on_question
         self._on_death = on_death
         self._process: psutil.Process | None = None
@@ -56,11 +62,16 @@ class WorkerProcess:
             gauges = create_memory("gauges", GAUGES_SIZE)
             theirs.callback(os.close, gauges)
             self.gauges, self.tally = split_gauges(memoryview(mmap.mmap(gauges, GAUGES_SIZE)))
-            self._number = spawner.start(self, [*ends, requests, replies, gauges, locks])
+            if spawner.ready.is_confining:
+                self._folder = create_folder(state.store.scratch_folder)
+                self._prepared = PreparedKernels(state, blobs, self._folder)
+            descriptors = [*ends, requests, replies, gauges]
+            self._number = spawner.start(self, descriptors, folder=self._folder)
+        self._locks.join(self.gauges)
         # A worker without its pipe is of no use, even if it lives.
         self.calls = Pipe(calls, on_frames, on_end=lambda: spawner.kill(self._number))
-        self._control = Pipe(control, lambda frames: None)
-        self._questions = Pipe(questions, self._answer)
+        self._control = Pipe(control, lambda frames: None, max_size=0)
+        self._questions = Questions(questions, self._answer, self.kill)
         self._control.write(setup.SerializeToString())
 
     def tell(self, control: WorkerControl) -> None:
@@ -90,29 +101,31 @@ class WorkerProcess:
 
     def ended(self, exit_code: int, reason: Error | None = None) -> None:
         # Replies that it wrote before it died still count.
-        while self.calls.read() or self._questions.read():
+        while self.calls.read() or self._questions.pipe.read():
             pass
         for pipe in (self.calls, self._control, self._questions):
             pipe.close()
         self.pulse = None
+        self._locks.leave(self.gauges)
+        if self._folder is not None:
+            remove_later(self._folder.path)
         # The last readings, without the mapping, whose descriptor would wait for a collection.
         self.gauges, self.tally = split_gauges(memoryview(bytearray(self.gauges.obj)))
         self._on_death(self, reason or self._killed_for or Unavailable(_explain(exit_code)))
 
-    def _answer(self, frames: list[bytes]) -> None:
-        for frame in frames:
-            answer = b""
-            try:
-                question = WorkerQuestion.FromString(frame)
-                if question.HasField("broken"):
-                    return self.kill(Unavailable(f"the worker was replaced: {question.broken}"))
-                self._on_question(question)
-            except Error as error:
-                answer = failure_from(error).SerializeToString()
-            except (DecodeError, TypeError, ValueError):
-                return self.kill(Unavailable("the worker was killed for a broken message"))
-            if not question.HasField("log"):
-                self._questions.write(answer)
+    def _answer(self, question: WorkerQuestion) -> Answer:
+        kind = question.WhichOneof("question")
+        if kind == "blobs":
+            return self._blobs.open(question.blobs.digests)
+        if kind == "prepared" and self._prepared is not None:
+            return self._prepared.lend(question.prepared)
+        if kind == "hold":
+            self._locks.hold(self.gauges, question.hold)
+        elif kind == "broken":
+            self.kill(Unavailable(f"the worker was replaced: {question.broken:.200}"))
+        else:
+            self._on_question(question)
+        return self._prepared.take_back() if kind == "unloaded" and self._prepared else None
 
 
 def _explain(exit_code: int) -> str:

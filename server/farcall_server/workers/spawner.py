@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import logging
 import os
 import signal
@@ -14,6 +15,8 @@ from contextlib import suppress
 from typing import Protocol
 
 from farcall_protos.v1.worker_pb2 import TemplateReady
+from farcall_server.workers.confinement import Policy, WorkerFolder, without_secrets
+from farcall_server.workers.output import Output
 from farcall_server.workers.template_messages import MESSAGE, Command, Report
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
 
@@ -35,8 +38,12 @@ class Spawner:
 
     ready: TemplateReady
 
-    def __init__(self, plugins: Sequence[str], cores: int, allow_native: bool) -> None:
-        self._arguments = [str(cores), str(int(allow_native)), *plugins]
+    def __init__(
+        self, plugins: Sequence[str], cores: int, allow_native: bool, policy: Policy | None
+    ) -> None:
+        self._arguments = [str(cores), str(int(allow_native)), json.dumps(policy), *plugins]
+        self._hides_variables = policy is not None and not plugins  # A plugin may need any.
+        self._outputs: dict[int, Output] = {}
         self._numbers = itertools.count(1)
         self._children: dict[int, Child] = {}
         self._commands: deque[tuple[bytes, list[int]]] = deque()
@@ -47,6 +54,8 @@ class Spawner:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # Secrets reach the server in FARCALL_* variables, and workers have no use for them.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("FARCALL_")}
+        if self._hides_variables:
+            environment = without_secrets(environment)
         module = [sys.executable, "-P", "-m", "farcall_server.in_worker.template"]
         with theirs:
             self._process = subprocess.Popen(
@@ -60,24 +69,36 @@ class Spawner:
         self._socket.setblocking(False)
         assert self._process.stdout is not None
         with self._process.stdout as pipe:
-            self.ready = TemplateReady.FromString(await asyncio.to_thread(pipe.read))
-        if self.ready.error:
-            raise InvalidArgument(self.ready.error)
-        if not self.ready.base_memory:
+            ready = TemplateReady.FromString(await asyncio.to_thread(pipe.read))
+        if ready.error:
+            raise InvalidArgument(ready.error)
+        if not ready.base_memory:
             raise Unavailable("the process that starts workers ended as it began")
+        if hasattr(self, "ready") and ready.sandbox_gaps != self.ready.sandbox_gaps:
+            raise Unavailable("workers can no longer be confined as they were at the start")
+        self.ready = ready
         self._loop.add_reader(self._socket, self._read_report)
         self._send_commands()
 
-    def start(self, child: Child, descriptors: Sequence[int], how: Command = Command.START) -> int:
+    def start(
+        self,
+        child: Child,
+        descriptors: Sequence[int],
+        how: Command = Command.START,
+        folder: WorkerFolder | None = None,
+    ) -> int:
         number = next(self._numbers)
         copies: list[int] = []
         try:
             copies.extend(map(os.dup, descriptors))
+            if self.ready.is_confining:
+                self._outputs[number] = output = Output()
+                copies.append(output.writer)
         except OSError:
             for copy in copies:
                 os.close(copy)
             raise
-        self._command(how, number, copies)
+        self._command(how, number, copies, bytes(folder.path) if folder else b"")
         self._children[number] = child
         return number
 
@@ -97,8 +118,10 @@ class Spawner:
             self._replacing.cancel()
         self._end_template()
 
-    def _command(self, command: Command, number: int, descriptors: list[int]) -> None:
-        self._commands.append((MESSAGE.pack(command, number, 0), descriptors))
+    def _command(
+        self, command: Command, number: int, descriptors: list[int], path: bytes = b""
+    ) -> None:
+        self._commands.append((MESSAGE.pack(command, number, 0) + path, descriptors))
         self._send_commands()
 
     def _send_commands(self) -> None:
@@ -136,15 +159,21 @@ class Spawner:
         report, number, detail = MESSAGE.unpack(message)
         if report == Report.STARTED:
             self._children[number].started(detail)
+            if number in self._outputs:
+                self._outputs[number].pid = detail
         elif report == Report.REFUSED:
             reason = ResourceExhausted(f"the server cannot start a worker: {os.strerror(detail)}")
-            self._children.pop(number).ended(1, reason)
+            self._forget(number).ended(1, reason)
         else:
-            self._children.pop(number).ended(detail)
+            self._forget(number).ended(detail)
+
+    def _forget(self, number: int) -> Child:
+        if number in self._outputs:
+            self._outputs.pop(number).close()
+        return self._children.pop(number)
 
     def _report_all_dead(self) -> None:
-        children, self._children = self._children, {}
-        for child in children.values():
+        for child in list(map(self._forget, list(self._children))):
             child.ended(-signal.SIGKILL)
 
     async def _replace(self) -> None:

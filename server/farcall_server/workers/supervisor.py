@@ -2,13 +2,13 @@
 
 import asyncio
 import itertools
-import json
 import logging
 import os
 import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
@@ -28,10 +28,12 @@ from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSe
 from farcall_server.monitoring.journal import WORKER_RESTARTS
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
+from farcall_server.workers.files import Blobs
 from farcall_server.workers.gauges import Gauge, started_last
 from farcall_server.workers.loads import Loads
 from farcall_server.workers.memory import bytes_in_use, create_arenas, no_room
 from farcall_server.workers.process import WorkerProcess
+from farcall_server.workers.questions import read_log_line
 from farcall_server.workers.quota import check_timeout, timed_out
 from farcall_server.workers.watch import enforce_life, enforce_memory, enforce_time
 from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
@@ -120,20 +122,18 @@ class Supervisor:
             raise Unavailable("the server has shut down")
         if self.worker is None:
             self._discard_free_pages()
-            setup = self._worker_setup()
             try:
                 self.worker = WorkerProcess(
-                    self._state.spawner,
-                    setup,
+                    self._state,
+                    setup := self._worker_setup(),
                     requests=self.descriptors[0],
                     replies=self.descriptors[1],
-                    locks=self._state.locks_descriptor,
+                    blobs=Blobs(Path(setup.blob_folder), self._loaded_blobs),
                     on_frames=self._receive,
                     on_question=self._answer,
                     on_death=self._bury,
                 )
             except OSError as error:
-                self._state.return_slot(setup.lock_slot)
                 raise no_room(error) from None
             self.worker.gauges[Gauge.DRAINING] = self._state.draining
             if self._paused:
@@ -263,17 +263,19 @@ class Supervisor:
             generation=secrets.randbits(64),
             restore=self.loads,
             unread=[Extent(offset=offset, size=size) for offset, size in self._unread.items()],
-            lock_slot=state.take_slot(),
         )
         for generation, loss in self.losses.items():
             setup.lost.add(generation=generation, reason=loss.reason.message)
         setup.MergeFrom(self._setup)
         return setup
 
+    def _loaded_blobs(self) -> set[str]:
+        loads = [self._setup.model.executable] if self.is_model else self.loads
+        return {digest for load in loads for digest in (load.digest, *load.blobs)}
+
     def _answer(self, question: WorkerQuestion) -> None:
         if question.HasField("log"):
-            level, event, fields = json.loads(question.log)
-            self._state.journal.write(str(level), str(event), dict(fields))
+            self._state.journal.write(*read_log_line(question.log))
         elif question.HasField("queued_bytes"):
             self._state.check_queued_bytes(question.queued_bytes)
         elif question.HasField("unloaded"):
@@ -319,7 +321,6 @@ class Supervisor:
 
     def _bury(self, worker: WorkerProcess, reason: Error) -> None:
         """Fail the requests that had started alone, and give the others to a new worker."""
-        self._state.return_slot(worker.slot)
         if worker is not self.worker:
             return
         self.worker = None

@@ -4,7 +4,9 @@ import struct
 from enum import IntEnum
 
 # A command or a report, the worker's number, and a process id or an exit code.
+# To start a confined process, its folder's path follows, and its output is the last descriptor.
 MESSAGE = struct.Struct("Bqq")
+LONGEST_PATH = 4096
 
 
 class Command(IntEnum):
@@ -13,6 +15,7 @@ class Command(IntEnum):
     START = 0  # comes with the worker's descriptors
     KILL = 1
     START_CONVERTER = 2  # comes with its socket
+    START_PREPARER = 3  # so does this
 
 
 class Report(IntEnum):

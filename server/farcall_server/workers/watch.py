@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from farcall_protos.v1.worker_pb2 import WorkerControl
 from farcall_server.settings import Settings
 from farcall_server.workers.gauges import Gauge, started_last
-from farcall_server.workers.memory import in_transit
+from farcall_server.workers.memory import INTERPRETER_MEMORY, in_transit
 from farcall_server.workers.process import WorkerProcess
 from farcall_server.workers.pulse import Pulse
 from farcall_vm.errors import ResourceExhausted, Timeout, Unavailable
@@ -14,7 +14,6 @@ from farcall_vm.errors import ResourceExhausted, Timeout, Unavailable
 if TYPE_CHECKING:
     from farcall_server.workers.supervisor import Supervisor
 
-INTERPRETER_MEMORY = 16 << 20
 # A client on this host writes its tensors before they can be refused, and then takes them back.
 _REFUSAL_WAIT = 3.0
 

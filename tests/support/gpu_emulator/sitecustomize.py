@@ -1,7 +1,11 @@
 """With this folder on PYTHONPATH, CuPy is imported over an emulated CUDA, in any process."""
 
 import importlib.machinery
+import os
 import sys
+
+# Its kernels are compiled by g++, which a confined worker cannot run.
+os.environ.setdefault("FARCALL_SANDBOX", "off")
 
 
 class _BeforeCupy:

@@ -2,6 +2,7 @@
 
 import hashlib
 import mmap
+import os
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
@@ -25,9 +26,14 @@ class Blob:
         """The file's bytes, mapped into memory. It must not be rewritten in place meanwhile."""
         path = Path(path).absolute()
         with path.open("rb") as file:
-            if file.seek(0, 2) == 0:  # An empty file cannot be mapped.
-                return cls(b"", digest, path)
-            return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), digest, path)
+            return cls(cls.map_descriptor(file.fileno()).data, digest, path)
+
+    @classmethod
+    def map_descriptor(cls, descriptor: int, digest: str | None = None) -> "Blob":
+        """Like `map_file`. The descriptor may be closed afterwards."""
+        if os.lseek(descriptor, 0, os.SEEK_END) == 0:  # An empty file cannot be mapped.
+            return cls(b"", digest)
+        return cls(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), digest)
 
     @property
     def size(self) -> int:

@@ -2,14 +2,21 @@
 
 import importlib
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from farcall_vm.bytecode.executable import CompiledKernel, KernelFormat, VMFuncInfo
+from farcall_vm.bytecode.blobs import Blob
+from farcall_vm.bytecode.executable import CompiledKernel, FuncKind, KernelFormat, VMFuncInfo
+from farcall_vm.devices import open_device
 from farcall_vm.devices.base import Device
 from farcall_vm.engines.base import EngineOptions, PreparedKernel
+from farcall_vm.engines.recipes import Recipe
 from farcall_vm.errors import InvalidArgument, InvalidExecutable, PermissionDenied
+from farcall_vm.target.detect import complete_target
 from farcall_vm.target.kinds import CPU, CUDA
+from farcall_vm.target.target import Target
 
 
 class Engine(NamedTuple):
@@ -32,6 +39,11 @@ ENGINES = [
     Engine("tokenizer", CPU, "farcall_vm.engines.tokenizer:TokenizerKernel"),
     Engine("tokenizer", CUDA, "farcall_vm.engines.tokenizer:TokenizerKernel"),
 ]
+# The kernels that write to the cache, by their engine's name in a recipe.
+_CACHED = {
+    "onnxruntime": "farcall_vm.engines.ort.cpu:CpuKernel",
+    "OpenVINO": "farcall_vm.engines.openvino_cpu:OpenVinoKernel",
+}
 
 
 def prepare(
@@ -64,6 +76,18 @@ def _checked(
     if options.precision == "tf32" and device.device_type != CUDA:
         raise InvalidArgument(f"the precision 'tf32' is for cuda Targets, and not {device}")
     return graph
+
+
+def follow(recipe: Recipe, blobs: Mapping[str, Blob], cache_dir: Path) -> None:
+    """Make a recipe's entry in that folder. It is named for what was in fact done."""
+    from farcall_vm.engines.graphs.checked import check_graph
+
+    code, *weights = (blobs[digest] for digest in recipe.digests)
+    info = VMFuncInfo(FuncKind.VM_TIR_FUNC, "graph", num_args=recipe.inputs)
+    graph = check_graph(CompiledKernel("onnx", code, tuple(weights)), info)
+    options = EngineOptions(recipe.precision, cache_dir=cache_dir, in_worker=True)
+    device = open_device(complete_target(Target("llvm")))
+    resolve_name(_CACHED[recipe.engine[0]])(graph, device, options)
 
 
 def preload_native() -> None:

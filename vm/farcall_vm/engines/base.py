@@ -19,6 +19,9 @@ class EngineOptions:
     allow_native: bool = False
     # Where prepared kernels are kept between loads, one file or folder each.
     cache_dir: Path | None = None
+    # For a process that may only read `cache_dir`: has the entry of an encoded recipe put there.
+    # Its second argument asks for that to be built anew.
+    borrow: Callable[[bytes, bool], object] | None = None
     # In a server's worker a kernel may keep the GIL, since a stuck one is ended from outside.
     in_worker: bool = False
 

@@ -1,8 +1,6 @@
 """Prepared kernels on disk: one folder each, whole or absent, checked at every use."""
 
 import errno
-import hashlib
-import json
 import os
 import shutil
 import tempfile
@@ -16,16 +14,14 @@ import xxhash
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.engines.base import EngineOptions
 from farcall_vm.engines.graphs.checked import CheckedGraph
+from farcall_vm.engines.recipes import MAX_GROWTH, MAX_SIZE, Recipe
 from farcall_vm.errors import Error, ResourceExhausted
 from farcall_vm.target.detect import this_cpu
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
 # A smaller graph is prepared about as fast as it is read back.
 MIN_GRAPH_BYTES = 256 * 1024
-# Folding constants can blow a small graph up, and it must not fill the disk in that way.
-MAX_GROWTH = 16
 
 _CHECKSUM = "checksum"
 
@@ -39,15 +35,22 @@ class CacheEntry:
     def __init__(self, graph: CheckedGraph, options: EngineOptions, engine: Sequence[object]):
         self._folder = None
         self._max_size = MAX_GROWTH * graph.size
+        self._borrow = options.borrow
         if options.cache_dir is not None and graph.size >= MIN_GRAPH_BYTES:
-            key = json.dumps([FORMAT_VERSION, engine, options.precision, this_cpu(), graph.digests])
-            self._folder = options.cache_dir / hashlib.sha256(key.encode()).hexdigest()
+            inputs = len(graph.signature.inputs)
+            recipe = Recipe(list(engine), options.precision, this_cpu(), inputs, graph.digests)
+            self._recipe = recipe.encode()
+            if len(self._recipe) <= MAX_SIZE:
+                self._folder = options.cache_dir / recipe.key
 
-    def read(self, restore: Callable[[Path], T]) -> T | None:
+    def read(self, restore: Callable[[Path], T], *, anew: bool = False) -> T | None:
         if folder := self._folder:
             try:
+                if self._borrow is not None:
+                    self._borrow(self._recipe, anew)
                 if (folder / _CHECKSUM).read_bytes() == _checksum(folder):
-                    os.utime(folder)  # The store evicts the entries least recently used.
+                    if self._borrow is None:
+                        os.utime(folder)  # The store evicts the entries least recently used.
                     return restore(folder)
             except (OSError, Error) as error:
                 # Want of memory is no sign of damage, and other workers may be using the entry.
@@ -61,7 +64,10 @@ class CacheEntry:
         """Restore the prepared kernel, or else build it and keep what `build` writes."""
         if (restored := self.read(restore)) is not None:
             return restored
-        if folder := self._folder:
+        if self._borrow is not None:
+            if (restored := self.read(restore, anew=True)) is not None:
+                return restored
+        elif folder := self._folder:
             shutil.rmtree(folder, ignore_errors=True)
             # A full disk must not fail the load, and a fault of the model's own shows again below.
             with suppress(OSError, Error):

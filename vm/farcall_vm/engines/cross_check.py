@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -53,8 +54,11 @@ class CrossCheckedKernel(GraphKernel):
         # By the form of the arguments: the forms of results that have agreed, or how one differed.
         self._agreed: dict[Form, set[Form]] = {}
         self._differed: dict[Form, str] = {}
+        # A verdict rests on one client's calls, so a confined worker can give it to no other.
+        self._shares_verdicts = options.borrow is None
         # Opened now, so that the first call's timeout does not have to cover it.
-        self._reference = None if candidate.restored else self._open_reference()
+        was_checked = candidate.restored and self._shares_verdicts
+        self._reference = None if was_checked else self._open_reference()
 
     def profiling(self) -> AbstractContextManager[None]:
         return self._candidate.profiling()
@@ -86,7 +90,8 @@ class CrossCheckedKernel(GraphKernel):
     ) -> str | None:
         """What differs, if anything does."""
         key = (*self._candidate.engine, "agreed", form, shapes)
-        entry = CacheEntry(self.graph, self._options, key)
+        options = self._options if self._shares_verdicts else EngineOptions()
+        entry = CacheEntry(self.graph, options, key)
         if not entry.read(lambda _: True):
             record, context.record = context.record, None
             try:
@@ -128,8 +133,10 @@ class CrossCheckedKernel(GraphKernel):
         return self._reference.run(args, context)
 
     def _open_reference(self) -> GraphKernel:
+        # Where every load needs it, it is worth an entry in the cache.
+        options = EngineOptions() if self._shares_verdicts else self._options
         try:
-            return CpuKernel(self.graph, self._device, EngineOptions())
+            return CpuKernel(self.graph, self._device, replace(options, precision="float32"))
         except InvalidExecutable:
             from farcall_vm.engines.graphs.evaluator import EvaluatedKernel
 

@@ -1,0 +1,137 @@
+"""The cache of prepared kernels, as confined workers get at it.
+
+A worker has run a client's calls, so nothing that it writes is kept. An entry is made by a
+preparer: a fresh process that is given only the entry's recipe and the blobs that this names.
+A graph that takes its preparer over can thus spoil no entry but its own.
+"""
+
+import asyncio
+import os
+import shutil
+import socket
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from farcall_protos.v1.worker_pb2 import WorkerQuestion
+from farcall_server.state import ServerState
+from farcall_server.workers.confinement import WorkerFolder
+from farcall_server.workers.files import Blobs, create_folder, link_folder, remove_later
+from farcall_server.workers.memory import INTERPRETER_MEMORY, private_memory
+from farcall_server.workers.questions import Answer, Questions
+from farcall_server.workers.template_messages import Command
+from farcall_vm.engines.recipes import MAX_GROWTH, Recipe
+from farcall_vm.errors import Error
+
+_WATCH_PERIOD = 0.05
+_MOST_FILES = 16
+
+
+class PreparedKernels:
+    """One worker's loans from the cache, which last until its load ends."""
+
+    def __init__(self, state: ServerState, blobs: Blobs, folder: WorkerFolder) -> None:
+        self._state = state
+        self._blobs = blobs
+        self._folder = folder
+        self._lent: set[str] = set()
+
+    async def lend(self, wanted: WorkerQuestion.Prepared) -> None:
+        """If this fails, the worker finds no entry and prepares the graph for itself."""
+        recipe, store = Recipe.decode(wanted.recipe), self._state.store
+        with suppress(OSError, Error):
+            self._blobs.check(recipe.digests)
+            entry = store.cache_folder / recipe.key
+            if wanted.build:
+                await self._build(recipe, entry)
+            os.utime(entry)  # The store evicts the entries least recently used.
+            self._lent.add(recipe.key)
+            await asyncio.to_thread(link_folder, entry, self._folder.prepared / recipe.key)
+
+    def take_back(self) -> Answer:
+        return self._unlink() if self._lent else None
+
+    async def _unlink(self) -> None:
+        """What the worker has mapped stays. Links would keep evicted entries on the disk."""
+        while self._lent:
+            await asyncio.to_thread(shutil.rmtree, self._folder.prepared / self._lent.pop(), True)
+
+    async def _build(self, recipe: Recipe, entry: Path) -> None:
+        blobs = Blobs(self._blobs.folder, lambda: recipe.digests)
+        preparer = _Preparer(self._state, recipe, blobs)
+        try:
+            await preparer.wait()
+            await asyncio.to_thread(_adopt, preparer.folder, recipe, blobs.folder, entry)
+        finally:
+            preparer.close()
+
+
+def _adopt(folder: WorkerFolder, recipe: Recipe, blob_folder: Path, entry: Path) -> None:
+    """Move what a preparer has left into the cache, if it is a few plain files of a fair size."""
+    made = folder.scratch / recipe.key
+    # A checked graph may hold a second copy of some of its weights.
+    room = 2 * MAX_GROWTH * sum((blob_folder / each).stat().st_size for each in recipe.digests)
+    if not stat.S_ISDIR(made.lstat().st_mode):
+        return
+    with os.scandir(made) as files:
+        for count, file in enumerate(files):
+            found = file.stat(follow_symlinks=False)
+            room -= max(found.st_size, found.st_blocks * 512)
+            if count == _MOST_FILES or room < 0 or not stat.S_ISREG(found.st_mode):
+                return
+    with suppress(FileNotFoundError):  # One that a worker has found damaged.
+        entry.rename(folder.path / "replaced")
+    made.rename(entry)
+
+
+class _Preparer:
+    """The front's hold on one preparer process, with a worker's limits on memory and time."""
+
+    def __init__(self, state: ServerState, recipe: Recipe, blobs: Blobs) -> None:
+        self._state = state
+        self._pid = 0
+        self._is_wanted = True
+        self._ended = asyncio.Event()
+        ours, theirs = socket.socketpair()
+        self.folder = create_folder(state.store.scratch_folder)
+        with theirs:
+            how = Command.START_PREPARER
+            self._number = state.spawner.start(self, [theirs.fileno()], how, self.folder)
+        self._questions = Questions(ours, lambda asked: blobs.open(asked.blobs.digests), self._kill)
+        self._questions.pipe.write(recipe.encode())
+
+    async def wait(self) -> None:
+        """Until it has ended, and so can change nothing that it wrote."""
+        settings, loop = self._state.settings, asyncio.get_running_loop()
+        most_memory = settings.max_session_memory + INTERPRETER_MEMORY
+        deadline = loop.time() + settings.max_call_time
+        while not self._ended.is_set():
+            if self._memory() > most_memory or loop.time() > deadline:
+                self._kill()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._ended.wait(), _WATCH_PERIOD)
+
+    def close(self) -> None:
+        self._is_wanted = False
+        self._questions.close()
+        remove_later(self.folder.path) if self._ended.is_set() else self._kill()
+
+    def started(self, pid: int) -> None:
+        self._pid = pid
+
+    def ended(self, exit_code: int, reason: Error | None = None) -> None:
+        self._ended.set()
+        if not self._is_wanted:
+            remove_later(self.folder.path)
+
+    def _kill(self, reason: Error | None = None) -> None:
+        self._state.spawner.kill(self._number)
+
+    def _memory(self) -> int:
+        with suppress(psutil.Error):
+            if self._pid:
+                base = self._state.spawner.ready.base_memory
+                return private_memory(psutil.Process(self._pid)) - base
+        return 0
