@@ -4,9 +4,7 @@ import os
 import time
 from pathlib import Path
 
-import landlockpy
 import psutil
-import seccompy
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
@@ -14,10 +12,14 @@ import farcall
 from farcall.launcher import ServerProcess
 from farcall.transport.channels import Credentials, call_once
 from farcall_protos.v1.service_pb2 import DescribeRequest, StatusRequest
+from farcall_server.in_worker.sandbox import landlock
 
 PLUGIN = Path(__file__).with_name("plugin.py")
 TRANSPORTS = ["grpc", "unix", "tcp"]
-CAN_CONFINE = landlockpy.supported() and seccompy.supported()
+try:
+    CAN_CONFINE = landlock.version() > 0
+except OSError:
+    CAN_CONFINE = False
 # With a plugin a server confines only when asked, and tests are to meet what users meet.
 SANDBOX = os.environ.get("FARCALL_SANDBOX", "require" if CAN_CONFINE else "auto")
 

@@ -4,9 +4,8 @@ import ctypes
 import os
 import tempfile
 from collections.abc import Callable
-from functools import cache
 
-from farcall_server.in_worker.sandbox import files, system_calls
+from farcall_server.in_worker.sandbox import files, kernel, system_calls
 from farcall_server.workers.confinement import Policy, WorkerFolder
 
 _NO_LANDLOCK = "workers can read and write the user's files, since Landlock is unavailable"
@@ -28,16 +27,15 @@ class Sandbox:
         self._has_gpu = policy.gpu
         self._for_cpu = files.outermost([*files.libraries(import_path), *policy.allow_read])
         self.readable = files.outermost(self._for_cpu + files.cuda_files() * policy.gpu)
-        self._filter = cache(system_calls.general_filter)
         no_landlock = _failure(lambda: files.restrict(self.readable, None, policy.gpu))
-        no_seccomp = _failure(lambda: self._filter_calls(policy.gpu))
+        no_seccomp = _failure(lambda: system_calls.restrict(policy.gpu))
         self._has_landlock, self._has_seccomp = not no_landlock, not no_seccomp
         failures = {_NO_LANDLOCK: no_landlock, _NO_SECCOMP: no_seccomp}
         self.gaps = [f"{gap} ({reason})" for gap, reason in failures.items() if reason]
         self.is_confining = self._has_landlock or self._has_seccomp
         if self._has_seccomp:
             for gpu in {False, policy.gpu}:
-                self._filter(gpu)
+                system_calls.general_filter(gpu)
 
     def enter(self, folder: WorkerFolder | None, *, runs_calls: bool) -> None:
         """Confine this process for good, or raise. Only one that runs calls gets the GPUs."""
@@ -49,21 +47,16 @@ class Sandbox:
             files.restrict(self.readable if gpu else self._for_cpu, folder, gpu)
         _drop_capabilities()
         if self._has_seccomp:
-            self._filter_calls(gpu)
-
-    def _filter_calls(self, gpu: bool) -> None:
-        system_calls.own_process_filter().load()
-        self._filter(gpu).load()
+            system_calls.restrict(gpu)
 
 
 def _drop_capabilities() -> None:
     """Those of a server that runs as root. Drivers grant more to a process that has them."""
-    libc = ctypes.CDLL(None, use_errno=True)
     header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
-    if libc.capget(header, sets) == 0 and any(sets):
+    kernel.call("capget", header, sets)
+    if any(sets):
         kept = sets[0] & _KEPT_CAPABILITIES
-        if libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept)):
-            raise OSError(ctypes.get_errno(), "cannot give up the capabilities of root")
+        kernel.call("capset", header, (ctypes.c_uint32 * 6)(kept, kept))
 
 
 def _failure(attempt: Callable[[], None]) -> str:

@@ -7,17 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from landlockpy import AccessFS, RestrictFlag, Ruleset, Scope
-
+from farcall_server.in_worker.sandbox import landlock
 from farcall_server.workers.confinement import WorkerFolder
 
-_READ = AccessFS.READ_FILE | AccessFS.READ_DIR
-_WRITE = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE
-_DEVICE = _READ | _WRITE | AccessFS.IOCTL_DEV
-_MAKE = AccessFS.MAKE_DIR | AccessFS.MAKE_REG | AccessFS.MAKE_SYM | AccessFS.REFER
-_SCRATCH = _READ | _WRITE | _MAKE | AccessFS.REMOVE_DIR | AccessFS.REMOVE_FILE
-_OF_A_FILE = _WRITE | AccessFS.IOCTL_DEV
-_ALL_THREADS_ABI = 8
+_READ = landlock.READ_FILE | landlock.READ_DIR
+_WRITE = landlock.READ_FILE | landlock.WRITE_FILE | landlock.TRUNCATE
+_DEVICE = _READ | _WRITE | landlock.IOCTL_DEV
+_MAKE = landlock.MAKE_DIR | landlock.MAKE_REG | landlock.MAKE_SYM | landlock.REFER
+_SCRATCH = _READ | _WRITE | _MAKE | landlock.REMOVE_DIR | landlock.REMOVE_FILE
 
 # Libraries, and what engines read to learn of the processor, its memory and their limits.
 _SYSTEM = """
@@ -71,14 +68,7 @@ def restrict(readable: Iterable[str], folder: WorkerFolder | None, gpu: bool) ->
     for path in own:
         with suppress(OSError):  # Never closed: /proc would forget the inode that the rule is on.
             os.open(path, os.O_PATH)
-    with Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
-        for path, access in (rules | own).items():
-            with suppress(FileNotFoundError, PermissionError):
-                ruleset.allow_path(path, access if os.path.isdir(path) else access & _OF_A_FILE)
-        # A fork has one thread, unless a plugin's hook has started another.
-        if ruleset.abi_version < _ALL_THREADS_ABI and len(os.listdir("/proc/self/task")) > 1:
-            raise OSError("this kernel cannot confine a thread that was started at the fork")
-        ruleset.restrict(RestrictFlag.TSYNC)
+    landlock.restrict(rules | own)
 
 
 def _matching(patterns: str) -> Iterator[str]:

@@ -6,16 +6,16 @@ import os
 import socket
 import termios
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import cache
 
-import seccompy
-from seccompy import Action, ArgCmp, CmpOp, Filter, FilterFlag
+from farcall_server.in_worker.sandbox import seccomp
+from farcall_server.in_worker.sandbox.seccomp import ALLOW, FAIL, Argument, Rule
 
 # These act on the process itself, on descriptors that it has, or on paths that Landlock checks.
 _ALLOWED = """
     read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek sendfile
     copy_file_range close close_range dup dup2 dup3 pipe pipe2 eventfd eventfd2 memfd_create
-    ftruncate fallocate fadvise64 readahead fsync fdatasync flock
+    ftruncate fadvise64 readahead fsync fdatasync flock
     poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait
     epoll_pwait2 recvfrom recvmsg sendto sendmsg shutdown getsockname getpeername getsockopt
     setsockopt
@@ -43,6 +43,7 @@ _ON_ITSELF = "kill tgkill rt_sigqueueinfo rt_tgsigqueueinfo prlimit64"
 _IGNORED_FOR_OTHERS = "sched_setaffinity sched_setscheduler sched_setparam sched_setattr"
 
 _CLONE_THREAD, _CLONE_NAMESPACES = 0x10000, 0x7E020000
+_PUNCH_HOLE = 2
 # PR_GET_DUMPABLE, PR_SET_NAME, PR_GET_NAME, PR_CAPBSET_READ, PR_SET_TIMERSLACK, PR_GET_TIMERSLACK,
 # PR_GET_THP_DISABLE, PR_SVE_GET_VL, PR_SME_GET_VL, PR_GET_AUXV and PR_SET_VMA.
 _PRCTLS = (3, 15, 16, 23, 29, 30, 42, 51, 64, 0x41555856, 0x53564D41)
@@ -55,72 +56,59 @@ _GPU_IOCTL_TYPES = b"\0\7FGHNAC"
 _UNIX_TYPES = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)  # A datagram could go to any address.
 
 
-def general_filter(gpu: bool) -> Filter:
-    """Compiled already, which is slow, so that each forked process only has to load it."""
-    rules = Filter(Action.ERRNO | errno.EPERM, flags=FilterFlag.TSYNC)
-    for call in _known(f"{_ALLOWED} {_ON_ITSELF}"):
-        rules.allow(call)
-    for call in _known(_ABSENT):
-        rules.errno(call, errno.ENOSYS)
-    for call in _known(_IGNORED_FOR_OTHERS):
-        rules.allow(call, args={0: 0})
-        rules.errno(call, 0)
-    for name, flags in (("open", 1), ("openat", 2)):
-        for call in _known(name):
-            # Older versions of Landlock let these two truncate a file, and control a device.
-            rules.errno(
-                call, errno.EACCES, args=_bits(flags, os.O_ACCMODE | os.O_TRUNC, os.O_TRUNC)
-            )
-            rules.errno(call, errno.EACCES, args=_bits(flags, os.O_ACCMODE, os.O_ACCMODE))
-            rules.allow(call)
-    rules.allow("clone", args=_bits(0, _CLONE_THREAD | _CLONE_NAMESPACES, _CLONE_THREAD))
-    for option in _PRCTLS:
-        rules.allow("prctl", args=_int(0, option))
-    for command in _FCNTLS:
-        rules.allow("fcntl", args=_int(1, command))
-    for name in _IOCTLS.split():
-        rules.allow("ioctl", args=_int(1, getattr(termios, name)))
-    for call_name in ("socketpair", "socket") if gpu else ("socketpair",):
-        for kind in _UNIX_TYPES:
-            rules.allow(call_name, args=[*_int(0, socket.AF_UNIX), *_bits(1, 0xF, kind)])
-    if gpu:
-        _allow_cuda(rules)
-    assert rules.program
-    return rules
+def restrict(gpu: bool) -> None:
+    """From now on this process can make no others. Raises if the kernel has no seccomp."""
+    seccomp.load(seccomp.assemble((), _about_itself(), ALLOW))
+    seccomp.load(general_filter(gpu))
 
 
-def _allow_cuda(rules: Filter) -> None:
-    for driver in _GPU_IOCTL_TYPES:
-        rules.allow("ioctl", args=_bits(1, 0xFF00, driver << 8))
+@cache
+def general_filter(gpu: bool) -> bytes:
+    """The template assembles it, so that each of its children only has to load it."""
+    rules = [*_rules(), *(_for_cuda() if gpu else ())]
+    return seccomp.assemble(f"{_ALLOWED} {_ON_ITSELF}".split(), rules, FAIL | errno.EPERM)
+
+
+def _rules() -> Iterator[Rule]:
+    for call in _ABSENT.split():
+        yield Rule(call, FAIL | errno.ENOSYS)
+    for call in _IGNORED_FOR_OTHERS.split():
+        yield _allow(call, Argument(0, 0))
+        yield Rule(call, FAIL | 0)
+    for call, position in (("open", 1), ("openat", 2)):
+        # Older versions of Landlock let these two truncate a file, and control a device.
+        for flags in (os.O_RDONLY | os.O_TRUNC, os.O_ACCMODE):
+            condition = Argument(position, flags, os.O_ACCMODE | flags)
+            yield Rule(call, FAIL | errno.EACCES, (condition,))
+        yield _allow(call)
+    yield _allow("clone", Argument(0, _CLONE_THREAD, _CLONE_THREAD | _CLONE_NAMESPACES))
+    yield _allow("fallocate", Argument(1, _PUNCH_HOLE, _PUNCH_HOLE))
+    yield from (_allow("prctl", Argument(0, option)) for option in _PRCTLS)
+    yield from (_allow("fcntl", Argument(1, command)) for command in _FCNTLS)
+    yield from (_allow("ioctl", Argument(1, getattr(termios, name))) for name in _IOCTLS.split())
+    yield from _unix_sockets("socketpair")
+
+
+def _for_cuda() -> Iterator[Rule]:
+    yield from (_allow("ioctl", Argument(1, driver << 8, 0xFF00)) for driver in _GPU_IOCTL_TYPES)
     # As it starts, the driver looks for an MPS daemon, and listens on a Unix socket of its own.
-    rules.errno("connect", errno.ENOENT)
-    rules.allow("bind")
-    rules.allow("listen")
-    rules.allow("move_pages", args={0: 0})
+    yield from _unix_sockets("socket")
+    yield Rule("connect", FAIL | errno.ENOENT)
+    yield from (_allow("bind"), _allow("listen"), _allow("move_pages", Argument(0, 0)))
 
 
-def own_process_filter() -> Filter:
-    """What the general filter cannot know: this process's id. It must be loaded first."""
-    rules = Filter(Action.ALLOW, flags=FilterFlag.TSYNC)
-    for call in _known(_ON_ITSELF):
-        rules.allow(call, args=_int(0, os.getpid()))
-        if call == seccompy.syscall_nr("prlimit64"):  # To `kill`, 0 is the whole process group.
-            rules.allow(call, args=_int(0, 0))
-        rules.errno(call, errno.EPERM)
-    return rules
+def _about_itself() -> Iterator[Rule]:
+    """What the general filter cannot know: this process's id."""
+    yield _allow("prlimit64", Argument(0, 0))  # To `kill`, 0 is the whole process group.
+    for call in _ON_ITSELF.split():
+        yield _allow(call, Argument(0, os.getpid()))
+        yield Rule(call, FAIL | errno.EPERM)
 
 
-def _known(names: str) -> Iterator[int]:
-    """The numbers of those that this architecture has."""
-    for name in names.split():
-        with suppress(ValueError):
-            yield seccompy.syscall_nr(name)
+def _unix_sockets(call: str) -> Iterator[Rule]:
+    for kind in _UNIX_TYPES:
+        yield _allow(call, Argument(0, socket.AF_UNIX), Argument(1, kind, 0xF))
 
 
-def _bits(argument: int, mask: int, value: int) -> list[ArgCmp]:
-    return [ArgCmp(argument, CmpOp.MASKED_EQ, value, mask)]
-
-
-def _int(argument: int, value: int) -> list[ArgCmp]:
-    """The kernel ignores the upper half of an `int` argument."""
-    return _bits(argument, 0xFFFFFFFF, value)
+def _allow(call: str, *conditions: Argument) -> Rule:
+    return Rule(call, ALLOW, conditions)
