@@ -60,7 +60,9 @@ class Tally:
         self.value_gap = Histogram(SECONDS, cells[160:])
 
     def add(self, other: "Tally") -> None:
-        np.asarray(self._cells)[:] += other._cells
+        """A worker's cells may hold anything, and one NaN would stay in the sums for good."""
+        counts = np.array(other._cells)
+        np.asarray(self._cells)[:] += np.where((counts > 0) & (counts < 2.0**53), counts, 0)
 
 
 class LogWriter:

@@ -4,6 +4,8 @@ from farcall_server.monitoring.journal import Tally
 
 _CELLS_SIZE = 4096
 GAUGES_SIZE = _CELLS_SIZE + Tally.SIZE
+# A worker can write anything. Readings are cut to this, so that their sums still fit 64 bits.
+MOST_SHOWN = 1 << 62
 
 
 class Gauge:

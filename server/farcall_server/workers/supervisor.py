@@ -29,13 +29,13 @@ from farcall_server.monitoring.journal import WORKER_RESTARTS
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
 from farcall_server.workers.files import Blobs
-from farcall_server.workers.gauges import Gauge, started_last
+from farcall_server.workers.gauges import MOST_SHOWN, Gauge, started_last
 from farcall_server.workers.loads import Loads
 from farcall_server.workers.memory import bytes_in_use, create_arenas, no_room
 from farcall_server.workers.process import WorkerProcess
 from farcall_server.workers.questions import read_log_line
 from farcall_server.workers.quota import check_timeout, timed_out
-from farcall_server.workers.watch import enforce_life, enforce_memory, enforce_time
+from farcall_server.workers.watch import check_reply, enforce_life, enforce_memory, enforce_time
 from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
 from farcall_session.failures import blame, failure_from, refusal
 from farcall_session.frames import EVERY_ID
@@ -110,7 +110,7 @@ class Supervisor:
         return self._earlier_calls + self.gauge(Gauge.CALLS)
 
     def gauge(self, cell: int) -> int:
-        return 0 if self.worker is None else self.worker.gauges[cell]
+        return 0 if self.worker is None else min(self.worker.gauges[cell], MOST_SHOWN)
 
     def measure_memory(self) -> int:
         private = self.worker.private_memory() if self.worker else 0
@@ -296,6 +296,7 @@ class Supervisor:
             try:
                 (reply,) = (parsed := ServerFrame.FromString(frame)).replies
                 job = self.backlog.jobs[reply.id]
+                check_reply(reply, self._state.settings)
             except (DecodeError, ValueError, KeyError):
                 if self.worker is not None:
                     self.worker.kill(Unavailable("the worker was killed for a broken reply"))
@@ -356,7 +357,7 @@ class Supervisor:
         if len(self.losses) > _REMEMBERED_WORKERS:
             self.losses.popitem(last=False)
         self._stopped_direct.clear()
-        self._earlier_calls += gauges[Gauge.CALLS]
+        self._earlier_calls = min(self._earlier_calls + gauges[Gauge.CALLS], MOST_SHOWN)
         self.tally.add(worker.tally)
         self.tally.events[WORKER_RESTARTS] += 1
         if running and running not in self.backlog.jobs and self.recorder is not None:

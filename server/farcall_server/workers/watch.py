@@ -1,14 +1,16 @@
-"""The limits on memory, time and silence, which the front enforces from a worker's gauges."""
+"""The limits on memory, time, silence and replies, which the front enforces on a worker."""
 
 import time
 from typing import TYPE_CHECKING
 
+from farcall_protos.v1.session_pb2 import Failure, Reply
 from farcall_protos.v1.worker_pb2 import WorkerControl
 from farcall_server.settings import Settings
 from farcall_server.workers.gauges import Gauge, started_last
 from farcall_server.workers.memory import INTERPRETER_MEMORY, in_transit
 from farcall_server.workers.process import WorkerProcess
 from farcall_server.workers.pulse import Pulse
+from farcall_session.arena import WORKER_HALF
 from farcall_vm.errors import ResourceExhausted, Timeout, Unavailable
 
 if TYPE_CHECKING:
@@ -16,6 +18,18 @@ if TYPE_CHECKING:
 
 # A client on this host writes its tensors before they can be refused, and then takes them back.
 _REFUSAL_WAIT = 3.0
+
+
+def check_reply(reply: Reply, settings: Settings) -> None:
+    """Raises if no honest worker sends it. Reading a payload that was never written costs pages."""
+    if reply.HasField("payload"):
+        size = reply.payload.size
+        if size > settings.max_session_memory or reply.payload.offset + size > WORKER_HALF.stop:
+            raise ValueError("the payload is outside the worker's memory")
+    if reply.HasField("failure"):
+        Failure.Kind.Name(reply.failure.kind)
+    if reply.HasField("profile") and reply.profile.turn_ns < 0:
+        raise ValueError("the time is negative")
 
 
 def enforce_memory(supervisor: "Supervisor", worker: WorkerProcess, settings: Settings) -> None:
