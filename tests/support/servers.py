@@ -1,8 +1,11 @@
 """Real server processes for tests."""
 
 import os
+import subprocess
 import time
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -58,6 +61,11 @@ class Server(ServerProcess):
 
     def __exit__(self, *exception):
         self.stop()
+
+
+def starting_with(prepare):
+    """A context in which each new process calls `prepare` before its program starts."""
+    return mock.patch("subprocess.Popen", partial(subprocess.Popen, preexec_fn=prepare))
 
 
 def own_lane(session):
