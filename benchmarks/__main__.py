@@ -10,6 +10,7 @@ from pathlib import Path
 ALL = [
     "calls", "transfers", "models", "generation", "serving", "vm_chain", "vm_load", "sessions",
     "soak", "overload", "pool", "replicas", "npbench", "triton", "chat",
+    "sandbox",
 ]  # fmt: skip
 
 

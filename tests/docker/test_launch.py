@@ -11,7 +11,7 @@ import farcall
 from farcall_vm.target.detect import usable_cores
 from tests.support.containers import MODEL, check_model, container_at, output_of
 from tests.support.onnx_models import parse
-from tests.support.servers import wait_until
+from tests.support.servers import CAN_CONFINE, wait_until
 
 pytestmark = pytest.mark.docker
 ECHO = farcall.assemble("function main(x)\n Ret r0")
@@ -79,6 +79,11 @@ def test_the_container_has_no_root_compiler_or_writable_code(container):
     assert output_of(container, "sh", "-c", "command -v cc gcc g++ clang || echo none") == "none"
     assert b"Read-only" in container.exec_run(["touch", "/opt/farcall/x"], user="root").output
     assert output_of(container, "grep", "CapBnd", "/proc/self/status").endswith("\t" + "0" * 16)
+
+
+def test_its_workers_are_confined(container):
+    level = json.loads(output_of(container, "farcall", "status", "--json"))["sandbox"]["level"]
+    assert level == "full" or not CAN_CONFINE
 
 
 def test_closing_leaves_nothing(engine, image):
