@@ -20,6 +20,7 @@ from farcall_server.state import ServerState
 from farcall_server.workers.confinement import WorkerFolder
 from farcall_server.workers.files import Blobs, create_folder, link_folder, remove_later
 from farcall_server.workers.memory import INTERPRETER_MEMORY, private_memory
+from farcall_server.workers.pulse import Pulse
 from farcall_server.workers.questions import Answer, Questions
 from farcall_server.workers.template_messages import Command
 from farcall_vm.engines.recipes import MAX_GROWTH, Recipe
@@ -92,6 +93,7 @@ class _Preparer:
     def __init__(self, state: ServerState, recipe: Recipe, blobs: Blobs) -> None:
         self._state = state
         self._pid = 0
+        self._pulse: Pulse | None = None
         self._is_wanted = True
         self._ended = asyncio.Event()
         ours, theirs = socket.socketpair()
@@ -108,7 +110,8 @@ class _Preparer:
         most_memory = settings.max_session_memory + INTERPRETER_MEMORY
         deadline = loop.time() + settings.max_call_time
         while not self._ended.is_set():
-            if self._memory() > most_memory or loop.time() > deadline:
+            is_frozen = self._pulse is not None and self._pulse.check() is not None
+            if is_frozen or self._memory() > most_memory or loop.time() > deadline:
                 self._kill()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._ended.wait(), _WATCH_PERIOD)
@@ -119,7 +122,7 @@ class _Preparer:
         remove_later(self.folder.path) if self._ended.is_set() else self._kill()
 
     def started(self, pid: int) -> None:
-        self._pid = pid
+        self._pid, self._pulse = pid, Pulse(pid, self._state.settings, lambda: None)
 
     def ended(self, exit_code: int, reason: Error | None = None) -> None:
         self._ended.set()

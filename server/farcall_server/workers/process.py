@@ -18,8 +18,8 @@ from farcall_server.workers.gauges import GAUGES_SIZE, split_gauges
 from farcall_server.workers.memory import create_memory, private_memory
 from farcall_server.workers.pipe import Pipe
 from farcall_server.workers.prepared_kernels import PreparedKernels
-from farcall_server.workers.questions import Answer, Questions
 from farcall_server.workers.pulse import Pulse
+from farcall_server.workers.questions import Answer, Questions
 from farcall_vm.errors import Error, Unavailable
 
 
