@@ -45,6 +45,7 @@ from farcall_vm.target.target import Target
 log = logging.getLogger(__name__)
 
 _FARCALL = service_pb2.DESCRIPTOR.services_by_name["Farcall"]
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 _MOST_PENDING = 1 << 20
 
 
@@ -86,7 +87,7 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
             [service_handler(kserve.DESCRIPTOR, triton, triton.UNPARSED, n) for n in kserve.NAMES]
         )
         health_service = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        server.add_generic_rpc_handlers([service_handler(_HEALTH, health_service)])
         for name in (_FARCALL.full_name, *kserve.NAMES):
             await health_service.set(name, health_pb2.HealthCheckResponse.SERVING)
         enable_reflection(server)
@@ -131,7 +132,7 @@ async def _serve_health(
 ) -> None:
     """Health alone and in plain text, for probes that cannot use TLS."""
     server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-    health_pb2_grpc.add_HealthServicer_to_server(service, server)
+    server.add_generic_rpc_handlers([service_handler(_HEALTH, service)])
     _bind(server, host, port, None)
     await server.start()
     stack.push_async_callback(server.stop, 0)

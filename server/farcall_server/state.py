@@ -4,23 +4,28 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from farcall_protos.v1.service_pb2 import ServerStatus
 from farcall_protos.v1.session_pb2 import ServerDescription
 from farcall_server.monitoring.journal import Journal, LogWriter, Tally
 from farcall_server.settings import Settings
 from farcall_server.store import Store
+from farcall_server.workers.converters import Converters
 from farcall_server.workers.device_locks import DeviceLocks
+from farcall_server.workers.effort import ON_THE_LOOP, Effort, TooMuch
 from farcall_server.workers.gauges import Gauge
 from farcall_server.workers.pulse import Freeze, Pulse
 from farcall_server.workers.spawner import Spawner
+from farcall_session.frames import READ_SIZE
 from farcall_vm.errors import ResourceExhausted
 
 if TYPE_CHECKING:
     from farcall_server.workers.supervisor import Supervisor
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +50,7 @@ class ServerState:
         self.store = store
         self.spawner = spawner
         self.sandbox = sandbox
+        self.converters = Converters(spawner, settings)
         self.supervisors: set[Supervisor] = set()
         self._log_writer = LogWriter()
         self.journal = Journal(
@@ -85,6 +91,20 @@ class ServerState:
             yield
         finally:
             self.queued_bytes -= size
+
+    async def convert(
+        self, codec: Callable[..., T], size: int, *args: object, copies: int = 0, held: bool = True
+    ) -> T:
+        """Run a codec here if it has little to do, or else in a converter. It gets an `Effort`.
+
+        `size` is its input's, which counts as queued meanwhile if it is `held` in this process.
+        """
+        try:
+            return codec(*args, Effort(ON_THE_LOOP))
+        except TooMuch:
+            pass
+        with self.holding(size if held and size > READ_SIZE else 0):
+            return await self.converters.run(size, codec, *args, Effort(), copies=copies)
 
     def drain(self) -> None:
         """From now on, new calls are refused."""

@@ -11,9 +11,12 @@ import tempfile
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from pathlib import Path
+from typing import TypeAlias
 
 from farcall_server.scratch import remove_tree
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted, Unavailable
+
+Chunks: TypeAlias = AsyncIterator[bytes | memoryview]
 
 FORMAT_VERSION = 1
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -109,7 +112,7 @@ class Store:
                 self._remove(digest)
             self._unchecked.discard(digest)
 
-    async def add(self, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
+    async def add(self, digest: str, size: int, chunks: Chunks) -> None:
         check_digest(digest)
         self._check_upload_size(size)
         while not self.make_room(size):
@@ -132,13 +135,13 @@ class Store:
         self._sizes[digest] = size
         self._unchecked.discard(digest)
 
-    async def _receive(self, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
+    async def _receive(self, digest: str, size: int, chunks: Chunks) -> None:
         hasher, received = hashlib.sha256(), 0
         with tempfile.TemporaryDirectory(dir=self._incoming_folder) as folder:
             partial = Path(folder) / digest
             with partial.open("wb") as file:
 
-                def take(chunk: bytes) -> None:
+                def take(chunk: bytes | memoryview) -> None:
                     hasher.update(chunk)
                     file.write(chunk)
 
@@ -222,7 +225,7 @@ class Store:
         if digest not in self._sizes:
             return False
         try:
-            os.utime(self.blob_folder / digest)
+            os.utime(f"{self.blob_folder}/{digest}")  # A Path would take several times as long.
         except FileNotFoundError:
             self._remove(digest)
             return False

@@ -1,5 +1,6 @@
 """What both ends of a session's stream agree on: sizes, chunks and length prefixes."""
 
+import io
 import struct
 from collections.abc import Iterator
 
@@ -10,7 +11,7 @@ PROTOCOL_VERSION = 1
 CHUNK_SIZE = 1 << 20
 # A frame holds small tensors and the table of values. Large tensors go in chunks.
 MAX_FRAME_SIZE = 256 << 20
-# Requests, credits and cancellations. The front serves nobody else while it goes through them.
+# Requests, credits and cancellations.
 MAX_FRAME_ENTRIES = 65_536
 # For one `recv`. From 128 KiB, malloc maps fresh pages for each, which costs more than the read.
 READ_SIZE = 64 << 10
@@ -27,7 +28,7 @@ EVERY_ID = 2**64 - 1
 # Of each part of a ticket for a socket.
 TICKET_SIZE = 32
 
-_LENGTH = struct.Struct("<I")
+LENGTH = struct.Struct("<I")
 _CHUNK_TAG = 15 << 3 | 2
 
 
@@ -83,13 +84,13 @@ def check_entries(count: int) -> None:
 
 
 def with_length(frame: bytes) -> bytes:
-    return _LENGTH.pack(len(frame)) + frame
+    return LENGTH.pack(len(frame)) + frame
 
 
 class FrameSplitter:
     """A byte stream, cut into the frames that `with_length` wrote and the bare bytes between."""
 
-    __slots__ = ("_data", "_max_size", "_missing", "_pieces", "_position")
+    __slots__ = ("_data", "_large", "_max_size", "_missing", "_pieces", "_position")
 
     def __init__(self, max_size: int = 2 * MAX_FRAME_SIZE) -> None:
         self._max_size = max_size
@@ -98,13 +99,17 @@ class FrameSplitter:
         # What has come since, which is joined only once a whole frame is there.
         self._pieces: list[bytes] = []
         self._missing = 0
+        # A large frame grows here instead, and so is never copied all at once.
+        self._large: io.BytesIO | None = None
 
     def feed(self, data: bytes) -> bytes | None:
         """Take in what has come, and give the first frame if it is all there."""
         if self._position < len(self._data) or self._pieces:
+            if self._large is not None:
+                return self._grow(self._large, data)
             self._pieces.append(data)
             self._missing -= len(data)
-        elif data[:4] == _LENGTH.pack(len(data) - 4 & 0xFFFFFFFF):  # The usual case: just one.
+        elif data[:4] == LENGTH.pack(len(data) - 4 & 0xFFFFFFFF):  # The usual case: just one.
             return data[4:]
         else:
             self._data, self._position, self._missing = data, 0, 0
@@ -126,11 +131,15 @@ class FrameSplitter:
         data, start = self._data, self._position + 4
         if start > len(data):
             return None
-        end = start + _LENGTH.unpack_from(data, start - 4)[0]
+        end = start + LENGTH.unpack_from(data, start - 4)[0]
         if end > len(data):
             if end - start > self._max_size:
                 raise InvalidArgument(f"a frame of {end - start} bytes passes the limit")
-            self._missing = end - len(data)
+            if self._large is None:
+                self._missing = end - len(data)
+                if self._missing > CHUNK_SIZE:
+                    self._large = io.BytesIO()
+                    self._large.write(memoryview(data)[start:])
             return None
         self._position = end
         return data[start:end]
@@ -141,6 +150,14 @@ class FrameSplitter:
         destination[: len(piece)] = piece
         self._position += len(piece)
         return len(piece)
+
+    def _grow(self, frame: io.BytesIO, data: bytes) -> bytes | None:
+        taken = frame.write(data[: self._missing])
+        self._missing -= taken
+        if self._missing:
+            return None
+        self._data, self._position, self._large = data, taken, None
+        return frame.getvalue()
 
     def _join(self) -> None:
         self._data = b"".join([self._data[self._position :], *self._pieces])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from farcall_protos.v1.values_pb2 import Handle
-from farcall_vm.errors import NotFound
+from farcall_vm.errors import InvalidArgument, NotFound
 from farcall_vm.objects.registry import is_instance, type_key
 from farcall_vm.objects.values import ADT, NDArray
 from farcall_vm.wire.tensors import describe_tensor
@@ -29,11 +29,14 @@ class HandleTable:
         self._by_id: dict[int, _Entry] = {}
         self._by_object: dict[int, _Entry] = {}
         self._last_id = 0
+        self.refusal = ""  # why it gives no handles, if it does not
 
     def __len__(self) -> int:
         return len(self._by_id)
 
     def export(self, value: Any) -> Handle:
+        if self.refusal:
+            raise InvalidArgument(self.refusal)
         handle = Handle(generation=self._generation, type_key=type_key(value))
         if is_instance(value, NDArray):
             handle.tensor.CopyFrom(describe_tensor(value.dtype, value.shape))

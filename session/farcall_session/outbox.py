@@ -48,7 +48,7 @@ class Outbox(Generic[AnyPayload]):
         if not unsent:
             return entry
         frames, size = [frame], len(frame)
-        while unsent and payload is None and size < COALESCE_SIZE:
+        while unsent and payload is None and size + len(unsent[0][0]) < COALESCE_SIZE:
             frame, payload = entry = unsent.popleft()
             self._sent.append(entry)
             frames.append(frame)

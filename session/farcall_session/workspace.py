@@ -111,12 +111,13 @@ class Workspace:
         for handle in release.handles:
             self.handles.release(handle)
         # A machine is not closed here: a kept closure or a suspended stream may still run on it.
-        for number in release.machines:
+        known = [n for n in set(release.machines) if n in self._machines or n in self._to_restore]
+        for number in known:
             self._machines.pop(number, None)
             self._to_restore.pop(number, None)
-        if release.machines:
+        if known:
             self.plans.clear()
-            self.host.unloaded(release.machines)
+            self.host.unloaded(known)
 
     def clear(self) -> None:
         """Drop all that the session holds."""

@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 import farcall
 from farcall_server.http.json_values import parse_object, to_array, write_json
-from farcall_server.kserve.effort import Effort
+from farcall_server.workers.effort import Effort
 from farcall_vm.importers.onnx_model import import_model
 from tests.support.http_client import Http
 from tests.support.onnx_models import parse

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farcall_protos.v1.kserve_pb2 import ModelInferRequest, ModelInferResponse
-from farcall_server.kserve.effort import ON_THE_LOOP, Effort, TooMuch
 from farcall_server.kserve.messages import read_request
+from farcall_server.workers.effort import ON_THE_LOOP, Effort, TooMuch
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.wire.values import decode_values
 from tests.support.http_client import Http

@@ -27,7 +27,7 @@ from farcall_protos.v1 import session_pb2 as farcall__protos_dot_v1_dot_session_
 from farcall_protos.v1 import values_pb2 as farcall__protos_dot_v1_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rcall_protos/v1/worker.proto\x12\x10\x66\x61rcall.internal\x1a\x1e\x66\x61rcall_protos/v1/models.proto\x1a\x1f\x66\x61rcall_protos/v1/session.proto\x1a\x1e\x66\x61rcall_protos/v1/values.proto\"\x82\x01\n\rTemplateReady\x12\x0f\n\x07kernels\x18\x01 \x03(\t\x12\x13\n\x0b\x62\x61se_memory\x18\x02 \x01(\x04\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x14\n\x0cis_confining\x18\n \x01(\x08\x12\x14\n\x0csandbox_gaps\x18\x0b \x03(\t\x12\x10\n\x08readable\x18\x0c \x03(\t\"\xe6\x03\n\x0bWorkerSetup\x12-\n\x06server\x18\x01 \x01(\x0b\x32\x1d.farcall.v1.ServerDescription\x12\x13\n\x0b\x62lob_folder\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61\x63he_folder\x18\x03 \x01(\t\x12\x14\n\x0c\x61llow_native\x18\x04 \x01(\x08\x12\x12\n\ngeneration\x18\x05 \x01(\x06\x12\x36\n\x04lost\x18\x06 \x03(\x0b\x32(.farcall.internal.WorkerSetup.LostWorker\x12!\n\x07restore\x18\x07 \x03(\x0b\x32\x10.farcall.v1.Load\x12\"\n\x06unread\x18\x08 \x03(\x0b\x32\x12.farcall.v1.Extent\x12\x0e\n\x06no_jit\x18\n \x01(\x08\x12\x0e\n\x06shared\x18\x0b \x01(\x08\x12\x10\n\x08\x63ounting\x18\x0c \x01(\x08\x12\x11\n\tlog_level\x18\r \x01(\r\x12\x0e\n\x06\x63\x61ller\x18\x0e \x01(\t\x12$\n\x05model\x18\x14 \x01(\x0b\x32\x15.farcall.v1.ModelSpec\x12\x13\n\x0b\x63heck_blobs\x18\x15 \x01(\x08\x12\x12\n\nwas_served\x18\x16 \x01(\x08\x1a\x30\n\nLostWorker\x12\x12\n\ngeneration\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xb3\x01\n\rWorkerControl\x12/\n\rcancellations\x18\x01 \x03(\x0b\x32\x18.farcall.v1.Cancellation\x12\x10\n\x08released\x18\x02 \x03(\x04\x12\x32\n\x04link\x18\x03 \x01(\x0b\x32$.farcall.internal.WorkerControl.Link\x12\r\n\x05leave\x18\x04 \x01(\x08\x1a\x1c\n\x04Link\x12\x14\n\x0c\x61\x63knowledged\x18\x01 \x01(\x04\"\xed\x02\n\x0eWorkerQuestion\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x10.farcall.v1.LoadH\x00\x12\'\n\x08unloaded\x18\x02 \x01(\x0b\x32\x13.farcall.v1.ReleaseH\x00\x12\x16\n\x0cqueued_bytes\x18\x03 \x01(\x04H\x00\x12\r\n\x03log\x18\x04 \x01(\tH\x00\x12\x10\n\x06\x62roken\x18\x05 \x01(\tH\x00\x12\x37\n\x05\x62lobs\x18\n \x01(\x0b\x32&.farcall.internal.WorkerQuestion.BlobsH\x00\x12=\n\x08prepared\x18\x0b \x01(\x0b\x32).farcall.internal.WorkerQuestion.PreparedH\x00\x12\x0e\n\x04hold\x18\x0c \x01(\x04H\x00\x1a\x18\n\x05\x42lobs\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\x1a)\n\x08Prepared\x12\x0e\n\x06recipe\x18\x01 \x01(\x0c\x12\r\n\x05\x62uild\x18\x02 \x01(\x08\x42\n\n\x08questionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rcall_protos/v1/worker.proto\x12\x10\x66\x61rcall.internal\x1a\x1e\x66\x61rcall_protos/v1/models.proto\x1a\x1f\x66\x61rcall_protos/v1/session.proto\x1a\x1e\x66\x61rcall_protos/v1/values.proto\"\x82\x01\n\rTemplateReady\x12\x0f\n\x07kernels\x18\x01 \x03(\t\x12\x13\n\x0b\x62\x61se_memory\x18\x02 \x01(\x04\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x14\n\x0cis_confining\x18\n \x01(\x08\x12\x14\n\x0csandbox_gaps\x18\x0b \x03(\t\x12\x10\n\x08readable\x18\x0c \x03(\t\"\xf9\x03\n\x0bWorkerSetup\x12-\n\x06server\x18\x01 \x01(\x0b\x32\x1d.farcall.v1.ServerDescription\x12\x13\n\x0b\x62lob_folder\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61\x63he_folder\x18\x03 \x01(\t\x12\x14\n\x0c\x61llow_native\x18\x04 \x01(\x08\x12\x12\n\ngeneration\x18\x05 \x01(\x06\x12\x36\n\x04lost\x18\x06 \x03(\x0b\x32(.farcall.internal.WorkerSetup.LostWorker\x12!\n\x07restore\x18\x07 \x03(\x0b\x32\x10.farcall.v1.Load\x12\"\n\x06unread\x18\x08 \x03(\x0b\x32\x12.farcall.v1.Extent\x12\x0e\n\x06no_jit\x18\n \x01(\x08\x12\x0e\n\x06shared\x18\x0b \x01(\x08\x12\x10\n\x08\x63ounting\x18\x0c \x01(\x08\x12\x11\n\tlog_level\x18\r \x01(\r\x12\x0e\n\x06\x63\x61ller\x18\x0e \x01(\t\x12\x11\n\tstateless\x18\x13 \x01(\x08\x12$\n\x05model\x18\x14 \x01(\x0b\x32\x15.farcall.v1.ModelSpec\x12\x13\n\x0b\x63heck_blobs\x18\x15 \x01(\x08\x12\x12\n\nwas_served\x18\x16 \x01(\x08\x1a\x30\n\nLostWorker\x12\x12\n\ngeneration\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xb3\x01\n\rWorkerControl\x12/\n\rcancellations\x18\x01 \x03(\x0b\x32\x18.farcall.v1.Cancellation\x12\x10\n\x08released\x18\x02 \x03(\x04\x12\x32\n\x04link\x18\x03 \x01(\x0b\x32$.farcall.internal.WorkerControl.Link\x12\r\n\x05leave\x18\x04 \x01(\x08\x1a\x1c\n\x04Link\x12\x14\n\x0c\x61\x63knowledged\x18\x01 \x01(\x04\"\xed\x02\n\x0eWorkerQuestion\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x10.farcall.v1.LoadH\x00\x12\'\n\x08unloaded\x18\x02 \x01(\x0b\x32\x13.farcall.v1.ReleaseH\x00\x12\x16\n\x0cqueued_bytes\x18\x03 \x01(\x04H\x00\x12\r\n\x03log\x18\x04 \x01(\tH\x00\x12\x10\n\x06\x62roken\x18\x05 \x01(\tH\x00\x12\x37\n\x05\x62lobs\x18\n \x01(\x0b\x32&.farcall.internal.WorkerQuestion.BlobsH\x00\x12=\n\x08prepared\x18\x0b \x01(\x0b\x32).farcall.internal.WorkerQuestion.PreparedH\x00\x12\x0e\n\x04hold\x18\x0c \x01(\x04H\x00\x1a\x18\n\x05\x42lobs\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\x1a)\n\x08Prepared\x12\x0e\n\x06recipe\x18\x01 \x01(\x0c\x12\r\n\x05\x62uild\x18\x02 \x01(\x08\x42\n\n\x08questionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,17 +37,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TEMPLATEREADY']._serialized_start=150
   _globals['_TEMPLATEREADY']._serialized_end=280
   _globals['_WORKERSETUP']._serialized_start=283
-  _globals['_WORKERSETUP']._serialized_end=769
-  _globals['_WORKERSETUP_LOSTWORKER']._serialized_start=721
-  _globals['_WORKERSETUP_LOSTWORKER']._serialized_end=769
-  _globals['_WORKERCONTROL']._serialized_start=772
-  _globals['_WORKERCONTROL']._serialized_end=951
-  _globals['_WORKERCONTROL_LINK']._serialized_start=923
-  _globals['_WORKERCONTROL_LINK']._serialized_end=951
-  _globals['_WORKERQUESTION']._serialized_start=954
-  _globals['_WORKERQUESTION']._serialized_end=1319
-  _globals['_WORKERQUESTION_BLOBS']._serialized_start=1240
-  _globals['_WORKERQUESTION_BLOBS']._serialized_end=1264
-  _globals['_WORKERQUESTION_PREPARED']._serialized_start=1266
-  _globals['_WORKERQUESTION_PREPARED']._serialized_end=1307
+  _globals['_WORKERSETUP']._serialized_end=788
+  _globals['_WORKERSETUP_LOSTWORKER']._serialized_start=740
+  _globals['_WORKERSETUP_LOSTWORKER']._serialized_end=788
+  _globals['_WORKERCONTROL']._serialized_start=791
+  _globals['_WORKERCONTROL']._serialized_end=970
+  _globals['_WORKERCONTROL_LINK']._serialized_start=942
+  _globals['_WORKERCONTROL_LINK']._serialized_end=970
+  _globals['_WORKERQUESTION']._serialized_start=973
+  _globals['_WORKERQUESTION']._serialized_end=1338
+  _globals['_WORKERQUESTION_BLOBS']._serialized_start=1259
+  _globals['_WORKERQUESTION_BLOBS']._serialized_end=1283
+  _globals['_WORKERQUESTION_PREPARED']._serialized_start=1285
+  _globals['_WORKERQUESTION_PREPARED']._serialized_end=1326
 # @@protoc_insertion_point(module_scope)

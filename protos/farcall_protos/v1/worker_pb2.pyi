@@ -102,6 +102,7 @@ class WorkerSetup(_message.Message):
     COUNTING_FIELD_NUMBER: _builtins.int
     LOG_LEVEL_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
+    STATELESS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CHECK_BLOBS_FIELD_NUMBER: _builtins.int
     WAS_SERVED_FIELD_NUMBER: _builtins.int
@@ -119,6 +120,8 @@ class WorkerSetup(_message.Message):
     log_level: _builtins.int
     caller: _builtins.str
     """Before a request's id in the log."""
+    stateless: _builtins.bool
+    """Whether its calls have no session, in which a handle could be used."""
     check_blobs: _builtins.bool
     """Whether blobs are hashed before use, since they may have been damaged while no server ran."""
     was_served: _builtins.bool
@@ -153,13 +156,14 @@ class WorkerSetup(_message.Message):
         counting: _builtins.bool = ...,
         log_level: _builtins.int = ...,
         caller: _builtins.str = ...,
+        stateless: _builtins.bool = ...,
         model: _models_pb2.ModelSpec | None = ...,
         check_blobs: _builtins.bool = ...,
         was_served: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "server", b"server"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "cache_folder", b"cache_folder", "caller", b"caller", "check_blobs", b"check_blobs", "counting", b"counting", "generation", b"generation", "log_level", b"log_level", "lost", b"lost", "model", b"model", "no_jit", b"no_jit", "restore", b"restore", "server", b"server", "shared", b"shared", "unread", b"unread", "was_served", b"was_served"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_native", b"allow_native", "blob_folder", b"blob_folder", "cache_folder", b"cache_folder", "caller", b"caller", "check_blobs", b"check_blobs", "counting", b"counting", "generation", b"generation", "log_level", b"log_level", "lost", b"lost", "model", b"model", "no_jit", b"no_jit", "restore", b"restore", "server", b"server", "shared", b"shared", "stateless", b"stateless", "unread", b"unread", "was_served", b"was_served"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from farcall_server.http.json_values import are_numbers, flatten, parse_object, to_array, write_json
-from farcall_server.kserve.effort import Effort
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.questions import Pieces, Question, check_count
+from farcall_server.workers.effort import Effort
 from farcall_vm.bytecode.signature import ValueSpec
 from farcall_vm.errors import InvalidArgument
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from farcall_server.http.json_values import kind_of, parse_object, to_array, write_json
 from farcall_server.kserve import tensors
-from farcall_server.kserve.effort import Effort
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.plans import Plan, Plans
 from farcall_server.kserve.questions import (
@@ -20,6 +19,7 @@ from farcall_server.kserve.questions import (
     check_parameters,
     chosen,
 )
+from farcall_server.workers.effort import Effort
 from farcall_server.workers.supervisor import LARGEST_LAYOUT
 from farcall_vm.dtypes import STRING, Array
 from farcall_vm.errors import InvalidArgument

@@ -10,7 +10,7 @@ import jiter
 import numpy as np
 import orjson
 
-from farcall_server.kserve.effort import Effort
+from farcall_server.workers.effort import Effort
 from farcall_vm.bytecode.signature import convert_data
 from farcall_vm.dtypes import STRING, Array, DType, dtype_name
 from farcall_vm.errors import InvalidArgument

@@ -18,10 +18,10 @@ from farcall_server.http.json_values import parse_object
 from farcall_server.http.origins import Origins
 from farcall_server.http.refusals import Refusal
 from farcall_server.kserve.descriptions import Descriptions, model_name
-from farcall_server.kserve.effort import ON_THE_LOOP, Effort
 from farcall_server.kserve.inference import Answer, Caller, Inference
 from farcall_server.kserve.questions import Question
 from farcall_server.rpc.security import bears_token
+from farcall_server.workers.effort import ON_THE_LOOP, Effort
 from farcall_session.frames import READ_SIZE
 from farcall_vm.errors import InvalidArgument, Timeout
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from farcall_server.bounds import MAX_PLAIN_SIZE, check_limit
 from farcall_server.workers.converter_messages import NUMBER, pack, unpack
 from farcall_session.failures import failure_from
 
@@ -23,6 +24,8 @@ def _convert(front: socket.socket) -> None:
     function, *args = _receive(front)
     try:
         answer = pack((function(*args), None))
+        # The front parses this part, and only moves the others.
+        check_limit(len(answer[1]), MAX_PLAIN_SIZE, "bytes of a message beside its values")
     except Exception as error:
         answer = pack((None, failure_from(error)))
     for part in answer:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from farcall_protos.v1.session_pb2 import Load, Release
 from farcall_protos.v1.worker_pb2 import WorkerQuestion
+from farcall_server.bounds import MAX_PLAIN_SIZE, check_limit
 from farcall_server.in_worker.front import Front
 from farcall_server.in_worker.turns import TakingTurns
 from farcall_server.workers.gauges import Gauge
@@ -56,6 +57,7 @@ class WorkerHost(TakingTurns):
 
     @contextmanager
     def loading(self, load: Load) -> Iterator[None]:
+        check_limit(load.ByteSize(), MAX_PLAIN_SIZE, "bytes in one Load")
         self.gauges[Gauge.LOADING] = 1
         try:
             self.ask(WorkerQuestion(load=load))

@@ -59,6 +59,8 @@ class Worker:
         self._host = host
         forward_vm_logs(host.log, setup.log_level)
         self._workspace = workspace = _workspace(setup, host, folder)
+        if setup.stateless:
+            workspace.handles.refusal = "a stateless call cannot return a closure; use a session"
         self._is_model = is_model = setup.HasField("model")
         self._scheduler = (
             Batching(workspace, setup.model, setup.was_served) if is_model else InOrder(workspace)

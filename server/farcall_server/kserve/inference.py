@@ -1,29 +1,25 @@
 """Calls of published models with inputs and outputs by name, for the gRPC and HTTP codecs."""
 
 import asyncio
-import io
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from farcall_protos.v1.session_pb2 import ModelName, Reply, ServerFrame
-from farcall_server.kserve.effort import ON_THE_LOOP, Effort, TooMuch
+from farcall_server.bulk import Bulk
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.plans import Plan, Plans
-from farcall_server.kserve.questions import Form, Pieces, Question, write_answer
+from farcall_server.kserve.questions import Form, Question, write_answer
 from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
 from farcall_server.models.repeats import RepeatedCall
 from farcall_server.models.version import Version
-from farcall_server.workers.calls import check_message_size
-from farcall_server.workers.converters import Converters
+from farcall_server.workers.calls import check_message_size, join_bytes
 from farcall_session.failures import error_from
-from farcall_session.frames import CHUNK_SIZE, READ_SIZE
+from farcall_session.frames import READ_SIZE
 from farcall_vm.errors import Cancelled, Error, InvalidArgument
-
-T = TypeVar("T")
 
 # How many values a generator may make ahead of those that its reader has been sent.
 _STREAM_WINDOW = 16
@@ -50,7 +46,7 @@ class Inference:
     def __init__(self, models: Catalog) -> None:
         self.models = models
         self._state = models.state
-        self._converters = Converters(models.state.spawner, models.state.settings)
+        self.convert = models.state.convert
         self.plans = Plans()
         self._interfaces: WeakKeyDictionary[Version, Interface] = WeakKeyDictionary()
 
@@ -67,15 +63,6 @@ class Inference:
     def holding(self, size: int) -> AbstractContextManager[None]:
         """Count a message against the server's limit. A small one is never refused."""
         return self._state.holding(size) if size > READ_SIZE else nullcontext()
-
-    async def convert(self, codec: Callable[..., T], size: int, *args: object) -> T:
-        """Run a codec here if it has little to do, or else in a converter. It gets an `Effort`."""
-        try:
-            return codec(*args, Effort(ON_THE_LOOP))
-        except TooMuch:
-            pass
-        with self.holding(size):
-            return await self._converters.run(size, codec, *args, Effort())
 
     async def answer(self, question: Question, caller: Caller) -> Answer:
         _refuse_generator(call := self._call(question, caller))
@@ -104,7 +91,7 @@ class Inference:
         frame, layout = result
         if (known := plan.answers.get(layout)) is None:
             (reply,) = ServerFrame.FromString(frame).replies
-            answer = await self._write(plan.form_for(request_id), version, reply, None)
+            answer = await self._write(plan.form_for(request_id), version, reply, None, None)
             plan.learn(layout, frame, self._interfaces[version], version.number)
             return answer
         head = add_id(known.head, request_id) if request_id else known.head
@@ -122,10 +109,10 @@ class Inference:
         """
         unsent: asyncio.Queue[tuple[Answer, ExitStack] | None] = asyncio.Queue()
 
-        async def take(reply: Reply, payload: memoryview | None) -> None:
+        async def take(reply: Reply, payload: memoryview | None, bulk: Bulk) -> None:
             if reply.more:
                 answer, held = (
-                    await self._write(question.form, call.version, reply, payload),
+                    await self._write(question.form, call.version, reply, payload, bulk),
                     ExitStack(),
                 )
                 held.enter_context(self.holding(len(answer.data)))
@@ -165,6 +152,7 @@ class Inference:
             request.timeout = timeout
         recorder = self._state.journal.unary_recorder(question.id)
         call = ModelCall(self.models, request, recorder, caller.client)
+        call.bulk, question.bulk = question.bulk, None
         if (problem := question.problem) is not None:
             call.cancel(error_from(problem.kind, problem.message))
         return call
@@ -174,8 +162,8 @@ class Inference:
     ) -> Answer:
         answers: list[Answer] = []
 
-        async def take(reply: Reply, payload: memoryview | None) -> None:
-            answers.append(await self._write(form, call.version, reply, payload))
+        async def take(reply: Reply, payload: memoryview | None, bulk: Bulk) -> None:
+            answers.append(await self._write(form, call.version, reply, payload, bulk))
 
         await call.run(payload, take)
         return answers.pop()
@@ -187,15 +175,15 @@ class Inference:
         return self._interfaces[version]
 
     async def _write(
-        self, form: Form, version: Version, reply: Reply, payload: memoryview | None
+        self, form: Form, version: Version, reply: Reply, payload: memoryview | None, bulk: Bulk
     ) -> Answer:
         check_message_size(reply.payload.size)
         interface = self._interfaces.get(version) or await self._interface_of(version)
+        size, result = reply.payload.size + len(bulk or b""), (reply.values, bulk, payload)
         pieces = await self.convert(
-            write_answer, 0, form, interface, version.number, reply.values, payload
+            write_answer, size, form, interface, version.number, *result, held=False
         )
-        size = sum(map(len, pieces))
-        data = b"".join(pieces) if size <= CHUNK_SIZE else await _join(pieces)
+        data = await join_bytes(pieces)
         return Answer(data, len(pieces[0]) if len(pieces) > 1 else None, version.number)
 
 
@@ -212,14 +200,3 @@ def _timeout(seconds: float | None, caller: Caller) -> float | None:
         return seconds
     left = max(caller.deadline - time.monotonic(), 0)
     return left if seconds is None else min(seconds, left)
-
-
-async def _join(pieces: Pieces) -> bytes:
-    """A chunk at a time, so that other clients are served meanwhile."""
-    check_message_size(sum(map(len, pieces)) - CHUNK_SIZE)  # It allows for the head.
-    joined = io.BytesIO()  # Its `getvalue` makes no copy.
-    for piece in pieces:
-        for start in range(0, len(piece), CHUNK_SIZE):
-            joined.write(piece[start : start + CHUNK_SIZE])
-            await asyncio.sleep(0)
-    return joined.getvalue()

@@ -11,8 +11,8 @@ from farcall_protos.v1.kserve_pb2 import (
     ModelInferResponse,
     ModelStreamInferResponse,
 )
+from farcall_server.bulk import BYTES, VARINT, read_varint
 from farcall_server.kserve import tensors
-from farcall_server.kserve.effort import ON_THE_LOOP, Effort
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.plans import Plan, Plans
 from farcall_server.kserve.questions import (
@@ -23,6 +23,7 @@ from farcall_server.kserve.questions import (
     check_parameters,
     chosen,
 )
+from farcall_server.workers.effort import ON_THE_LOOP, Effort
 from farcall_server.workers.supervisor import LARGEST_LAYOUT
 from farcall_session.frames import chunk_header
 from farcall_vm.dtypes import STRING, Array
@@ -30,10 +31,9 @@ from farcall_vm.errors import InvalidArgument
 
 _FINAL = "triton_final_response"
 _WANTS_FINAL = "triton_enable_empty_final_response"
-_VARINT, _BYTES = 0, 2  # protobuf's wire types
-_RAW_INPUT = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _BYTES
-_RAW_OUTPUT = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER << 3 | _BYTES
-_RESPONSE = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER << 3 | _BYTES
+_RAW_INPUT = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | BYTES
+_RAW_OUTPUT = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER << 3 | BYTES
+_RESPONSE = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER << 3 | BYTES
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -169,10 +169,10 @@ def _split(data: memoryview, effort: Effort) -> tuple[bytes | memoryview, list[m
     try:
         while position < len(data):
             effort.spend(16)
-            tag, start = _varint(data, position)
-            number, start = _varint(data, start)
-            end = start + number * (tag & 7 == _BYTES)
-            if tag & 7 not in (_VARINT, _BYTES) or end > len(data) or len(others) > 1 << 16:
+            tag, start = read_varint(data, position)
+            number, start = read_varint(data, start)
+            end = start + number * (tag & 7 == BYTES)
+            if tag & 7 not in (VARINT, BYTES) or end > len(data) or len(others) > 1 << 16:
                 return data, []
             if tag == _RAW_INPUT:
                 check_count("raw inputs", len(raw))
@@ -186,13 +186,3 @@ def _split(data: memoryview, effort: Effort) -> tuple[bytes | memoryview, list[m
         return data, []
     effort.spend(sum(map(len, others)) // 16)
     return b"".join(others), raw
-
-
-def _varint(data: memoryview, position: int) -> tuple[int, int]:
-    """The number there, and where it ends."""
-    number = 0
-    for count in range(10):
-        number |= ((byte := data[position + count]) & 0x7F) << 7 * count
-        if byte < 0x80:
-            return number, position + count + 1
-    raise IndexError

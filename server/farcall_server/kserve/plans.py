@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from farcall_protos.v1.session_pb2 import ClientFrame
-from farcall_server.kserve.effort import ON_THE_LOOP, Effort, TooMuch
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.questions import Form, Question
+from farcall_server.workers.effort import ON_THE_LOOP, Effort, TooMuch
 from farcall_session.layouts import Layout
 from farcall_vm.errors import Error
 

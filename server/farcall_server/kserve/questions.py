@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
-from farcall_protos.v1.session_pb2 import Failure, Request
+from farcall_protos.v1.session_pb2 import Failure, Reply, Request
 from farcall_protos.v1.values_pb2 import Values
-from farcall_server.kserve.effort import Effort, TooMuch
+from farcall_server.bulk import Bulk, take_bulk
 from farcall_server.kserve.interface import Interface
+from farcall_server.workers.effort import Effort, TooMuch
 from farcall_session.failures import failure_from
 from farcall_session.frames import payload_bytes
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted
@@ -39,6 +40,7 @@ class Question:
     id = ""  # the client's own, for the log
     timeout: float | None = None  # in seconds, where the message itself has one
     problem: Failure | None = None  # with its inputs, which the call then reports
+    bulk: Bulk = None
     form: Form
 
     def __init__(self, model: str) -> None:
@@ -58,6 +60,7 @@ class Question:
                     f"{MAX_VALUES:,}; declare them as tensors"
                 )
             request.call.keywords.extend(inputs)
+            self.bulk = take_bulk(request)
         except TooMuch:
             raise
         except Exception as error:
@@ -92,9 +95,13 @@ def write_answer(
     interface: Interface,
     version: int,
     values: Values,
+    bulk: Bulk,
     payload: memoryview | None,
     effort: Effort,
 ) -> Pieces:
+    if bulk is not None:
+        effort.spend(len(bulk))
+        values = Reply.FromString(bulk).values  # type: ignore[arg-type]
     effort.spend_on_decoding(values)
     (result,) = decode_values(values, payload)
     pieces = form.write(interface.name_outputs(result), interface, version, effort)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import ml_dtypes
 import numpy as np
 
-from farcall_server.kserve.effort import Effort
 from farcall_server.kserve.interface import Interface
+from farcall_server.workers.effort import Effort
 from farcall_vm.bytecode.signature import convert_data
 from farcall_vm.dtypes import STRING, Array, DType, dtype_name
 from farcall_vm.errors import InvalidArgument

@@ -56,7 +56,7 @@ class ModelCall(WorkerCall):
         try:
             reply = await super().run(payload, take)
         except BaseException as error:
-            if isinstance(error, Timeout) and str(error).startswith(BUSY):
+            if isinstance(error, Timeout) and str(error).startswith(BUSY) and self.bulk is None:
                 left = (self._timeout or 0) - (time.monotonic_ns() - self._arrived_ns) / 1e9
                 self.version.lines.note_refusal(self._request, self._client, left)
             gave_up = isinstance(error, asyncio.CancelledError)
@@ -72,7 +72,7 @@ class ModelCall(WorkerCall):
         request.place.client = self._client
         if request.HasField("timeout"):
             request.place.arrived_ns = self._arrived_ns
-        self.version.check_room(request, self._client)
+        self.version.check_room(request, self._client, self.bulk)
         await super()._start(payload)
 
     def _receive(self, reply: Reply, frame: bytes) -> None:

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from farcall_protos.v1.models_pb2 import ModelSpec, ModelStatus
 from farcall_protos.v1.session_pb2 import ModelName
+from farcall_server.bounds import MAX_ITEMS, check_limit, check_load
 from farcall_server.models.model_store import ModelFolder, ModelStore
 from farcall_server.models.retiring import Retiring
 from farcall_server.models.version import Version
@@ -67,6 +68,8 @@ class Catalog:
         return list(map(self.status, self))
 
     async def publish(self, spec: ModelSpec) -> ModelStatus:
+        check_load(spec.executable)
+        check_limit(len(spec.batching.pad), MAX_ITEMS, "padded inputs")
         check_spec(spec)
         self._check_room(spec.name)
         store, digests = self.state.store, digests_of(spec)
@@ -115,10 +118,9 @@ class Catalog:
         self._hold(folder, version.spec)
         try:
             with file_errors("read", folder.blob_folder):
-                paths = {d: folder.blob_folder / d for d in digests_of(version.spec)}
-                sizes = {digest: path.stat().st_size for digest, path in paths.items()}
+                sizes = await asyncio.to_thread(_sizes_of, folder.blob_folder, version.spec)
                 for digest in await store.find_missing(sizes):
-                    await store.add(digest, sizes[digest], _chunks(paths[digest]))
+                    await store.add(digest, sizes[digest], _chunks(folder.blob_folder / digest))
         finally:
             self._let_go(folder, version.spec)
         return self.status(version)
@@ -183,6 +185,10 @@ class Catalog:
 async def _on_disk(folder: ModelFolder, change: Callable[..., None], *args: object) -> None:
     async with folder.lock:
         await _to_the_end(asyncio.to_thread(change, *args))
+
+
+def _sizes_of(folder: Path, spec: ModelSpec) -> dict[str, int]:
+    return {digest: (folder / digest).stat().st_size for digest in digests_of(spec)}
 
 
 async def _chunks(path: Path) -> AsyncIterator[bytes]:

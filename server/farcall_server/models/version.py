@@ -2,14 +2,27 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from farcall_protos.v1.models_pb2 import KeptVersion, ModelSpec, ModelStatus
-from farcall_protos.v1.session_pb2 import Failure, Load, Loaded, Release, Reply, Request
+from farcall_protos.v1.session_pb2 import (
+    Failure,
+    Load,
+    Loaded,
+    Release,
+    Reply,
+    Request,
+    ServerFrame,
+)
 from farcall_protos.v1.worker_pb2 import WorkerSetup
+from farcall_server.bounds import MAX_DESCRIPTION_SIZE
+from farcall_server.bulk import LARGEST_PARSED, Bulk
 from farcall_server.models.lines import Lines
 from farcall_server.models.statistics import Statistics
 from farcall_server.monitoring.journal import Tally
@@ -41,7 +54,7 @@ class Version:
         self._published = 0.0
         self._mapped = 0
         with suppress(OSError):  # The worker reports what is missing.
-            self._mapped = sum((blob_folder / d).stat().st_size for d in digests_of(spec))
+            self._mapped = sum(os.stat(f"{blob_folder}/{d}").st_size for d in digests_of(spec))
         self.loaded: Loaded | None = None
         self.failure: Failure | None = None
         self.statistics = Statistics()
@@ -76,7 +89,7 @@ class Version:
         assert self.loaded is not None
         return self.loaded
 
-    def check_room(self, request: Request, client: int) -> None:
+    def check_room(self, request: Request, client: int, bulk: Bulk = None) -> None:
         """What is queued counts as the worker's memory, and must not get it killed.
 
         The last eighth of each limit is kept for clients that have no other call open.
@@ -90,7 +103,7 @@ class Version:
             _check_share(payloads, request.payload.size, memory // 4, "a quarter")
         # The worker reads each message as it comes, and holds it twice if it can join a batch.
         if messages := backlog.quota.bytes - backlog.payload_bytes:
-            _check_share(messages, request.ByteSize(), memory // 8, "an eighth")
+            _check_share(messages, request.ByteSize() + len(bulk or b""), memory // 8, "an eighth")
 
     def note(self, reply: Reply) -> None:
         """Learn what a call's reply says of the model."""
@@ -185,6 +198,16 @@ class Version:
 
     def _take_description(self, reply: Reply, frame: bytes) -> None:
         self._settled.set()
+        if len(frame) > MAX_DESCRIPTION_SIZE and not self._setup.was_served:
+            too_much = f"a model's signatures and defaults take {len(frame):,} bytes"
+            reply = refusal(
+                0, ResourceExhausted(f"{too_much}; the limit is {MAX_DESCRIPTION_SIZE:,}")
+            )
+        elif len(frame) > LARGEST_PARSED:
+            try:
+                (reply,) = ServerFrame.FromString(frame).replies
+            except (DecodeError, ValueError):
+                reply = refusal(0, Unavailable("the model's worker sent a broken reply"))
         if reply.HasField("loaded"):
             self.loaded, self.failure, self._pause = reply.loaded, None, _FIRST_PAUSE
             if reply.batching_refused:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
+from farcall_server.bounds import parse_plain
 from farcall_session.failures import failure_from
 from farcall_vm.errors import Error, InvalidArgument, Timeout
 
@@ -33,22 +33,27 @@ HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
 
 
 def service_handler(
-    service: ServiceDescriptor,
+    service: Any,
     implementation: object,
     unparsed: Collection[str] = (),
     name: str = "",
 ) -> grpc.GenericRpcHandler:
-    """Methods have their names from the .proto. The `unparsed` ones read and write bytes.
+    """Methods are named as in the service's descriptor. The `unparsed` ones read and write bytes.
 
-    Every method with a stream is one of those.
+    Every method that reads a stream is one of those. The others' messages are plain ones.
     """
     handlers = {}
     for method in service.methods:
         function = getattr(implementation, method.name)
+        codecs = {}
         if method.name not in unparsed:
             function = _parsing(function, GetMessageClass(method.input_type))
+            if method.server_streaming:
+                codecs["response_serializer"] = GetMessageClass(
+                    method.output_type
+                ).SerializeToString
         kind = HANDLER_KINDS[method.client_streaming, method.server_streaming]
-        handlers[method.name] = kind(_with_status(function))
+        handlers[method.name] = kind(_with_status(function), **codecs)
     return grpc.method_handlers_generic_handler(name or service.full_name, handlers)
 
 
@@ -56,7 +61,8 @@ def _parsing(method: Method, request_type: type[Message]) -> Method:
     """gRPC's own parsing would report a bad message as UNKNOWN, and log a traceback."""
 
     async def handle(data: bytes, context: Context) -> Any:
-        return (await method(request_type.FromString(data), context)).SerializeToString()
+        response = await method(parse_plain(request_type, data), context)
+        return None if response is None else response.SerializeToString()
 
     return handle
 
@@ -65,6 +71,8 @@ def _with_status(method: Method) -> Method:
     async def handle(request: Any, context: Context) -> Any:
         try:
             return await method(request, context)
+        except grpc.aio.AbortError:
+            raise
         except grpc.aio.BaseError:  # The stream has broken, so there is nobody to tell.
             return None
         except DecodeError:

@@ -1,5 +1,8 @@
 """Reflection, so that tools such as grpcurl need no .proto files."""
 
+from collections.abc import AsyncIterator
+from typing import Any
+
 import grpc
 from google.protobuf import text_format
 from google.protobuf.descriptor import FileDescriptor
@@ -9,7 +12,9 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from farcall_protos.v1 import kserve_pb2, service_pb2
+from farcall_server.bounds import parse_plain
 from farcall_server.kserve.service import PUBLIC_PACKAGE
+from farcall_server.rpc.handlers import Context, service_handler
 
 
 def enable_reflection(server: grpc.aio.Server) -> None:
@@ -27,4 +32,19 @@ def enable_reflection(server: grpc.aio.Server) -> None:
         add(module.DESCRIPTOR)
         added = pool.FindFileByName(module.DESCRIPTOR.name)
         services += [service.full_name for service in added.services_by_name.values()]
-    reflection.enable_server_reflection(services, server, pool)
+    reflecting = _Reflection(reflection.aio.ReflectionServicer(services, pool))
+    (service,) = reflection_pb2.DESCRIPTOR.services_by_name.values()
+    server.add_generic_rpc_handlers([service_handler(service, reflecting, service.methods_by_name)])
+
+
+class _Reflection:
+    """gRPC's own service, behind the limit on a plain message."""
+
+    def __init__(self, servicer: Any) -> None:
+        self._servicer = servicer
+
+    async def ServerReflectionInfo(self, messages: AsyncIterator[bytes], context: Context) -> None:
+        kind = reflection_pb2.ServerReflectionRequest
+        requests = (parse_plain(kind, message) async for message in messages)
+        async for response in self._servicer.ServerReflectionInfo(requests, context):
+            await context.write(response.SerializeToString())

@@ -1,20 +1,28 @@
 """The methods of the Farcall service. service.proto says what each promises."""
 
-from collections.abc import AsyncIterator
+import asyncio
 from contextlib import suppress
 
 from farcall_protos.v1 import models_pb2
 from farcall_protos.v1 import service_pb2 as pb
 from farcall_protos.v1.session_pb2 import (
-    Call,
     ClientFrame,
     DirectOffer,
     ModelName,
     Opened,
-    Request,
+    Reply,
     ServerDescription,
     ServerFrame,
 )
+from farcall_server.bounds import (
+    AT_ONCE,
+    MAX_MACHINES,
+    check_blob_count,
+    check_limit,
+    check_load,
+    parse_plain,
+)
+from farcall_server.bulk import COPIES, Bulk, peel
 from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
 from farcall_server.rpc.handlers import (
@@ -30,16 +38,20 @@ from farcall_server.sessions.listener import LinkListener
 from farcall_server.sessions.table import SessionTable
 from farcall_server.state import ServerState
 from farcall_server.stateless.calls import StatelessCall
+from farcall_server.stateless.messages import read_invoke, write_invoked
 from farcall_server.stateless.workers import WarmWorkers
-from farcall_server.workers.calls import inline_payload
+from farcall_server.store import Chunks
+from farcall_server.workers.calls import check_message_size, join_bytes
 from farcall_session.frames import check_entries
 from farcall_vm.errors import Error, InvalidArgument, PermissionDenied
+
+_CHUNK = {pb.UploadBlobRequest.CHUNK_FIELD_NUMBER}
 
 
 class FarcallService:
     """The `Farcall` service. The methods named in `UNPARSED` read and write bytes."""
 
-    UNPARSED = ("Session", "StatelessCall", "UploadBlob")
+    UNPARSED = ("Session", "StatelessCall", "UploadBlob", "Invoke")
 
     def __init__(
         self,
@@ -73,6 +85,7 @@ class FarcallService:
     async def FindMissingBlobs(
         self, request: pb.FindMissingBlobsRequest, context: Context
     ) -> pb.FindMissingBlobsResponse:
+        check_blob_count(len(request.blobs))
         sizes = {blob.digest: blob.size for blob in request.blobs}
         return pb.FindMissingBlobsResponse(digests=await self._state.store.find_missing(sizes))
 
@@ -80,20 +93,24 @@ class FarcallService:
         first = await next_message(context, FIRST_MESSAGE_WAIT)
         if first is None:
             raise InvalidArgument("an upload begins with the blob's digest and size")
-        head = pb.UploadBlobRequest.FromString(first)
+        others, _, chunk = peel(memoryview(first), _CHUNK)
+        head = pb.UploadBlobRequest.FromString(others)
 
-        async def chunks() -> AsyncIterator[bytes]:
-            yield head.chunk
+        async def chunks() -> Chunks:
+            yield chunk
             while (message := await next_message(context, CHUNK_WAIT)) is not None:
-                yield pb.UploadBlobRequest.FromString(message).chunk
+                yield peel(memoryview(message), _CHUNK)[2]
 
         await self._state.store.add(head.blob.digest, head.blob.size, chunks())
         return pb.UploadBlobResponse().SerializeToString()
 
     async def Session(self, frames: object, context: Context) -> None:
-        first = ClientFrame.FromString(await next_message(context, FIRST_MESSAGE_WAIT) or b"")
+        first = parse_plain(ClientFrame, await next_message(context, FIRST_MESSAGE_WAIT) or b"")
         if not first.HasField("open") or first.requests:
             raise InvalidArgument("a session's first frame holds Open, and no requests")
+        check_limit(len(first.open.restore), MAX_MACHINES, "executables in one session")
+        for load in first.open.restore:
+            check_load(load)
         await self._state.store.verify(d for m in first.open.restore for d in (m.digest, *m.blobs))
         session = self._sessions.open(first.open, context.peer())
         link = GrpcLink(session, context)
@@ -109,33 +126,40 @@ class FarcallService:
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
         session = self._sessions.find(request.session_id)
         check_entries(len(request.cancellations))
-        for cancellation in request.cancellations:
+        for count, cancellation in enumerate(request.cancellations, 1):
             session.cancel(cancellation)
+            if count % AT_ONCE == 0:
+                await asyncio.sleep(0)
         return pb.CancelResponse()
 
     async def OfferLink(self, request: pb.OfferLinkRequest, context: Context) -> DirectOffer:
         return self._links.offer_worker(self._sessions.find(request.session_id), request)
 
-    async def Invoke(self, request: pb.InvokeRequest, context: Context) -> pb.InvokeResponse:
-        if not request.HasField("callee"):
-            raise InvalidArgument("the request names nothing to call")
-        load = request.executable
-        call = Call(
-            function=request.function,
-            arguments=request.arguments,
-            keywords=request.keywords,
+    async def Invoke(self, data: bytes, context: Context) -> bytes:
+        state, peer, answers = self._state, context.peer(), []
+        request, bulk, load = await state.convert(
+            read_invoke, len(data), memoryview(data), copies=COPIES
         )
-        if request.HasField("model"):
-            call.model.CopyFrom(request.model)
-            recorder = self._state.journal.unary_recorder()
-            ours = Request(call=call, timeout=time_left(context))
-            model_call = ModelCall(self._models, ours, recorder, context.peer())
-            return pb.InvokeResponse(result=(await model_call.run((), inline_payload)).values)
-        await self._state.store.verify([load.digest, *load.blobs])
-        # A caller is known by its address, without the port, and by whether it may publish.
-        peer = context.peer()
-        caller = f"{peer.rpartition(':')[0]} {self._may_publish(context)}"
-        return pb.InvokeResponse(result=await self._warm_workers.invoke(load, call, peer, caller))
+
+        async def take(reply: Reply, payload: memoryview | None, rest: Bulk) -> None:
+            check_message_size(reply.payload.size)
+            size, result = reply.payload.size + len(rest or b""), (reply.values, rest, payload)
+            pieces = await state.convert(write_invoked, size, *result, copies=COPIES, held=False)
+            answers.append(await join_bytes(pieces))
+
+        if request.call.HasField("model"):
+            if (seconds := time_left(context)) is not None:
+                request.timeout = seconds
+            call = ModelCall(self._models, request, state.journal.unary_recorder(), peer)
+            call.bulk = bulk
+            await call.run((), take)
+        else:
+            check_load(load)
+            await state.store.verify([load.digest, *load.blobs])
+            # A caller is known by its address, without the port, and by whether it may publish.
+            caller = f"{peer.rpartition(':')[0]} {self._may_publish(context)}"
+            await self._warm_workers.invoke(load, request, bulk, take, peer, caller)
+        return answers.pop()
 
     async def StatelessCall(self, messages: object, context: Context) -> None:
         await StatelessCall(self._state, self._models, self._warm_workers, context).serve()

@@ -51,7 +51,9 @@ class GrpcLink:
     async def _read(self) -> None:
         try:
             while isinstance(frame := await self._stream.read(), bytes):
-                self._session.receive(self, frame)
+                if (rest := self._session.receive(self, frame)) is not None:
+                    del frame
+                    await rest
         finally:
             self.end(None)
 
@@ -66,6 +68,9 @@ class GrpcLink:
             if payload is None:
                 await write(frame)
                 continue
+            if len(frame) > CHUNK_SIZE:  # Joining it to its first chunk would copy it.
+                await write(frame)
+                frame = b""
             contents = self._session.supervisor.replies.view(payload.offset, payload.size)
             for start in range(0, len(contents), CHUNK_SIZE):
                 chunk = contents[start : start + CHUNK_SIZE]

@@ -6,12 +6,13 @@ from functools import partial
 
 from farcall_protos.v1.session_pb2 import Credit, Reply, Request, ServerFrame
 from farcall_protos.v1.values_pb2 import Extent
+from farcall_server.bulk import Bulk, as_field
 from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
 from farcall_server.models.repeats import RepeatedCall, Result
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
-from farcall_server.workers.calls import Pieces, copy_bytes
+from farcall_server.workers.calls import Pieces, copy_bytes, join_bytes
 from farcall_server.workers.supervisor import Supervisor
 from farcall_session.arena import FRONT_HALF, Allocator
 from farcall_session.failures import refusal
@@ -45,10 +46,16 @@ class ModelCalls:
         self._closed = False
 
     def admit(
-        self, request: Request, message_size: int, receive: Receive, *, stage: bool = False
+        self,
+        request: Request,
+        message_size: int,
+        receive: Receive,
+        *,
+        stage: bool = False,
+        bulk: Bulk = None,
     ) -> Job:
         self._check_outbox()
-        return self.backlog.add(Job(request, message_size, receive), stage=stage)
+        return self.backlog.add(Job(request, message_size, receive, bulk), stage=stage)
 
     def dispatch(self, job: Job) -> None:
         request, payload = job.request, []
@@ -58,6 +65,7 @@ class ModelCalls:
             call = ModelCall(self._models, request, self._own.recorder, self)
         except Error as error:
             return self.fail(job, error)
+        call.bulk = job.bulk
         if job.stopped is not None:
             call.cancel(job.stopped[0])
         self._running[request.id] = call
@@ -125,15 +133,20 @@ class ModelCalls:
         finally:
             del self._running[call.callers_id]
 
-    async def _relay(self, reply: Reply, payload: memoryview | None) -> None:
+    async def _relay(self, reply: Reply, payload: memoryview | None, bulk: Bulk) -> None:
         self._check_outbox()
         if payload is not None:
             reply.payload.offset = await self._copy_in(payload)
-        self._deliver(reply)
+        if bulk is None:
+            return self._deliver(reply)
+        pieces = as_field(ServerFrame.REPLIES_FIELD_NUMBER, reply.SerializeToString(), bulk)
+        frame = await join_bytes(pieces)
+        self._check_open()
+        self._deliver(reply, frame)
 
-    def _deliver(self, reply: Reply) -> None:
+    def _deliver(self, reply: Reply, frame: bytes = b"") -> None:
         job = self.jobs[reply.id] if reply.more else self.backlog.remove(reply.id)
-        job.receive(reply, ServerFrame(replies=[reply]).SerializeToString())
+        job.receive(reply, frame or ServerFrame(replies=[reply]).SerializeToString())
 
     async def _copy_in(self, payload: memoryview) -> int:
         if self._space.used + len(payload) > self._max_memory:

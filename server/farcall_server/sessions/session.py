@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,8 +22,11 @@ from farcall_protos.v1.session_pb2 import (
 )
 from farcall_protos.v1.values_pb2 import Extent
 from farcall_protos.v1.worker_pb2 import WorkerSetup
+from farcall_server.bounds import AT_ONCE
+from farcall_server.bulk import LARGEST_PARSED, Bulk
 from farcall_server.models.catalog import Catalog
 from farcall_server.sessions.model_calls import ModelCalls
+from farcall_server.sessions.parts import count_entries, parts_of
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Job, RepeatedJob
 from farcall_server.workers.gauges import Gauge
@@ -31,11 +34,9 @@ from farcall_server.workers.supervisor import LARGEST_LAYOUT, Supervisor
 from farcall_session.arena import CLIENT_HALF, FRONT_HALF
 from farcall_session.failures import refusal
 from farcall_session.frames import (
-    MAX_FRAME_ENTRIES,
     MAX_FRAME_SIZE,
     REPLY_WINDOW,
     bare_chunk,
-    check_entries,
 )
 from farcall_session.holes import unpadded
 from farcall_session.layouts import Layout, ReadLayouts
@@ -142,15 +143,22 @@ class Session:
         if link is not None:
             link.end(error)
 
-    def receive(self, link: Link, data: bytes) -> None:
-        """Act on one frame. A frame that breaks the rules ends the session."""
+    def receive(self, link: Link, data: bytes) -> Awaitable[None] | None:
+        """Act on one frame. A frame that breaks the rules ends the session.
+
+        What is left to do for a large one is returned, and must be done before the next.
+        """
         if link is not self.link:
-            return
+            return None
         try:
+            if len(data) > LARGEST_PARSED:
+                return self._take_in_parts(link, data)
             if self._transfer is not None and (chunk := bare_chunk(data)) is not None:
                 self._take_chunk(chunk)
             elif (layout := self._layouts.find(data)) is None or not self._relay(layout, data):
                 frame = ClientFrame.FromString(data)
+                if len(data) > AT_ONCE and count_entries(frame) > AT_ONCE:
+                    return self._take_in_parts(link, frame)
                 if layout is None:
                     self._layouts.learn(frame, data)
                 self._take_frame(frame, data, link.shares_memory)
@@ -158,6 +166,7 @@ class Session:
             self.close(InvalidArgument("a frame is not a ClientFrame message"))
         except Error as error:
             self.close(error)
+        return None
 
     def cancel(self, cancellation: Cancellation) -> None:
         if cancellation.reason.kind == Failure.TIMEOUT:
@@ -221,9 +230,20 @@ class Session:
         self._apply_window()
         return True
 
-    def _take_frame(self, frame: ClientFrame, data: bytes, shares_memory: bool) -> None:
-        if len(data) > MAX_FRAME_ENTRIES:
-            check_entries(len(frame.requests) + len(frame.credits) + len(frame.cancellations))
+    async def _take_in_parts(self, link: Link, frame: ClientFrame | bytes) -> None:
+        """Other clients have their turns between the parts."""
+        try:
+            async for data, bulk in parts_of(frame, self._state.converters):
+                if link is not self.link:
+                    return
+                self._take_frame(ClientFrame.FromString(data), data, link.shares_memory, bulk)
+        except Error as error:
+            if link is self.link:
+                self.close(error)
+
+    def _take_frame(
+        self, frame: ClientFrame, data: bytes, shares_memory: bool, bulk: Bulk = None
+    ) -> None:
         if frame.acknowledged > self.outbox.acknowledged:
             self.outbox.acknowledge(frame.acknowledged)
             self._apply_window()
@@ -238,7 +258,7 @@ class Session:
             job, self._transfer = self._transfer.job, None
             if job is not None:
                 self._runner(job.request).fail(job, Cancelled("the call was cancelled"))
-        forwarded = bool(frame.requests) and self._take_requests(frame, data, shares_memory)
+        forwarded = bool(frame.requests) and self._take_requests(frame, data, shares_memory, bulk)
         if frame.credits:
             self._model_calls.grant(frame.credits)
             if not forwarded:
@@ -246,7 +266,9 @@ class Session:
         if chunk := frame.chunk:
             self._take_chunk(chunk)
 
-    def _take_requests(self, frame: ClientFrame, data: bytes, shares_memory: bool) -> bool:
+    def _take_requests(
+        self, frame: ClientFrame, data: bytes, shares_memory: bool, bulk: Bulk
+    ) -> bool:
         """Say whether the worker could be given the frame unchanged, which is the usual case."""
         share = len(data) // len(frame.requests)
         complete: list[Job] = []
@@ -257,13 +279,14 @@ class Session:
                 raise InvalidArgument(f"request {request.id} came after {self.last_id}")
             previous_id, self.last_id = self.last_id, request.id
             chunked = request.HasField("payload") and not shares_memory
-            job = self._admit(request, share, chunked)
+            job = self._admit(request, share, chunked, bulk)
             if chunked and request.payload.size:
                 self._transfer = _Transfer(job, request.payload.size, previous_id)
             elif job is not None:
                 complete.append(job)
         for_models = self._model_calls.jobs
-        if len(complete) == len(frame.requests) and all(
+        is_whole = bulk is None and len(complete) == len(frame.requests)
+        if is_whole and all(
             j.staged_at is None and not (for_models and j.request.id in for_models)
             for j in complete
         ):
@@ -273,7 +296,7 @@ class Session:
             self._runner(job.request).dispatch(job)
         return False
 
-    def _admit(self, request: Request, message_size: int, chunked: bool) -> Job | None:
+    def _admit(self, request: Request, message_size: int, chunked: bool, bulk: Bulk) -> Job | None:
         self._calls += request.HasField("call")
         try:
             if self._cancelled_early and request.id in self._cancelled_early:
@@ -283,7 +306,8 @@ class Session:
                 if not chunked and (end := request.payload.offset + size) not in CLIENT_HALF:
                     raise InvalidArgument(f"a payload ends at {end}, outside the client's memory")
                 supervisor.backlog.quota.check_beside(size, supervisor.gauge(Gauge.TENSOR_MEMORY))
-            return self._runner(request).admit(request, message_size, self._deliver, stage=chunked)
+            runner = self._runner(request)
+            return runner.admit(request, message_size, self._deliver, stage=chunked, bulk=bulk)
         except Error as error:
             if self.outbox.size > 2 * MAX_FRAME_SIZE:
                 raise ResourceExhausted("the client does not acknowledge its replies") from None
@@ -295,7 +319,7 @@ class Session:
 
     def _take_credits(self, frame: ClientFrame) -> None:
         supervisor = self.supervisor
-        waiting = len(supervisor.worker.calls.unsent) if supervisor.worker else 0
+        waiting = supervisor.worker.calls.unsent if supervisor.worker else 0
         if waiting > supervisor.backlog.quota.bytes + REPLY_WINDOW:
             raise ResourceExhausted("the client sends credits faster than they can be used")
         supervisor.grant(frame.credits)

@@ -1,8 +1,11 @@
 """A session's frames over a Unix socket, for a client that can share the server's memory."""
 
+import asyncio
 import socket
+from collections.abc import Awaitable
 
 from farcall_protos.v1.session_pb2 import ServerFrame
+from farcall_server.bounds import AT_ONCE
 from farcall_server.sessions.session import Session
 from farcall_server.workers.pipe import Pipe
 from farcall_session.failures import failure_from
@@ -16,6 +19,7 @@ class UnixLink:
 
     def __init__(self, session: Session, connection: socket.socket) -> None:
         self._session = session
+        self._catching_up: asyncio.Task[None] | None = None
         self._pipe = Pipe(connection, self._receive, lambda: session.detach(self), self.flush)
 
     def flush(self) -> None:
@@ -27,7 +31,19 @@ class UnixLink:
         if error is not None:
             self._pipe.write(ServerFrame(failure=failure_from(error)).SerializeToString())
         self._pipe.close()
+        if self._catching_up is not None:
+            self._catching_up.cancel()
 
     def _receive(self, frames: list[bytes]) -> None:
-        for frame in frames:
-            self._session.receive(self, frame)
+        for count, frame in enumerate(frames, 1):
+            if (rest := self._session.receive(self, frame)) is not None or count == AT_ONCE:
+                self._pipe.pause_reading()
+                self._catching_up = asyncio.create_task(self._catch_up(rest, frames[count:]))
+                return
+
+    async def _catch_up(self, rest: Awaitable[None] | None, frames: list[bytes]) -> None:
+        if rest is not None:
+            await rest
+        self._catching_up = None
+        self._pipe.resume_reading()
+        self._receive(frames)

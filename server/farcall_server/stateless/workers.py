@@ -9,21 +9,13 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 from farcall_protos.v1.service_pb2 import ServerStatus
-from farcall_protos.v1.session_pb2 import Call, Load, Loaded, Reply, Request
-from farcall_protos.v1.values_pb2 import Values
+from farcall_protos.v1.session_pb2 import Load, Loaded, Reply, Request
 from farcall_protos.v1.worker_pb2 import WorkerSetup
+from farcall_server.bulk import Bulk
 from farcall_server.sessions.table import SessionTable
 from farcall_server.state import ServerState
-from farcall_server.workers.calls import (
-    Pieces,
-    Take,
-    WorkerCall,
-    handles_in,
-    ignore_payload,
-    inline_payload,
-)
+from farcall_server.workers.calls import Pieces, Take, WorkerCall
 from farcall_server.workers.supervisor import Supervisor
-from farcall_vm.errors import InvalidArgument
 
 # A client's secret and its number for the machine, or a kind of `Invoke` and a number to tell
 # its workers apart. Bytes never equal a string, so no client can name an `Invoke`'s worker.
@@ -38,22 +30,29 @@ class WarmWorker:
     def __init__(self, state: ServerState, number: int, peer: str, *, shared: bool) -> None:
         self.loading = asyncio.Lock()
         self.loaded: Loaded | None = None  # None too once it is not to be used again
+        self.loaded_bulk: Bulk = None  # With one, `loaded` is empty.
         self.users = 0
         self.expiry: asyncio.TimerHandle | None = None
         self.on_close = ExitStack()
-        self.supervisor = Supervisor(state, WorkerSetup(caller=f"s{number}", shared=shared))
+        setup = WorkerSetup(caller=f"s{number}", shared=shared, stateless=True)
+        self.supervisor = Supervisor(state, setup)
         self.on_close.callback(self.supervisor.close)
         self._status = ServerStatus.Session(number=number, peer=peer, transport="stateless")
         self._started_at = time.monotonic()
 
     async def load(self, load: Load) -> None:
-        self.loaded = (await self.ask(Request(load=load))).loaded
+        async def take(reply: Reply, payload: memoryview | None, bulk: Bulk) -> None:
+            self.loaded, self.loaded_bulk = reply.loaded, bulk
+
+        await self.ask(Request(load=load), take)
 
     async def ask(
-        self, request: Request, payload: Pieces = (), take: Take = ignore_payload
-    ) -> Reply:
+        self, request: Request, take: Take, bulk: Bulk = None, payload: Pieces = ()
+    ) -> None:
         self._status.calls += request.HasField("call")
-        return await WorkerCall(self.supervisor, request).run(payload, take)
+        call = WorkerCall(self.supervisor, request)
+        call.bulk = bulk
+        await call.run(payload, take)
 
     def status(self) -> ServerStatus.Session:
         status, supervisor = self._status, self.supervisor
@@ -94,12 +93,14 @@ class WarmWorkers:
                 if worker.loaded is None:
                     self.end_idle([key])
 
-    async def invoke(self, load: Load, call: Call, peer: str, caller: str) -> Values:
+    async def invoke(
+        self, load: Load, request: Request, bulk: Bulk, take: Take, peer: str, caller: str
+    ) -> None:
         """Run a call that carries no secret, in a worker that serves no other meanwhile.
 
         The worker is kept for the same `caller` only if nothing of the call can have stayed in it.
         """
-        load.machine = call.machine = 0
+        load.machine = request.call.machine = 0
         kind = f"{caller} {load.SerializeToString(deterministic=True).hex()}"
         keys = ((kind, number) for number in itertools.count())
         key = next(key for key in keys if not (key in self._workers and self._workers[key].users))
@@ -110,12 +111,9 @@ class WarmWorkers:
             if worker.loaded is None:
                 await worker.load(load)
             loaded, worker.loaded = worker.loaded, None
-            result = (await worker.ask(Request(call=call), take=inline_payload)).values
-            if handles_in(result):
-                raise InvalidArgument("a stateless call cannot return a closure; use a session")
-            if loaded is not None and not loaded.keeps_state:
+            await worker.ask(request, take, bulk)
+            if loaded is not None and not (loaded.keeps_state or worker.loaded_bulk):
                 worker.loaded = loaded
-            return result
 
     def end_idle(self, keys: Iterable[Key]) -> None:
         for key in keys:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
+from farcall_server.bulk import Bulk
 from farcall_server.state import ServerState
 from farcall_server.workers.quota import Quota
 from farcall_session.arena import Allocator
@@ -15,6 +16,7 @@ from farcall_vm.errors import Error
 
 # Given each reply of a request, and the serialised `ServerFrame` that holds just that reply.
 # A `RepeatedJob` may be given its layout's reply instead, which has other numbers and tensors.
+# Of a large frame's reply, only the head is given.
 Receive: TypeAlias = Callable[[Reply, bytes], None]
 
 
@@ -22,16 +24,17 @@ class Job:
     """One unanswered request, and who gets its replies."""
 
     payload_size = 0
+    bulk: Bulk = None
     is_release = False
     staged_at: int | None = None  # where the front has put its payload
     timer: asyncio.TimerHandle | None = None
     stopped: tuple[Error, int] | None = None  # why, and since when
     streaming = False  # whether a value has come
 
-    def __init__(self, request: Request, message_size: int, receive: Receive) -> None:
-        self.id, self.request = request.id, request
+    def __init__(self, request: Request, message_size: int, receive: Receive, bulk: Bulk) -> None:
+        self.id, self.request, self.bulk = request.id, request, bulk
         self.payload_size = request.payload.size if request.HasField("payload") else 0
-        self.size = message_size + self.payload_size
+        self.size = message_size + self.payload_size + len(bulk or b"")
         self.receive = receive
         self.is_release = request.HasField("release")
         self.arrived_ns = time.monotonic_ns()

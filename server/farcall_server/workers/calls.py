@@ -1,19 +1,20 @@
 """A request that a coroutine hands to a worker, and awaits. The frontends are codecs over this."""
 
 import asyncio
+import io
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeAlias
 
 from farcall_protos.v1.session_pb2 import Credit, Reply, Request
-from farcall_protos.v1.values_pb2 import Handle, Values
+from farcall_server.bulk import LARGEST_PARSED, Bulk, split_reply
 from farcall_server.workers.supervisor import Supervisor
 from farcall_session.failures import error_from
 from farcall_session.frames import CHUNK_SIZE, MAX_FRAME_SIZE
 from farcall_vm.errors import Cancelled, Error, ResourceExhausted
 
 # Given each reply that is no failure, under the caller's id. The payload is valid until it returns.
-Take: TypeAlias = Callable[[Reply, memoryview | None], Awaitable[None]]
+Take: TypeAlias = Callable[[Reply, memoryview | None, Bulk], Awaitable[None]]
 # A payload's bytes, whose number is the request's `payload.size`.
 Pieces: TypeAlias = Iterable[bytes | memoryview]
 
@@ -21,13 +22,15 @@ Pieces: TypeAlias = Iterable[bytes | memoryview]
 class WorkerCall:
     """One request to a worker, with its replies, cancel and credits. It takes the request over."""
 
+    bulk: Bulk = None  # of the request; set it before the call is run
+
     def __init__(self, supervisor: Supervisor, request: Request) -> None:
         self.callers_id = request.id or 1
         self._supervisor = supervisor
         self._request = request
         self._id = 0  # as the worker knows it
         self._stopped: Error | None = None
-        self._replies: deque[tuple[Reply, memoryview | None]] = deque()
+        self._replies: deque[tuple[Reply, memoryview | None, Bulk]] = deque()
         self._arrival: asyncio.Future[None] | None = None
         self._in_worker = False
         self._abandoned = False
@@ -41,12 +44,12 @@ class WorkerCall:
                 while not replies:
                     self._arrival = asyncio.get_running_loop().create_future()
                     await self._arrival
-                reply, contents = replies.popleft()
+                reply, contents, bulk = replies.popleft()
                 if reply.HasField("failure"):
                     raise error_from(reply.failure.kind, reply.failure.message)
                 reply.id, offset = self.callers_id, reply.payload.offset
                 try:
-                    await take(reply, contents)
+                    await take(reply, contents, bulk)
                 finally:
                     if contents is not None:
                         self._supervisor.release(offset)
@@ -78,7 +81,7 @@ class WorkerCall:
             if self._stopped is not None:
                 raise self._stopped
             self._id = request.id = next(supervisor.ids)
-            job = supervisor.admit(request, request.ByteSize(), self._receive)
+            job = supervisor.admit(request, request.ByteSize(), self._receive, bulk=self.bulk)
             job.staged_at, offset = offset, None
         finally:
             if offset is not None and not supervisor.closed:
@@ -100,7 +103,8 @@ class WorkerCall:
         contents = None
         if reply.HasField("payload"):
             contents = self._supervisor.replies.view(reply.payload.offset, reply.payload.size)
-        self._replies.append((reply, contents))
+        bulk = split_reply(frame)[1] if len(frame) > LARGEST_PARSED else None
+        self._replies.append((reply, contents, bulk))
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
 
@@ -129,19 +133,14 @@ def check_message_size(size: int) -> None:
         )
 
 
-async def inline_payload(reply: Reply, payload: memoryview | None) -> None:
-    """A `Take` that moves the reply's large tensors inside it."""
-    if payload is not None:
-        check_message_size(len(payload))
-        for value in reply.values.table:
-            if value.tensor.HasField("payload"):
-                extent = value.tensor.payload
-                value.tensor.data = bytes(payload[extent.offset : extent.offset + extent.size])
-
-
-async def ignore_payload(reply: Reply, payload: memoryview | None) -> None:
-    """A `Take` for a request whose last reply is all that matters."""
-
-
-def handles_in(values: Values) -> list[Handle]:
-    return [value.handle for value in values.table if value.HasField("handle")]
+async def join_bytes(pieces: list[bytes | memoryview]) -> bytes:
+    """A message of these pieces. A large one is made a chunk at a time, as in `copy_bytes`."""
+    if (size := sum(map(len, pieces))) <= CHUNK_SIZE:
+        return b"".join(pieces)
+    check_message_size(size - CHUNK_SIZE)  # It allows for the head.
+    joined = io.BytesIO()  # Its `getvalue` makes no copy.
+    for piece in pieces:
+        for start in range(0, len(piece), CHUNK_SIZE):
+            joined.write(piece[start : start + CHUNK_SIZE])
+            await asyncio.sleep(0)
+    return joined.getvalue()

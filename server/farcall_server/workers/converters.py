@@ -42,22 +42,26 @@ class Converters:
         self._turns = [asyncio.Semaphore(_MOST_OF_A_CLASS) for _ in range(len(_SIZE_CLASSES) + 1)]
         self._idle: dict[_Converter, asyncio.TimerHandle] = {}
 
-    async def run(self, size: int, function: Callable[..., T], *args: object) -> T:
-        """Call a module's function on `size` bytes in a converter. Cancelling this kills it."""
+    async def run(self, size: int, function: Callable[..., T], *args: object, copies: int = 0) -> T:
+        """Call a module's function on `size` bytes in a converter. Cancelling this kills it.
+
+        The limit on its memory does not count that many `copies` of the bytes.
+        """
+        question, limit = (function, *args), self._settings.max_session_memory + copies * size
         async with self._turns[bisect_left(_SIZE_CLASSES, size)]:
             try:
-                result, failure = await self._ask(self._take(), (function, *args))
+                result, failure = await self._ask(self._take(), question, limit)
             except Unavailable:  # It died or froze, and a conversion is safe to repeat.
                 fresh = _Converter(self._spawner, self._settings)
-                result, failure = await self._ask(fresh, (function, *args))
+                result, failure = await self._ask(fresh, question, limit)
         if failure is not None:
             raise error_from(failure.kind, failure.message)
         return result  # type: ignore[no-any-return]
 
-    async def _ask(self, converter: "_Converter", question: object) -> Any:
+    async def _ask(self, converter: "_Converter", question: object, limit: int) -> Any:
         is_reusable = False
         try:
-            answer, moved = await converter.ask(question)
+            answer, moved = await converter.ask(question, limit)
             is_reusable = moved <= _LARGEST_REUSED and len(self._idle) < _MOST_OF_A_CLASS
             return answer
         finally:
@@ -107,8 +111,9 @@ class _Converter:
         self._socket.close()
         self._spawner.kill(self._number)
 
-    async def ask(self, question: object) -> tuple[Any, int]:
+    async def ask(self, question: object, max_memory: int) -> tuple[Any, int]:
         """The answer, and how many bytes went to and fro."""
+        self._max_memory = max_memory
         self._watch_later(self._loop.time() + self._settings.max_call_time)
         try:
             sent = await self._send(question)
@@ -124,7 +129,7 @@ class _Converter:
 
     def _watch(self, deadline: float) -> None:
         """From outside, since a parser that is refused memory may hang."""
-        memory, limit = 0, self._settings.max_session_memory
+        memory, limit = 0, self._max_memory
         pulse = self._pulse if self.is_alive else None
         with suppress(psutil.Error):
             if pulse is not None:

@@ -2,10 +2,18 @@
 
 import asyncio
 import socket
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from farcall_session.frames import MAX_FRAME_SIZE, READ_SIZE, FrameSplitter, with_length
+from farcall_session.frames import (
+    CHUNK_SIZE,
+    LENGTH,
+    MAX_FRAME_SIZE,
+    READ_SIZE,
+    FrameSplitter,
+    with_length,
+)
 from farcall_vm.errors import InvalidArgument
 
 
@@ -27,19 +35,25 @@ class Pipe:
         self._on_drained = on_drained
         self._loop = asyncio.get_running_loop()
         self._splitter = FrameSplitter(max_size)
-        self.unsent = bytearray()
+        self.unsent = 0  # bytes
+        self._pieces: deque[bytearray | memoryview] = deque()
         self.closed = False
         self.resume_reading()
 
     def write(self, frame: bytes) -> None:
         if self.closed:
             return
+        if len(frame) > CHUNK_SIZE:
+            return self.write_pieces([frame])
         data = with_length(frame)
-        if self.unsent:
-            self.unsent += data
-        elif (sent := self._send(data)) < len(data):
-            self.unsent += memoryview(data)[sent:]
-            self._loop.add_writer(self._socket, self._send_rest)
+        if (sent := 0 if self.unsent else self._send(data)) < len(data):
+            self._queue(memoryview(data)[sent:])
+
+    def write_pieces(self, pieces: list[bytes | memoryview]) -> None:
+        """Write one large frame, without a copy."""
+        if not self.closed:
+            for piece in (LENGTH.pack(sum(map(len, pieces))), *pieces):
+                self._queue(memoryview(piece))
 
     def write_with(self, frame: bytes, *descriptors: int) -> bool:
         """Send descriptors with a small frame, unless the other end has stopped reading."""
@@ -80,9 +94,21 @@ class Pipe:
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
             self._socket.close()
-            self.unsent.clear()
+            self.unsent = 0
+            self._pieces.clear()
 
-    def _send(self, data: bytes | bytearray) -> int:
+    def _queue(self, data: memoryview) -> None:
+        if not self._pieces:
+            self._loop.add_writer(self._socket, self._send_rest)
+        self.unsent += len(data)
+        if len(data) > READ_SIZE:
+            self._pieces.append(data)
+        elif self._pieces and isinstance(last := self._pieces[-1], bytearray):
+            last += data
+        else:
+            self._pieces.append(bytearray(data))
+
+    def _send(self, data: bytes | bytearray | memoryview) -> int:
         try:
             return self._socket.send(data)
         except BlockingIOError:
@@ -91,7 +117,10 @@ class Pipe:
             return len(data)
 
     def _send_rest(self) -> None:
-        del self.unsent[: self._send(self.unsent)]
-        if not self.unsent:
+        piece = self._pieces.popleft()
+        self.unsent -= (sent := self._send(piece))
+        if sent < len(piece):
+            self._pieces.appendleft(memoryview(piece)[sent:])
+        if not self._pieces:
             self._loop.remove_writer(self._socket)
             self._on_drained()

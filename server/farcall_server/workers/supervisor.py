@@ -25,6 +25,7 @@ from farcall_protos.v1.session_pb2 import (
 )
 from farcall_protos.v1.values_pb2 import Extent
 from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSetup
+from farcall_server.bulk import LARGEST_PARSED, Bulk, as_field, split_reply
 from farcall_server.monitoring.journal import WORKER_RESTARTS
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
@@ -41,7 +42,7 @@ from farcall_session.failures import blame, failure_from, refusal
 from farcall_session.frames import EVERY_ID
 from farcall_session.holes import unpadded
 from farcall_session.layouts import ReadLayouts
-from farcall_vm.errors import Error, Unavailable
+from farcall_vm.errors import Error, ResourceExhausted, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -141,11 +142,17 @@ class Supervisor:
         return self.worker
 
     def admit(
-        self, request: Request, message_size: int, receive: Receive, *, stage: bool = False
+        self,
+        request: Request,
+        message_size: int,
+        receive: Receive,
+        *,
+        stage: bool = False,
+        bulk: Bulk = None,
     ) -> Job:
         """Queue a request and start its clock, or raise the reason for refusing it."""
         timeout = request.timeout if request.HasField("timeout") else None
-        return self.admit_job(Job(request, message_size, receive), timeout, stage=stage)
+        return self.admit_job(Job(request, message_size, receive, bulk), timeout, stage=stage)
 
     def admit_job(self, job: Job, timeout: float | None, *, stage: bool = False) -> Job:
         if timeout is not None:
@@ -159,10 +166,15 @@ class Supervisor:
         return job
 
     def dispatch(self, job: Job) -> None:
-        frame = ClientFrame(requests=[job.request])
+        frame = ClientFrame(requests=[job.request] if job.bulk is None else ())
         if job.stopped is not None:
             frame.cancellations.add(id=job.request.id, reason=failure_from(job.stopped[0]))
-        self.forward(frame.SerializeToString(), job.request.id)
+        if job.bulk is None:
+            return self.forward(frame.SerializeToString(), job.request.id)
+        head, worker = job.request.SerializeToString(), self.live_worker()
+        request = as_field(ClientFrame.REQUESTS_FIELD_NUMBER, job.bulk, head)
+        worker.calls.write_pieces([*request, frame.SerializeToString()])
+        self._last_dispatched = worker.gauges[Gauge.HELD_BACK] = job.id
 
     def forward(self, frame: bytes, last_id: int) -> None:
         """Dispatch a `ClientFrame` of admitted requests, as it came."""
@@ -294,18 +306,21 @@ class Supervisor:
                     self.backlog.remove(job.id).receive(layout.reply, frame)
                     continue
             try:
-                (reply,) = (parsed := ServerFrame.FromString(frame)).replies
+                if is_parsed := len(frame) <= LARGEST_PARSED:
+                    (reply,) = (parsed := ServerFrame.FromString(frame)).replies
+                else:
+                    reply, _ = split_reply(frame)
                 job = self.backlog.jobs[reply.id]
                 check_reply(reply, self._state.settings)
             except (DecodeError, ValueError, KeyError):
                 if self.worker is not None:
                     self.worker.kill(Unavailable("the worker was killed for a broken reply"))
                 return
-            if layout is None and type(job) is RepeatedJob:
+            if is_parsed and layout is None and type(job) is RepeatedJob:
                 self._layouts.learn(parsed, frame)
             if reply.HasField("payload"):
                 self._unread[reply.payload.offset] = reply.payload.size
-            if reply.HasField("profile"):  # The wait in the pipe counts too.
+            if is_parsed and reply.HasField("profile"):  # The wait in the pipe counts too.
                 reply.profile.queue_ns = reply.profile.turn_ns - job.arrived_ns
                 frame = ServerFrame(replies=[reply]).SerializeToString()
             if reply.more:
@@ -333,6 +348,8 @@ class Supervisor:
         came_up, started = worker.gauges[Gauge.READY], started_last(worker.gauges)
         jobs = [job for i, job in self.backlog.jobs.items() if i <= self._last_dispatched]
         lost = {j for j in jobs if j.streaming or j.request.id in started or not came_up}
+        if isinstance(reason, ResourceExhausted):  # Parsing one may be what took the memory.
+            lost |= {job for job in jobs if job.bulk is not None and job.id not in started}
         for job in jobs:
             # Only running a batch's calls alone shows whose fault it was. A stream cannot go back.
             may_repeat = job.stopped is None and not job.streaming
