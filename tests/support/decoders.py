@@ -129,3 +129,27 @@ def greedy_alone(model, empty=EMPTY):
         return tokens
 
     return generate
+
+
+def recurrent(words=WORDS, width=WIDTH):
+    """A language model of two LSTM layers, whose state has its rows second, as PyTorch's has."""
+    state = f"float[2, batch, {width}]"
+    graph = f"""g (int64[batch] ids, {state} h, {state} c)
+        => (float[batch, {words}] logits, {state} next_h, {state} next_c) {{
+        embedded = Gather(embedding, ids)
+        x = Unsqueeze(embedded, axis0)
+        h0, h1 = Split <num_outputs = 2> (h)
+        c0, c1 = Split <num_outputs = 2> (c)
+        y0, next_h0, next_c0 = LSTM <hidden_size = {width}> (x, w0, r0, , , h0, c0)
+        y1, next_h1, next_c1 = LSTM <hidden_size = {width}> (next_h0, w1, r1, , , h1, c1)
+        next_h = Concat <axis = 0> (next_h0, next_h1)
+        next_c = Concat <axis = 0> (next_c0, next_c1)
+        top = Squeeze(next_h1, axis0)
+        logits = MatMul(top, head)
+    }}"""
+    gates = dict.fromkeys(["w0", "r0", "w1", "r1"], (1, 4 * width, width))
+    weights = weights_of(embedding=(words, width), head=(width, words))
+    random = np.random.default_rng(1)
+    for name, shape in gates.items():
+        weights[name] = random.standard_normal(shape, np.float32) / np.float32(width**0.5)
+    return parse(graph, axis0=np.array([0]), **weights)
