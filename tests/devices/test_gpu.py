@@ -6,9 +6,12 @@ import pytest
 
 import farcall
 from farcall_vm.devices import idleness, open_device
+from farcall_vm.engines.ort.cuda import CudaKernel
 from farcall_vm.importers.onnx_model import import_model
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import find_packed
+from tests.support.crowds import Crowd
+from tests.support.decoders import declared, decoder, greedy, greedy_alone
 from tests.support.gpus import EMULATED, available, emulated_only, real_only
 from tests.support.onnx_models import dense_layer, parse, random_floats
 from tests.support.servers import wait_until
@@ -184,6 +187,14 @@ class TestOnnx:
         peak = process.memory_info().rss
         wait_until(lambda: process.memory_info().rss < peak - (300 << 20))
         assert vm(np.array([2]), np.float32([4])) == 4
+
+    def test_a_decoders_steps_are_joined(self, gpu_session, load, monkeypatch):
+        kind, crowd = "position_ids", Crowd(gpu_session, monkeypatch, CudaKernel)
+        calls = [(np.arange(1, length), 9 - length) for length in (2, 3, 5)]
+        crowd.publish(greedy(declared(kind), kind))
+        alone = greedy_alone(decoder(kind).SerializeToString())
+        assert crowd.values(calls) == [alone(*call) for call in calls]
+        assert 3 in crowd.rows and crowd.error is None
 
     def test_what_cannot_be_bound_is_refused(self, load):
         with pytest.raises(farcall.InvalidExecutable, match=r"not x: string"):

@@ -6,9 +6,9 @@ import pytest
 
 import farcall
 from farcall_vm.engines.graphs.padding import METADATA_KEY
-from tests.support.crowds import wait_for_others
 from tests.support.decoders import CUT, PAD, SIDES, WORDS, declared, decoder, greedy, greedy_alone
 
+plugin = farcall.register_func("test.nothing", lambda: None, override=True)
 kinds = pytest.mark.parametrize("kind", SIDES)
 
 
@@ -22,8 +22,8 @@ def alone(kind, calls):
     return [generate(*call) for call in calls]
 
 
-def chat(kind, model=None):
-    return greedy(model or declared(kind), kind, first=wait_for_others)
+def chat(kind, model=None, **options):
+    return greedy(model or declared(kind), kind, **options)
 
 
 @kinds
@@ -41,7 +41,7 @@ def test_users_who_join_and_leave_at_any_step_get_their_own_tokens(crowd, kind, 
 @kinds
 def test_a_cache_stays_joined_while_the_batch_is_the_same(crowd, kind):
     calls = users([1, 2, 3, 4], [40] * 4)
-    crowd.publish(chat(kind))
+    crowd.publish(chat(kind, first=plugin))  # beside which a machine copies what it returns
     assert crowd.values(calls) == alone(kind, calls)
     full = [run for run in crowd.runs if run.rows == 4]
     uncopied = [
@@ -85,6 +85,13 @@ def test_a_prompt_read_in_pieces_leaves_the_others_their_turns(crowd, max_batch,
     assert crowd.values(calls) == alone("genai", calls)
     order = "".join("p" if run.inputs[0].shape[1] == 4 else "t" for run in crowd.runs)
     assert order.count("p") == 100 and "ppp" not in order.strip("p") and order.index("t") < 4
+
+
+def test_a_call_that_must_not_run_twice_keeps_its_turn_until_its_first_value(crowd, monkeypatch):
+    monkeypatch.setattr("farcall_session.models.side_by_side._SLICE", 0)
+    crowd.publish(chat("genai", first=plugin), max_batch=None)
+    crowd.values(users([40, 1], [1, 3]))
+    assert [run.inputs[0].shape[1] for run in crowd.runs] == [4] * 10 + [1] * 3
 
 
 def test_a_declaration_is_saved_with_its_script(crowd, tmp_path):

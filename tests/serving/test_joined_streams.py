@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import farcall
-from tests.support.crowds import wait_for_others
 from tests.support.decoders import WIDTH, WORDS, recurrent
 from tests.support.onnx_models import in_process, parse
 
@@ -20,7 +19,6 @@ def plain_lstm():
 
 def sampler(model):
     def sample(token, count, seed=0, bad_step=-1):
-        wait_for_others()
         random, h, c = np.random.default_rng(seed), STATE, STATE
         for step in range(count):
             logits, h, c = model(np.array([WORDS if step == bad_step else token]), h, c)
@@ -50,7 +48,6 @@ def row(value):
 def stepping(model):
     @farcall.script
     def steps(x, count):
-        wait_for_others()
         for step in range(count):
             yield model(x * 2 + step)
 
@@ -100,7 +97,6 @@ def test_one_who_reads_slowly_or_leaves_holds_nobody_up(crowd):
 def test_a_deadline_ends_only_its_own_call_also_between_values(crowd):
     @farcall.script
     def doubled(x, turns):
-        wait_for_others()
         for _ in range(turns):
             x = DOUBLE(x) / 2
         yield x
@@ -124,7 +120,6 @@ def test_a_model_is_joined_wherever_the_script_calls_it(crowd):
 
     @farcall.script
     def everywhere(x):
-        wait_for_others()
         held = x + 1
         yield sum(twice(x))
         yield next(map(DOUBLE, [x]))
@@ -151,7 +146,6 @@ def test_each_of_several_models_is_checked_and_joined_by_itself(crowd):
 
     @farcall.script
     def both(x):
-        wait_for_others()
         for _ in range(3):
             yield centred(x) + DOUBLE(x)
 
@@ -196,7 +190,6 @@ def test_inputs_without_rows_must_be_equal_to_be_joined(crowd):
 
     @farcall.script
     def scaled(x, by):
-        wait_for_others()
         for _ in range(3):
             yield scale(x, by)
 
@@ -214,7 +207,6 @@ def test_a_generator_that_is_called_without_stream_is_refused(crowd):
 
 def beam_search(model):
     def search(token, steps, beams):
-        wait_for_others()
         paths, scores, h, c = np.array([[token]]), np.zeros(1, np.float32), STATE, STATE
         for _ in range(steps):
             logits, h, c = model(paths[:, -1], h, c)

@@ -114,6 +114,13 @@ def test_a_released_store_opens_whole_and_can_be_rolled_back_to(restarted):
     assert "cannot be batched" in next(m.error for m in restarted.models() if m.name == "thinned")
 
 
+def test_a_released_generator_whose_model_cannot_be_joined_serves_and_says_why(restarted):
+    streams = [restarted.model("single").stream(X + n, 2) for n in (1, 3)]
+    assert [[x[0, 0] for x in stream] for stream in streams] == [[2, 4], [6, 12]]
+    (info,) = (model for model in restarted.models() if model.name == "single")
+    assert info.max_batch == 4 and "has a free first axis" in info.error
+
+
 def test_the_second_format_keeps_its_versions(restarted):
     x = np.ones((1, 64), np.float32)
     assert restarted.model("history", version=2)(x)[0, 0] == 66

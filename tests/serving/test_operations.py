@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import farcall
 from tests.support.commands import fails, succeeds
+from tests.support.onnx_models import parse
 from tests.support.served import add, adding, model_worker, remove_models, spin, with_batch_size
 from tests.support.servers import PLUGIN, TRANSPORTS, Server, wait_until
 from tests.support.workbench import WORKBENCH
@@ -19,7 +20,7 @@ from tests.support.workbench import WORKBENCH
 pytestmark = pytest.mark.slow
 
 X = np.zeros((1, 2), np.float32)
-fail = farcall.packed("test.fail")
+fail, sleep = farcall.packed("test.fail"), farcall.packed("test.sleep")
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +77,28 @@ def test_a_models_metrics_span_its_versions_and_end_with_it(watched, owner):
     wait_until(lambda: scrape(watched)["memory_bytes", "m"] > 0)
     owner.remove_model("m")
     assert not [key for key in scrape(watched) if "m" in key]
+
+
+def test_streams_are_timed_and_their_models_batches_counted(watched, owner):
+    double = farcall.load(parse("g (float[N, 2] x) => (float[N, 2] y) { y = Add(x, x) }"))
+
+    @farcall.script
+    def late(x, pause):
+        sleep(pause)
+        for _ in range(100):
+            yield double(x)
+
+    owner.publish("m", late, max_batch=4)
+    streams = [owner.model("m").stream(X + n, 0.5 * (n == 0)) for n in range(3)]
+    wait_until(lambda: scrape(watched)["value_gap_seconds_count", "m"] == 3 * 63)
+    before = scrape(watched)
+    assert [len(list(stream)) for stream in streams] == [100] * 3
+    found = scrape(watched)
+    assert found["first_value_seconds_count", "m"] == 3
+    assert found["first_value_seconds_sum", "m"] >= 0.5
+    # A wait for the reader is no gap.
+    assert 3 * 97 <= found["value_gap_seconds_count", "m"] <= 3 * 98
+    assert found["batch_rows_sum", "m"] == 300 and before["batch_rows_count", "m"] < 2 * 64
 
 
 def test_sessions_calls_are_counted_and_add_no_series(watched, owner):

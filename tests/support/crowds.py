@@ -3,12 +3,8 @@
 import threading
 from typing import NamedTuple
 
-import farcall
 from farcall_vm.engines.ort.cpu import CpuKernel
-
-_open = threading.Event()
-# A script calls this first. Its call holds up the model until the others have come.
-wait_for_others = farcall.register_func("test.door", lambda: _open.wait(60), override=True)
+from farcall_vm.machine import VirtualMachine
 
 
 class Run(NamedTuple):
@@ -21,22 +17,28 @@ class Run(NamedTuple):
 
 
 class Crowd:
-    def __init__(self, session, monkeypatch):
+    def __init__(self, session, monkeypatch, engine=CpuKernel):
         self.session, self.runs = session, []
-        execute = CpuKernel.execute
+        self._all_came = threading.Event()
+        execute, start = engine.execute, VirtualMachine.start
 
-        def recorded(kernel, engine, args, options):
-            self.runs.append(Run(list(args), execute(kernel, engine, args, options)))
+        def held(*args):
+            assert self._all_came.wait(60)
+            return start(*args)
+
+        def recorded(kernel, session, args, options):
+            self.runs.append(Run(list(args), execute(kernel, session, args, options)))
             return self.runs[-1].outputs
 
-        monkeypatch.setattr(CpuKernel, "execute", recorded)
+        monkeypatch.setattr(engine, "execute", recorded)
+        monkeypatch.setattr(VirtualMachine, "start", held)
 
     def publish(self, script, max_batch=8, **options):
         return self.session.publish("m", script, max_batch=max_batch, **options)
 
     def start(self, calls, how="stream", timeouts=None):
         self.runs.clear()
-        _open.clear()
+        self._all_came.clear()
         try:
             model = self.session.model("m")
             return [
@@ -44,7 +46,7 @@ class Crowd:
                 for at, call in enumerate(calls)
             ]
         finally:
-            _open.set()
+            self._all_came.set()
 
     def values(self, calls):
         return [list(stream) for stream in self.start(calls)]

@@ -326,7 +326,9 @@ class Batching(InOrder):
     def _start_side_by_side(
         self, machine: VirtualMachine, load: Load, context: CallContext
     ) -> None:
-        batching, side_by_side = self._spec.batching, SideBySide(self._is_crowded)
+        batching = self._spec.batching
+        may_repeat = bool(batching.max_batch) or not machine.has_plugins
+        side_by_side = SideBySide(self._is_crowded, may_repeat=may_repeat)
         if batching.max_batch:
             side_by_side.start_joining(
                 machine, context, low_precision=_is_coarse(load), independent=batching.independent

@@ -24,10 +24,12 @@ _GRACE = 2e-3
 class SideBySide:
     """Says when the running call pauses, and runs the joined calls of those that have.
 
-    `is_crowded` says whether any other call is waiting to run.
+    `is_crowded` says whether any other call is waiting to run. If the worker dies, a paused call
+    that has sent nothing runs again from its start, so unless it `may_repeat` it does not pause.
     """
 
-    def __init__(self, is_crowded: Callable[[], bool]) -> None:
+    def __init__(self, is_crowded: Callable[[], bool], *, may_repeat: bool) -> None:
+        self._may_repeat = may_repeat
         self.running: Task | None = None
         self._is_crowded = is_crowded
         self._models: dict[str, LinkedModel] = {}  # those that are joined
@@ -96,6 +98,8 @@ class SideBySide:
         self._take_note(model, tasks[0])
 
     def _must_pause(self, call: ModelCall) -> bool:
+        if not (self._may_repeat or (self.running and self.running.sent)):
+            return False
         may_join = call.name in self._models
         if (may_join and self._is_crowded()) or time.monotonic() - self._started > _SLICE:
             return True

@@ -92,8 +92,8 @@ class VirtualMachine:
         # A compiled kernel checks its own signature.
         described = map(executable.function_indexes.__getitem__, executable.signatures)
         self._has_checks = set(described) - self._prepared.keys()
-        # A plugin may keep a view of a result, or return a buffer that it will write again.
-        self._copies_results = any(kernel.is_plugin for kernel in self._kernels.values())
+        # Results are then copied: a plugin may keep a view of one, or write to its buffer again.
+        self.has_plugins = any(kernel.is_plugin for kernel in self._kernels.values())
         self._moves_arguments = self.device.device_type != CPU or len(set(self.devices)) > 1
         self._constants = Constants(executable, self.devices)
         yield_index = executable.function_indexes.get(YIELD)
@@ -113,7 +113,7 @@ class VirtualMachine:
     def keeps_state(self) -> bool:
         """Whether a call may change what a later one gives. Unless an engine knows, it may."""
         kernels = self._prepared.values()
-        return self._copies_results or any(getattr(each, "keeps_state", True) for each in kernels)
+        return self.has_plugins or any(getattr(each, "keeps_state", True) for each in kernels)
 
     def is_bounded(self, name: str) -> bool:
         """Whether the function has no loop and no effect, and threads may run it at once."""
@@ -144,7 +144,7 @@ class VirtualMachine:
             run.close()
             raise must_stream(entry.name)
         result = _QUIET.copy().run(_run_plain, program, entry, values, lease, context)
-        return result if lease is None and not self._copies_results else self._detach(result, lease)
+        return result if lease is None and not self.has_plugins else self._detach(result, lease)
 
     def start(
         self,
@@ -192,7 +192,7 @@ class VirtualMachine:
         positions = {id(value): position for position, value in enumerate(args)}
         order = [positions.get(id(value), -1) for value in values]
         # Defaults, conversions, copies and moves are left to each call.
-        if -1 in order or entry.suspends or self._copies_results or self._moves_arguments:
+        if -1 in order or entry.suspends or self.has_plugins or self._moves_arguments:
             return invoke
         is_in_order = order == list(range(len(args)))
 
@@ -286,7 +286,7 @@ class VirtualMachine:
         return args, lease if lease.originals else None
 
     def _detach(self, result: Any, lease: Lease | None) -> Any:
-        if self._copies_results:
+        if self.has_plugins:
             return rebuild(result, (lease or Lease()).snapshot)
         return result if lease is None else rebuild(result, lease.detach)
 
