@@ -6,7 +6,6 @@ import pytest
 
 import farcall
 from farcall_vm.devices import idleness, open_device
-from farcall_vm.engines.ort.cuda import CudaKernel
 from farcall_vm.importers.onnx_model import import_model
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import find_packed
@@ -189,6 +188,8 @@ class TestOnnx:
         assert vm(np.array([2]), np.float32([4])) == 4
 
     def test_a_decoders_steps_are_joined(self, gpu_session, load, monkeypatch):
+        from farcall_vm.engines.ort.cuda import CudaKernel
+
         kind, crowd = "position_ids", Crowd(gpu_session, monkeypatch, CudaKernel)
         calls = [(np.arange(1, length), 9 - length) for length in (2, 3, 5)]
         crowd.publish(greedy(declared(kind), kind))
