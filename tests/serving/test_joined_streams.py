@@ -259,7 +259,8 @@ def test_a_caller_who_makes_the_model_hang_is_stopped_and_the_others_go_on(crowd
         parse("""g (float[N, 3] x) => (float[N, 3] y) {
             most = ReduceMax <keepdims = 0> (x)
             n = Cast <to = 7> (most)
-            y = Loop(n, , x) <body = b (int64 i, bool go, float[N, 3] a) => (bool on, float[N, 3] z) {
+            y = Loop(n, , x) <body = b (int64 i, bool go, float[N, 3] a)
+                => (bool on, float[N, 3] z) {
                 on = Identity(go) z = Identity(a) }>
         }""")
     )
