@@ -5,7 +5,7 @@ import random
 import sys
 import threading
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import MappingView
 
 import numpy as np
@@ -67,8 +67,21 @@ def sweep(odd):
             DEEP[1][:] = DEEP_LIST  # in case the kernel changed it
 
 
+def nests(passed):
+    """Each nest is freed when the next one starts."""
+    for make in (deque, passed.copy, lambda: defaultdict(deque)[0], lambda: defaultdict(int)):
+        outer = None
+        for _ in range(20_000):
+            inner, outer = outer, make()
+            if isinstance(outer, deque):
+                outer.append(inner)
+            else:
+                outer[0] = inner
+
+
 def main():
     warnings.simplefilter("ignore")
+    NESTS(deque())
     machine = load(farcall.assemble("function main()\n AllocClosure main, [] -> r0\n Ret r0"))
     odd = [sys.argv[1], "__class__", "{0.__class__}", "O", ADT(1), machine.invoke(), {1: 2}, {1}]
     odd += [np.dtype("f4"), np.random.default_rng(0), (DEEP[0], DEEP[0]), *DEEP]
@@ -81,6 +94,7 @@ def main():
 
 
 if __name__ == "__main__":
+    NESTS = farcall.script(nests)
     DEEP = [nested(tuple), nested(list)]
     DEEP_LIST, finished = DEEP[1].copy(), threading.Event()
     # A small stack overflows at a depth that is quick to build.

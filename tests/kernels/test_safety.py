@@ -11,12 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
 
+from farcall import Timeout, assemble, script
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import find_packed
 from farcall_vm.objects.values import ADT
 from tests.kernels.odd_arguments import SWEPT
+from tests.support.scripts import run_cell
 
 ROOT = Path(__file__).parents[2]
 
@@ -244,6 +247,66 @@ def test_unwritten_memory_cannot_be_asked_for():
 def test_a_huge_integer_is_refused_at_once(name):
     with pytest.raises(ResourceExhausted, match="bits"):
         call(name, 3, 10**12)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["= n * n", "= (n + 0) * n", "*= n", "<<= 500_000", "= prod([n, n])", "= lcm(n, n + 1)"],
+)
+def test_no_operator_takes_an_integer_past_the_limit(text):
+    function = run_cell(f"from math import *\ndef f(n):\n n {text}\n return n")["f"]
+    assert script(function)(3) == function(3)
+    with pytest.raises(ResourceExhausted, match="bits"):
+        script(function)(2**600_000)
+
+
+@pytest.mark.parametrize("name", ["add", "maximum", "logical_or", "clip"])
+def test_no_ufunc_writes_to_a_string_tensor(name):
+    strings = np.array(["a"], object)
+    inputs = (np.ones(1),) * (3 if name == "clip" else 2)
+    for args in [(name, *inputs, strings), ("ufunc", "add", inputs[:2], strings)]:
+        with pytest.raises(InvalidArgument, match="string tensor"):
+            call(*args)
+    assert strings.tolist() == ["a"]
+
+
+def test_nor_does_invoke_packed():
+    text = (
+        "function main(x, s)\n Invoke copy, [r1] -> r2\n InvokePacked add, 1, [r0, r0, r2]\n Ret r2"
+    )
+    with pytest.raises(InvalidArgument, match="string tensor"):
+        assemble(f"{text}\npacked copy\npacked add")(np.ones(1), np.array(["a"], object))
+
+
+def test_absurd_numbers_take_no_longer_than_others():
+    far, target = np.array([2**62, -(2**62)]), np.zeros(3)
+    assert call("take", np.arange(3), far, None, "wrap").tolist() == [1, 2]
+    assert call("choose", far, [5, 6, 7], None, "wrap").tolist() == [6, 7]
+    call("put", target, far.tolist(), [8, 9], "wrap")
+    assert target.tolist() == [0, 8, 9]
+    assert call("diff", np.ones((2, 3)), 2**62, 1, 0).shape == (2, 0)
+    for args in [("random.zipf", 1025), ("random.vonmises", 0, [1, np.inf])]:
+        with pytest.raises(InvalidArgument, match="never ends"):
+            call(args[0], np.random.RandomState(0), *args[1:])
+
+
+@pytest.mark.slow
+def test_lapack_does_not_reach_the_log_and_a_timeout_ends_an_endless_kernel(server, capfd):
+    def fits(x):
+        for _ in range(100):  # enough to fill C's buffer
+            try:
+                return np.polyfit(x, x, 1)
+            except np.linalg.LinAlgError:
+                continue
+        return None
+
+    with server.connect() as session:
+        assert session.load(script(fits))(np.zeros(2)) is None
+        endless = session.load(script(lambda n: scipy.special.eval_legendre(n, 0.5)))
+        with pytest.raises(Timeout):
+            endless.options(timeout=0.1)(2**62)
+        assert session.load(script(lambda: 1))() == 1
+    assert "On entry" not in "".join(capfd.readouterr())
 
 
 def test_deep_and_cyclic_values_do_not_crash():

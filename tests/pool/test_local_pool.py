@@ -316,3 +316,14 @@ print(*(child.pid for child in psutil.Process().children(recursive=True)))
     assert (results, done.stderr) == ("[1, 2] {'127.0.0.1'}", "")
     assert children
     wait_until(lambda: not any(psutil.pid_exists(int(pid)) for pid in children.split()))
+
+
+def test_what_a_job_prints_reaches_the_caller(pool, capfd):
+    @farcall.script
+    def says(number):
+        print("job", number)
+        return number
+
+    assert list(pool.map(says, "says", range(20))) == list(range(20))
+    out, err = capfd.readouterr()
+    assert (sorted(out.splitlines()), err) == (sorted(f"job {n}" for n in range(20)), "")

@@ -129,7 +129,7 @@ def test_what_only_python_could_call_is_never_an_error_to_catch():
 
     def indexes():
         try:
-            return [1, 2][Key()]
+            return [1, 2] * Key()
         except TypeError:
             return None
 

@@ -19,7 +19,7 @@ from farcall_vm.importers.dlpack import from_dlpack
 from farcall_vm.kernels.registry import PackedFunction, find_packed
 from farcall_vm.machine.callees import YIELD
 from farcall_vm.machine.virtual_machine import VirtualMachine
-from farcall_vm.objects.nested import with_instances, with_records
+from farcall_vm.objects.nested import FLAT, rebuild, with_instances, with_records
 from farcall_vm.target.detect import complete_target
 from farcall_vm.target.target import Target
 
@@ -33,8 +33,8 @@ def run_locally(executable: Executable, args: Sequence[Any], kwargs: Mapping[str
 
     An entry that yields gives a generator, as in Python.
     """
-    values = [_admit(value) for value in args]
-    named = {name: _admit(value) for name, value in kwargs.items()}
+    admitted = _admit([*args, *kwargs.values()])
+    values, named = admitted[: len(args)], dict(zip(kwargs, admitted[len(args) :], strict=True))
     machine = _machine_for(executable)
     context = CallContext()
     context.print_to(print_here)
@@ -52,10 +52,15 @@ def _generate(run: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
         yield with_instances(value, _owned)
 
 
-def _admit(value: Any) -> Any:
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        value = from_dlpack(value)
-    return with_records(value, frozen)
+def _admit(values: list[Any]) -> Sequence[Any]:
+    """All at once, since they may share an object."""
+    for position, value in enumerate(values):
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            values[position] = from_dlpack(value)
+    if FLAT.issuperset(map(type, values)):
+        return [rebuild(value, frozen) for value in values]
+    admitted: Sequence[Any] = with_records(tuple(values), frozen)
+    return admitted
 
 
 def _owned(array: Array) -> Array:

@@ -8,6 +8,7 @@ import gc
 import importlib
 import json
 import os
+import platform
 import runpy
 import select
 import signal
@@ -37,6 +38,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
+    _silence_c_output()
     front = socket.socket(fileno=int(sys.argv[1]))
     engines.preload()
     native.preload()
@@ -177,6 +179,15 @@ def _end_worker(failure: threading.ExceptHookArgs) -> None:
     traceback.print_exception(failure.exc_value)
     if failure.thread is not None and failure.thread.name in ("control", "standby"):
         os._exit(1)
+
+
+def _silence_c_output() -> None:
+    """LAPACK prints when it is given a NaN, with which a client could fill the log."""
+    if platform.libc_ver()[0] == "glibc":  # where `stdout` is a variable
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        if nowhere := libc.fopen(os.devnull.encode(), b"we"):
+            ctypes.c_void_p.in_dll(libc, "stdout").value = nowhere
 
 
 if __name__ == "__main__":

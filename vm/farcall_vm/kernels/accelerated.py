@@ -38,6 +38,7 @@ _UNARY_OPERATORS = {"op.neg", "op.pos", "op.invert", "op.abs", "op.conjugate"}
 _METHODS = {"op.getitem": "getitem", "op.setitem": "setitem", "op.sort": "sort_in_place"}
 _BLIND = {"nbytes", "itemsize", "result_type", "iscomplexobj", "isrealobj", "isscalar"}
 _BLIND |= {"shape", "dtype_of", "op.len", "op.is", "op.is_absent", "op.check_bound"}
+_BLIND |= {"op.check_has", "op.check_free"}
 
 
 def build_for(kernel: LibraryKernel, xp: Any) -> tuple[Function, Function]:

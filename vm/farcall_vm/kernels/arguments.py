@@ -100,6 +100,15 @@ def as_number(value: Any) -> Any:
     return value.item() if is_array(value) and value.size == 1 else as_numbers(value)
 
 
+def wrapped(indices: Any, size: int, mode: Any) -> Any:
+    """For the mode "wrap", numpy subtracts the size again and again, for years if need be."""
+    if not (size and (as_choice(mode) or "").lower().startswith("w")):
+        return indices
+    if is_array(indices):
+        return indices.astype(np.intp, casting="same_kind") % size
+    return np.asarray(indices, np.intp) % size
+
+
 def as_dtype(value: object) -> DType | None:
     """Numeric dtypes only: object and structured ones would expose pointers."""
     if value is None:

@@ -48,7 +48,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 }
 _ALSO_METHODS = {
     *("all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "max", "mean", "min"),
-    *("prod", "ravel", "reshape", "squeeze", "std", "sum", "swapaxes", "take", "var"),
+    *("prod", "ravel", "reshape", "squeeze", "std", "sum", "swapaxes", "var"),
 }
 
 

@@ -16,6 +16,7 @@ from farcall_vm.devices.access import frozen, is_writable
 from farcall_vm.dtypes import Array
 from farcall_vm.engines.base import DirectKernel, PreparedKernel
 from farcall_vm.errors import ExecutionError
+from farcall_vm.kernels.arguments import numeric_target
 from farcall_vm.kernels.declaring import LibraryKernel
 from farcall_vm.kernels.library.text import PRINT
 from farcall_vm.kernels.registry import PackedFunction
@@ -70,7 +71,7 @@ def packed_kernel(name: str, packed: PackedFunction, device: Device) -> Callee:
                     f"but got {len(inputs)} and {len(outputs)}"
                 )
             inputs = [_guarded(tensor, device) for tensor in inputs]
-        bare_fill(*inputs, *outputs)
+        bare_fill(*inputs, *(map(numeric_target, outputs) if packed.trusted else outputs))
 
     if name == PRINT:
         return Callee(name, lambda context, *args: context.print(bare_call(*args)), fill)

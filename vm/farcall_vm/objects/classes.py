@@ -7,11 +7,13 @@ imported or looked up.
 import abc
 import builtins
 import collections
+import collections.abc
 import contextlib
 import dataclasses
 import functools
 import hashlib
 import linecache
+import numbers
 import sys
 import types
 import typing
@@ -32,6 +34,10 @@ STANDARD_ERRORS: frozenset[type] = frozenset(
     for kind in [*vars(builtins).values(), *vars(np.exceptions).values(), np.linalg.LinAlgError]
     if isinstance(kind, type) and issubclass(kind, BaseException)
 )
+STANDARD_ABCS: list[type] = [
+    *(numbers.Number, numbers.Complex, numbers.Real, numbers.Rational, numbers.Integral),
+    *(vars(collections.abc)[name] for name in ("Sequence", "Mapping", "Set", "MutableMapping")),
+]
 
 _described: weakref.WeakKeyDictionary[type, RecordType] = weakref.WeakKeyDictionary()
 _keys: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -54,6 +60,21 @@ def is_user_class(value: object) -> bool:
     return bool(value.__flags__ & _HEAP_TYPE) and not (
         is_ours or is_standard or hasattr(value, "__dlpack__")
     )
+
+
+def has_virtual_subclasses(cls: type) -> bool:
+    """Whether `isinstance` may say yes for an object whose class does not derive from it."""
+    if not isinstance(cls, abc.ABCMeta):
+        return False
+    registered = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
+    has_hook = any("__subclasshook__" in vars(base) for base in cls.__mro__[:-1])
+    return has_hook or bool(registered) or any(map(has_virtual_subclasses, cls.__subclasses__()))
+
+
+def error_members(cls: type) -> set[str]:
+    """What Python gives an exception beside `args`, such as `errno`. A record has none of it."""
+    bases = STANDARD_ERRORS.intersection(cls.__mro__)
+    return {name for base in bases for name in vars(base) if name[0] != "_"} - {"args"}
 
 
 def key_of(cls: type) -> str:
@@ -143,6 +164,13 @@ def describe(cls: type) -> RecordType:
     return _described[cls]
 
 
+def is_plain(cls: type) -> bool:
+    try:
+        return is_user_class(cls) and bool(describe(cls))
+    except InvalidArgument:
+        return False
+
+
 def _describe(cls: type) -> RecordType:
     members, fields = own_members(cls), _field_names(cls)
     if problem := _problem(cls, members):
@@ -152,11 +180,13 @@ def _describe(cls: type) -> RecordType:
         "tuple": issubclass(cls, tuple),
         "error": issubclass(cls, BaseException),
         "slots": not cls.__dictoffset__,
+        "unhashable": cls.__hash__ is None,
     }
     parts: dict[str, Any] = {"fields": fields or _slots(cls)}
     if dataclasses.is_dataclass(cls):
         options, all_fields = cls.__dataclass_params__, dataclasses.fields(cls)  # type: ignore[attr-defined]
         flags |= {"dataclass": True, "frozen": options.frozen}
+        flags["open"] = options.frozen and "__dataclass_params__" not in vars(cls)
         flags["eq"] = cls.__eq__ is not object.__eq__
         flags["hash"] = cls.__hash__ not in (None, object.__hash__)
         has_code = not {"__init__", "__post_init__"}.isdisjoint(members)
@@ -173,11 +203,15 @@ def _describe(cls: type) -> RecordType:
         parts["shown"] = _fields_for(cls, "__repr__", "repr")
     properties = [f"{name}=" for name, member in members.items() if isinstance(member, property)]
     inherited = ["__eq__", "__repr__"] * issubclass(cls, types.SimpleNamespace)
+    registered = [each for each in STANDARD_ABCS if issubclass(cls, each) and not flags["tuple"]]
     return new_type(
         cls.__name__,
-        lineage=map(key_of, written or [cls]),
+        lineage=[
+            *map(key_of, written or [cls]),
+            *(f"{each.__module__}.{each.__name__}" for each in registered),
+        ],
         traits=[trait for trait, holds in flags.items() if holds],
-        defines=sorted({*members, *properties, *inherited}),
+        defines=sorted({*members, *properties, *inherited, *error_members(cls)}),
         **parts,
     )
 
@@ -197,6 +231,9 @@ def _problem(cls: type, members: Mapping[str, Any]) -> str | None:
             return f"derives from {base.__name__}"
     if issubclass(cls, tuple) and not hasattr(cls, "_fields"):
         return "derives from tuple, and is no namedtuple"
+    for name in ("__iter__", "__reversed__", "__contains__", "__bool__", "__len__", "__eq__"):
+        if getattr(cls, name, ...) is None:
+            return f"sets {name} to None"
     hooks = (f"__{hook}__" for hook in _HOOKS.split())
     allowed = "__new__" if issubclass(cls, tuple) else ""  # It can be passed, though not made.
     return next((f"defines {hook}" for hook in hooks if hook in members and hook != allowed), None)
@@ -252,7 +289,8 @@ def blank_instance(kind: RecordType) -> Any:
 
 def fill_instance(instance: Any, fields: Mapping[str, Any]) -> Any:
     """None of the class's own code runs."""
-    slots = _slots(type(instance))
+    slots = {*_slots(type(instance))}
+    slots |= error_members(type(instance)) - {"add_note", "with_traceback"}
     for name, value in fields.items():
         if name.startswith("__") and name.endswith("__"):
             raise InvalidArgument(f"a field cannot be named {name!r:.80}")

@@ -10,7 +10,7 @@ import numpy as np
 from farcall_vm.dtypes import Array
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.objects import classes
-from farcall_vm.objects.containers import ScriptFactory, flavour_of, new_map
+from farcall_vm.objects.containers import Deque, ScriptFactory, fill_set, flavour_of, new_map
 from farcall_vm.objects.records import Record, Row, frozen_set, items_of, new_row
 from farcall_vm.objects.registry import is_instance
 from farcall_vm.objects.values import ADT, Closure, NDArray, ShapeTuple, Storage
@@ -71,11 +71,29 @@ def mutable_parts(value: object) -> list[Any]:
     return rebuilder.mutable
 
 
+def identities(value: object) -> set[int]:
+    """The ids of what may change in a nested value: arrays, containers, records and generators."""
+    if type(value) in FLAT:
+        return {id(value)} if type(value) is np.ndarray else set()
+    found: list[Any] = []
+
+    def note(array: Array) -> Array:
+        found.append(array)
+        return array
+
+    rebuilder = _Rebuilder(note, False)
+    rebuilder.run(value)
+    return set(map(id, (*found, *rebuilder.mutable, *rebuilder.generators)))
+
+
 class _Rebuilder:
     """Works without recursion. Only what can change can close a cycle, so that is filled last."""
 
+    _is_public = False  # whether the copy is for a caller
+
     def __init__(self, convert: Callable[[Array], Array], closures: bool) -> None:
         self.mutable: list[Any] = []
+        self.generators: list[np.random.Generator] = []
         self._convert = convert
         self._closures = closures
         self._copies: dict[int, Any] = {}
@@ -88,7 +106,7 @@ class _Rebuilder:
             if isinstance(made, list | deque):
                 made.extend(self._copy_all(original))
             elif isinstance(made, set):
-                hashed.append((set.update, made, self._copy_all(original)))
+                hashed.append((fill_set, made, list(self._copy_all(original))))
             elif isinstance(made, dict):
                 pairs = zip(
                     self._copy_all(original), self._copy_all(original.values()), strict=True
@@ -110,6 +128,7 @@ class _Rebuilder:
         for value in fields.values():  # An object's draws are part of its state.
             if type(value) is np.random.Generator and id(value) not in self._copies:
                 self._copies[id(value)] = copy.deepcopy(value)
+                self.generators.append(value)
         return {name: self._copy(value) for name, value in fields.items()}
 
     def _fill(self, made: Any, original: Any) -> None:
@@ -119,9 +138,15 @@ class _Rebuilder:
         """An empty value of the same kind, or None for one that has no members to change."""
         kind = type(value)
         if isinstance(value, list | dict):
-            return [] if isinstance(value, list) else new_map(flavour_of(value))
-        if kind is set or kind is deque:
-            return set() if kind is set else deque(maxlen=value.maxlen)
+            return (
+                []
+                if isinstance(value, list)
+                else new_map(flavour_of(value), is_public=self._is_public)
+            )
+        if kind is deque or kind is Deque:
+            return (deque if self._is_public else Deque)(maxlen=value.maxlen)
+        if kind is set:
+            return set()
         is_data = kind is Record and (self._closures or "internal" not in value.type.traits)
         return Record(value.type, {}) if is_data else None
 
@@ -194,6 +219,8 @@ def _type_of(instance: object) -> Any:
 
 class _Instantiator(_Rebuilder):
     """A rebuilder for values that leave it. A closure goes back, so its records stay records."""
+
+    _is_public = True
 
     def _leaf(self, value: Any) -> Any:
         return rebuild(value, self._convert) if type(value) is Closure else super()._leaf(value)

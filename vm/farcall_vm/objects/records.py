@@ -35,8 +35,9 @@ class RecordType:
     compared: tuple[str, ...] = ()
     shown: tuple[str, ...] = ()
     scopes: tuple[str, ...] = ()  # around a dataclass, which its repr names
-    # Of "tuple", "dataclass", "error", "eq", "order", "frozen", "hash", "slots", "internal", and
-    # "constructed" for a dataclass whose fields are more than what it was given.
+    # Of "tuple", "dataclass", "error", "eq", "order", "frozen", "hash", "slots", "internal",
+    # "unhashable", "constructed" for a dataclass whose fields are more than what it was given, and
+    # "open" for a frozen one's plain subclass, which may set other attributes than the fields.
     traits: tuple[str, ...] = ()
     defines: tuple[str, ...] = ()  # the class's own attributes, and "name=" for each property
 
@@ -46,17 +47,23 @@ class RecordType:
 
     @functools.cached_property
     def row_class(self) -> type["Row"]:
-        return _GuardedRow if _GUARDED.intersection(self.defines) else Row
+        is_guarded = _GUARDED.intersection(self.defines) or "unhashable" in self.traits
+        return _GuardedRow if is_guarded else Row
 
     def refuse(self, name: str) -> NoReturn:
+        raise InvalidArgument(self.why_not(name))
+
+    def why_not(self, name: str) -> str:
         if "internal" in self.traits:
-            raise InvalidArgument(f"a {self.name} cannot be used in this way in a script")
+            return f"a {self.name} cannot be used in this way in a script"
         if name == "__hash__":
-            raise InvalidArgument(
+            return (
                 f"a set or a dict cannot call {self.name}'s own __hash__ and __eq__; "
                 "use a tuple, a namedtuple or a frozen dataclass as the key"
             )
-        raise InvalidArgument(
+        if self.lineage[0].startswith("builtins."):
+            return f"a script cannot use .{name} of Python's {self.name}; use .args"
+        return (
             f"{self.name}.{name} is needed here, but was not compiled in; call it in the script "
             "itself, and annotate the parameter that brings the object with its present class"
         )
@@ -135,8 +142,6 @@ class Record:
         _check_hash(self.type)
         if "hash" in self.type.traits:
             return hash(check_key(self.values(self.type.compared)))
-        if "eq" in self.type.traits:
-            raise TypeError(f"unhashable type: {self.type.name!r}")
         _check_identity(self.type)
         return object.__hash__(self)
 
@@ -206,6 +211,8 @@ def _check_undefined(kind: RecordType, *names: str) -> None:
 
 
 def _check_hash(kind: RecordType) -> None:
+    if "unhashable" in kind.traits:
+        raise TypeError(f"unhashable type: {kind.name!r}")
     if "__hash__" in kind.defines or "__eq__" in kind.defines:
         kind.refuse("__hash__")
 

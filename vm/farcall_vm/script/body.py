@@ -37,6 +37,7 @@ class Cleanup:
     label: Label
     reason: int
     loops: int  # how many are around it
+    has_effects: bool  # whether it matters to a generator that is dropped before it
     exits: list[Callable[[], None]] = field(default_factory=list)
 
     def enter(self, body: Body, go_on: Callable[[], None]) -> None:

@@ -159,6 +159,12 @@ def _in_line(body: Body, node: ast.Call, callee: Any) -> Operand | None:
     """The calls that need their arguments' syntax."""
     if callee is isinstance:
         return standard.is_instance(body, node)
+    if callee is np.random.Generator or callee is np.random.default_rng:
+        match node:
+            case ast.Call(_, [ast.Call(bits) as inner], []) if expressions.stands_for(
+                body, bits, np.random.PCG64
+            ):
+                return call_kernel(body, "random.default_rng", "PCG64", evaluate_all(body, inner))
     is_keyed = len(node.args) == 1 and [each.arg for each in node.keywords] == ["key"]
     if (callee is min or callee is max) and is_keyed and type(node.args[0]) is not ast.Starred:
         return _best(body, f"op.{callee.__name__}", node.args[0], node.keywords[0].value)

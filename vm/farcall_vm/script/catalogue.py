@@ -11,7 +11,6 @@ from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
-from farcall_vm.errors import InvalidArgument
 from farcall_vm.objects import classes
 from farcall_vm.script.captures import home_of
 
@@ -56,7 +55,7 @@ class Catalogue:
             self._note(itertools.chain(values, *own))
 
     def name(self, cls: type) -> None:
-        if cls not in self.named and self._is_plain(cls):
+        if cls not in self.named and classes.is_plain(cls):
             self.named[cls] = self.near[cls] = None
             self._annotations(cls)
             if cls not in classes.STANDARD_ERRORS:
@@ -81,15 +80,9 @@ class Catalogue:
     def _note(self, values: Iterable[Any]) -> None:
         for value in values:
             cls = value if issubclass(type(value), type) else type(value)
-            if cls not in self.near and not self.is_library(cls) and self._is_plain(cls):
+            if cls not in self.near and not self.is_library(cls) and classes.is_plain(cls):
                 self.near[cls] = None
                 self._note(type.__subclasses__(cls))
-
-    def _is_plain(self, cls: type) -> bool:
-        try:
-            return classes.is_user_class(cls) and bool(classes.describe(cls))
-        except InvalidArgument:
-            return False
 
     def _annotations(self, owner: Any) -> None:
         module = sys.modules.get(owner.__module__)

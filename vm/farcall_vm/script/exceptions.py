@@ -6,6 +6,7 @@ such a run, so a handler finds them as Python would have left them.
 """
 
 import ast
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,17 +86,26 @@ def _except(body: Body, node: ast.Try) -> None:
             if clause.type:
                 test = body.kernel("op.isinstance", error, _keys(body, clause.type))
                 body.leave_if(test, following, equals=False)
+            else:
+                body.program.learn("ducks")
             if clause.name:
                 body.write(clause.name, error)
         body.handling.append(error)
-        statements.run(body, clause.body)
+        _handle(body, clause)
         body.handling.pop()
-        if clause.name and clause.name in body.slots:
-            body.write(clause.name, Known(ABSENT))
         body.goto(end)
         body.place(following)
     throw(body, error)
     body.place(end)
+
+
+def _handle(body: Body, clause: ast.ExceptHandler) -> None:
+    """However the clause is left, the name after `as` loses its value."""
+    run = functools.partial(statements.run, body, clause.body)
+    if (name := clause.name) and name in body.slots:
+        finally_(body, run, lambda: body.write(name, Known(ABSENT)), has_effects=False)
+    else:
+        run()
 
 
 def without_stopping(body: Body, nodes: list[ast.stmt]) -> None:
@@ -126,16 +136,21 @@ def _keys(body: Body, node: ast.expr) -> Known:
                 f"a script cannot catch {kind.__name__}: a timeout, a cancel, a limit or a refusal "
                 "ends the call; catch it where the script is called"
             )
-        if kind is AttributeError:
+        if issubclass(AttributeError, kind):
             body.program.learn("ducks")
         if not issubclass(kind, BaseException):
             body.refuse(f"`except` needs a class of exceptions, which {kind.__name__} is not")
     return objects.keys_of(body, kinds)
 
 
-def finally_(body: Body, protected: Callable[[], object], clean_up: Callable[[], object]) -> None:
+def finally_(
+    body: Body,
+    protected: Callable[[], object],
+    clean_up: Callable[[], object],
+    has_effects: bool = True,
+) -> None:
     """The clean-up is compiled once. A register says where to go after it."""
-    cleanup = Cleanup(Label(), body.register(), len(body.loops))
+    cleanup = Cleanup(Label(), body.register(), len(body.loops), has_effects)
     handler, end = Handler(Label(), body.register()), Label()
     body.cleanups.append(cleanup)
     try:

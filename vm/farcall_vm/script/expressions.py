@@ -10,6 +10,7 @@ from farcall_vm.objects.containers import MAPS
 from farcall_vm.script import (
     calls,
     displays,
+    formats,
     generators,
     loops,
     numpy_calls,
@@ -107,6 +108,8 @@ def _arithmetic(body: Body, node: ast.expr) -> Operand:
     result = evaluate(body, node)
     for link in reversed(chain):
         right = evaluate(body, link.right)
+        if isinstance(link.op, ast.Mod):
+            result, right = formats.for_percent(body, result, right)
         result = body.kernel(f"op.{OPERATORS[type(link.op)]}", result, right)
     return result
 

@@ -18,7 +18,7 @@ from farcall_vm.script.scopes import as_function, free_names
 def yield_(body: Body, value: Operand) -> None:
     if body.function.resumer is None:
         body.kernel("vm.yield", value)
-    elif body.cleanups:
+    elif any(cleanup.has_effects for cleanup in body.cleanups):
         body.refuse(
             "a generator that the script loops over cannot yield inside `finally`'s try or "
             "`with`, since nothing closes it when a loop is left; move the `yield` out"

@@ -35,4 +35,6 @@ def why_left_out(function: object) -> str | None:
             return reason
     if getattr(function, "__self__", None) is np.random.mtrand._rand or function is np.random.seed:
         return "it uses numpy's global generator; draw from np.random.default_rng(seed)"
+    if isinstance(function, type) and function.__module__.startswith("numpy.random"):
+        return "make a generator with np.random.default_rng(seed), or Generator(PCG64(seed))"
     return None

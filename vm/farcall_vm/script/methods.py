@@ -11,7 +11,7 @@ import numpy as np
 
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.objects import classes
-from farcall_vm.script import callables, calls, expressions, loops, numpy_calls, objects
+from farcall_vm.script import callables, calls, expressions, formats, loops, numpy_calls, objects
 from farcall_vm.script.arguments import Arguments, dict_of, match
 from farcall_vm.script.body import Body
 from farcall_vm.script.ir import Known, Label, Operand, Site
@@ -63,6 +63,10 @@ def call(body: Body, node: ast.Call, receiver: Operand, name: str) -> Operand:
 
         loops.each(body, node.args[0], add)
         return Known(None)
+    if name == "format" and isinstance(receiver, Known) and type(receiver.value) is str:
+        arguments = calls.evaluate_all(body, node)
+        text = formats.in_line(body, receiver.value, arguments)
+        return call_named(body, receiver, name, arguments) if text is None else text
     kernel = _KERNELS.get(name) or METHODS.get(name, "")
     is_consumed = calls.consumes(kernel) and (not is_shared or name == "join")
     return call_named(body, receiver, name, calls.evaluate_all(body, node, consumed=is_consumed))

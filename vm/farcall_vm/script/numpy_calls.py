@@ -30,6 +30,8 @@ _INDEXERS = {id(getattr(np, name)): name for name in ("mgrid", "ogrid", "r_", "c
 def respell(body: Body, callee: Any, kernel: str, name: str, arguments: "Arguments") -> str:
     """The kernel for a call of one of numpy's functions. The arguments are changed to fit it."""
     positional, keywords = arguments.positional, arguments.keywords
+    if "out" in keywords and isinstance(getattr(callee, "__self__", callee), np.ufunc):
+        keywords["out"] = _sole_output(body, keywords["out"])
     if kernel.startswith("ufunc."):
         return _ufunc_method(body, callee.__self__, kernel, name, arguments)
     if kernel in UFUNCS and {"dtype", "where", "casting"} & keywords.keys():
@@ -59,6 +61,15 @@ def respell(body: Body, callee: Any, kernel: str, name: str, arguments: "Argumen
     else:
         _fit(body, callee, kernel, arguments)
     return kernel
+
+
+def _sole_output(body: Body, out: Operand) -> Operand:
+    """A ufunc takes `out=(x,)` for `out=x`."""
+    if isinstance(out, Known):
+        is_packed = type(out.value) is tuple and len(out.value) == 1
+        return Known(out.value[0], out.name) if is_packed else out
+    maker = next((op for op in reversed(body.function.ops) if op.dst == out), None)
+    return maker.args[0] if maker and maker.kind == "tuple" and len(maker.args) == 1 else out
 
 
 def respell_method(body: Body, name: str, arguments: "Arguments") -> None:

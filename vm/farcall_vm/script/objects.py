@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType, NoneType, SimpleNamespace, UnionType
 from typing import Any, get_args
 
-import numpy as np
-
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.kernels.library.records import PLAIN_ATTRIBUTES, TYPES
@@ -76,6 +74,11 @@ def keys_of(body: Body, kinds: list[type]) -> Known:
     for kind in kinds:
         if kind not in _TYPE_KEYS and not classes.is_user_class(kind):
             body.refuse(f"a script cannot test for {kind.__name__}, since it holds no such value")
+        if kind not in _TYPE_KEYS and classes.has_virtual_subclasses(kind):
+            body.refuse(
+                f"a script cannot test for {kind.__name__}, which uses register or "
+                "__subclasshook__; name the classes themselves"
+            )
     return Known(tuple(_TYPE_KEYS.get(kind) or described(body, kind).lineage[0] for kind in kinds))
 
 
@@ -83,7 +86,8 @@ def new(body: Body, kind: RecordType, fields: Mapping[str, Operand], token: Toke
     values = [body.held(value) for value in fields.values()]
     for name, register in zip(fields, values, strict=True):
         body.program.dispatcher.reach.store(body.function, register, name)
-    operands = Known(kind.text), Known(tuple(fields)), body.produce("tuple", values)
+    names = () if "tuple" in kind.traits else tuple(fields)
+    operands = Known(kind.text), Known(tuple(fields)), body.produce("tuple", values, about=names)
     return body.kernel("op.new", *operands, about=Only(token, "tuple" in kind.traits))
 
 
@@ -92,12 +96,12 @@ def read_field(body: Body, record: Operand, name: str, *, is_method: bool = Fals
 
 
 def check_has(body: Body, value: Operand, name: str) -> None:
-    """numpy's functions take a list too, which a script that catches AttributeError could tell."""
-    if "ducks" in body.program.learnt:
-        test = body.kernel("op.isinstance", value, keys_of(body, [np.ndarray]))
-        body.leave_if(test, present := Label())
-        read_field(body, value, name, is_method=True)
-        body.place(present)
+    """The kernels for a tensor's attributes and methods take a list too.
+
+    The check is dropped for what can only be a tensor or a number, unless its error may be caught.
+    """
+    kept = "kept" if "ducks" in body.program.learnt else None
+    body.kernel("op.check_has", value, Known(name), about=kept)
 
 
 def write_field(body: Body, record: Operand, name: str, value: Operand, *forced: Known) -> Known:

@@ -19,6 +19,7 @@ from farcall_vm.bytecode.streaming import entry_yields
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.kernels.registry import QUALIFIER
 from farcall_vm.script import (
+    checks,
     constants,
     exceptions,
     generators,
@@ -44,7 +45,6 @@ from farcall_vm.script.scopes import (
     statements_of,
 )
 from farcall_vm.script.source import Refusal, Source, find_source
-from farcall_vm.script.writes import plan_copies
 
 _LEFT_OUT = Known(ABSENT)
 
@@ -87,10 +87,11 @@ class Program:
         refusals.check_results(self._bodies[self._entry])
         guesses: dict[Function, list[list[set[Function]]]] = {f: [] for f in self._bodies}
         for function, body in self._bodies.items():
+            refusals.check_keys(body)
             function.ops = flatten(body.prologue + function.ops, function.needs, guesses[function])
             exceptions.guard(body)
         blocks = {function: find_blocks(function) for function in self._bodies}
-        plan_copies(blocks)
+        checks.insert(self._entry, self._bodies, blocks)
         if fatal := refusals.fatal(self._entry, self._functions, guesses):
             raise refusals.report(fatal)
         for function, body in self._bodies.items():
@@ -321,7 +322,7 @@ class Program:
             linking.check_dimensions(body)
         for register, name in enumerate(function.parameters.parameters, function.leading):
             if is_script:
-                body.emit("own", [register], (False, False), dst=register)
+                body.emit("own", [register], (False, False), dst=register, about="all")
             if name in defaults:
                 present = Label()
                 body.leave_if(body.kernel("op.is_absent", register), present, equals=False)

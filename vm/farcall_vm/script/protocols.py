@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from farcall_vm.kernels.library.control import ABSENT
 from farcall_vm.objects import classes
 from farcall_vm.script import calls, loops, objects, prelude, stand_ins
@@ -15,7 +17,7 @@ from farcall_vm.script.reach import FACTORY, Inside, Running, Token
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
-_DIRECT = "neg pos invert abs len int float round getitem setitem delitem contains reversed"
+_DIRECT = "neg pos invert abs len round getitem setitem delitem contains"
 # By kernel and operand: the methods that may stand for it, best first.
 _METHODS: dict[str, tuple[tuple[str, ...], ...]] = {
     **{f"op.{name}": ((name,), (f"r{name}",)) for name in _ARITHMETIC},
@@ -27,9 +29,18 @@ _METHODS: dict[str, tuple[tuple[str, ...], ...]] = {
     "op.not": (("bool", "len"),),
     "op.format": (("format", "str", "repr"),),
     "op.iter": (("iter", "getitem"),),
+    "op.reversed": (("reversed", "getitem"),),
+    "op.int": (("int", "index"),),
+    "op.float": (("float", "index"),),
     "op.next": (("next",),),
     "op.add_term": ((), ()),
 }
+# By kernel: the operands for which Python calls `__index__`. A key only gets it in a sequence.
+_INDEXES: dict[str, tuple[int, ...]] = {"op.range": (0, 1, 2), "op.slice": (0, 1, 2)}
+_INDEXES |= dict.fromkeys(["op.getitem", "op.setitem", "op.delitem"], (1,))
+_SEQUENCES = [list, tuple, deque, str, bytes, range, np.ndarray]
+# By kernel: the position of the keys, which it compares instead of the items.
+_KEYS = {"op.min": 1, "op.max": 1, "op.sorted": 2, "op.sort": 3}
 _AS_ASCII = "ascii", "backslashreplace"
 _LAZY = {"op.any": stand_ins.any_, "op.all": stand_ins.all_, "op.contains": stand_ins.contains}
 # Those that are seldom in the midst of arithmetic, and so get arms for any class that is near.
@@ -37,6 +48,7 @@ CHEAP = {"op.format", "op.iter", "op.len", *stand_ins.FOR_SEARCHING, *stand_ins.
 CHEAP -= {"op.min", "op.max"}
 # Those whose arms depend on what their first operand holds.
 OF_ITEMS = {"op.sum", "op.zip", "op.format", *stand_ins.FOR_SEARCHING, *stand_ins.FOR_ORDERING}
+OF_ITEMS |= {"op.any", "op.all"}
 
 
 def _iterable(kernel: str) -> int | None:
@@ -46,6 +58,7 @@ def _iterable(kernel: str) -> int | None:
 @functools.cache
 def _positions(kernel: str) -> list[int]:
     positions: set[Any] = {*range(len(_METHODS.get(kernel, ()))), _iterable(kernel)}
+    positions.update(_INDEXES.get(kernel, ()))
     return sorted((positions | {0} if kernel in OF_ITEMS else positions) - {None})
 
 
@@ -78,6 +91,8 @@ def expand(body: Body, op: Op, site: Site, position: int, token: Token) -> None:
         arm(lambda me: body.produce("resume", [me], token.function))
     elif cls and method and not (kernel == "op.iter" and op.about):
         _by_method(body, op, site, position, token, method)
+    elif cls and "__index__" in members and position in _INDEXES.get(kernel, ()):
+        _by_index(body, op, site, position, token)
     elif kernel == "op.add_term" and position and {"__add__", "__radd__"} & members.keys():
         arm(lambda me: _prelude(body, stand_ins.add_term, op.args[0], me))
     elif kernel in _LAZY and is_iterable:
@@ -88,7 +103,7 @@ def expand(body: Body, op: Op, site: Site, position: int, token: Token) -> None:
             arm(lambda me: _prelude(body, function, *before, me, *after))
         else:
             arm(lambda me: body.kernel(kernel, *before, _drained(body, me), *after, about="read"))
-    elif kernel == "op.getitem" and token == FACTORY:
+    elif kernel == "op.getitem" and token == FACTORY and not position:
         _supply_missing(body, *op.args)
     elif kernel == "op.zip" and isinstance(token, Inside) and _is_iterable(body, token.token):
         _replace(body, op, site, prelude.zip_all)
@@ -109,6 +124,21 @@ def _drained(body: Body, iterable: Operand) -> int:
     return loops.mapped(body, iterable, lambda item: item)
 
 
+def _by_index(body: Body, op: Op, site: Site, position: int, token: Token) -> None:
+    cls, onward = objects.class_of(token), Label()
+    assert cls is not None
+
+    def make(me: int) -> int:
+        index = objects.call_member(body, cls, me, "__index__", Arguments([]))
+        return body.kernel(op.detail, *op.args[:position], index, *op.args[position + 1 :])
+
+    if op.detail.endswith("item"):
+        test = body.kernel("op.isinstance", op.args[0], objects.keys_of(body, _SEQUENCES))
+        body.leave_if(test, onward, equals=False)
+    objects.arm(body, site, op.args[position], token, make)
+    body.place(onward)
+
+
 def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, method: str) -> None:
     kernel, others = op.detail, [*op.args[:position], *op.args[position + 1 :]]
     cls, onward = objects.class_of(token), Label()
@@ -117,8 +147,9 @@ def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, meth
     def make(me: int) -> Operand:
         if kernel == "op.next":
             return _prelude(body, stand_ins.next_of, me)
-        if kernel == "op.iter" and method == "getitem":
-            return _prelude(body, stand_ins.by_index, me)
+        if kernel != "op.getitem" and method == "getitem":
+            is_forward = kernel == "op.iter"
+            return _prelude(body, stand_ins.by_index if is_forward else stand_ins.backwards, me)
         given: list[Operand] = [
             *(others[: int(method == "format")] if kernel == "op.format" else others)
         ]
@@ -138,7 +169,7 @@ def _by_method(body: Body, op: Op, site: Site, position: int, token: Token, meth
                 "op.bool" if kernel == "op.contains" else kernel, result, about="made"
             )
         if len(_METHODS[kernel]) == 1:
-            return result
+            return body.kernel(kernel, result) if method == "index" else result
         _unless_declined(body, site, _answer(body, op, method, result))
         if kernel not in ("op.eq", "op.ne"):
             body.goto(onward)
@@ -214,6 +245,8 @@ def _by_items(body: Body, op: Op, site: Site, cls: type) -> None:
     function = stand_ins.FOR_ORDERING.get(op.detail) if {"__lt__", "__gt__"} & members else None
     if op.detail == "op.sum" and "__add__" in members:
         function = stand_ins.sum_
+    if op.detail in ("op.any", "op.all") and {"__bool__", "__len__"} & members:
+        function = _LAZY[op.detail]
     if op.detail in stand_ins.FOR_SEARCHING and "__eq__" in members:
         _replace(body, op, site, stand_ins.FOR_SEARCHING[op.detail], (list, tuple, deque))
     elif op.detail == "op.format" and "__repr__" in members and op.about != "a":
@@ -233,7 +266,8 @@ def _replace(body: Body, op: Op, site: Site, function: Any, kinds: Sequence[type
         )
         body.leave_if(test, plain, equals=False)
     if op.detail != "op.format":
-        body.leave_if(body.kernel("op.has_record", *op.args[:2]), plain, equals=False)
+        keys = op.args[_KEYS.get(op.detail, len(op.args)) :][:1]
+        body.leave_if(body.kernel("op.has_record", *keys or op.args[:2]), plain, equals=False)
     body.move(_prelude(body, function, *op.args), site.result)
     body.goto(site.end)
     body.place(plain)

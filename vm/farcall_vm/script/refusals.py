@@ -1,15 +1,19 @@
 """Gathers what a script's functions cannot do into one error, each at a line of the user's own."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from farcall_vm.errors import InvalidExecutable
+from farcall_vm.objects.classes import describe
 from farcall_vm.script.body import Body
 from farcall_vm.script.callables import Partial
 from farcall_vm.script.ir import Function, Op
 from farcall_vm.script.source import Refusal
 
 _MOST_SHOWN = 50
+_KEYED = {
+    f"op.{name}" for name in ("set_add", "get", "setdefault", "getitem", "setitem", "contains")
+}
 
 
 def needed_by(roots: Iterable[Function]) -> set[Function]:
@@ -42,14 +46,42 @@ def fatal(
 
 def check_results(body: Body) -> None:
     """Refuse what the script is sure to hand to its caller, and that cannot leave it."""
-    ops = body.function.ops
-    counts = Counter(op.dst for op in ops)
-    armed = {op.site.result for op in ops if op.site and op.site.arms}
-    writers = {op.dst: op for op in ops if counts[op.dst] == 1 and op.dst not in armed}
-    for op in ops:
+    writers = _sole_writers(body.function)
+    for op in body.function.ops:
         if op.kind == "return" or (op.kind == "kernel" and op.detail == "vm.yield"):
             reasons = filter(None, map(_why_it_stays, _makers(writers, op.args[0])))
             body.function.refusals += [Refusal(op.source, reason) for reason in reasons]
+
+
+def check_keys(body: Body) -> None:
+    """Refuse an object that is sure to be hashed, if only its class's own code could do that."""
+    writers = _sole_writers(body.function)
+    for op in body.function.ops:
+        for maker in _makers(writers, *_hashed(writers, op)):
+            cls = getattr(maker.about, "token", None)
+            if isinstance(cls, type) and "__hash__" in (kind := describe(cls)).defines:
+                body.function.refusals.append(Refusal(op.source, kind.why_not("__hash__")))
+
+
+def _hashed(writers: Mapping[int | None, Op], op: Op) -> Sequence[int]:
+    if op.kind != "kernel" or not op.args or (first := writers.get(op.args[0])) is None:
+        return ()
+    if op.detail in _KEYED:
+        is_table = any(
+            each.detail in ("op.dict", "op.set") for each in _makers(writers, op.args[0])
+        )
+        return op.args[1:2] if is_table else ()
+    if op.detail == "op.dict" and first.kind == "tuple":
+        pairs = (writers.get(register) for register in first.args)
+        return [pair.args[0] for pair in pairs if pair and pair.kind == "tuple" and pair.args]
+    return first.args if op.detail == "op.set" and first.kind == "tuple" else ()
+
+
+def _sole_writers(function: Function) -> dict[int | None, Op]:
+    ops = function.ops
+    counts = Counter([*range(len(function.signature.inputs)), *(op.dst for op in ops)])
+    armed = {op.site.result for op in ops if op.site and op.site.arms}
+    return {op.dst: op for op in ops if counts[op.dst] == 1 and op.dst not in armed}
 
 
 def _why_it_stays(maker: Op) -> str | None:
@@ -62,9 +94,9 @@ def _why_it_stays(maker: Op) -> str | None:
     return None
 
 
-def _makers(writers: Mapping[int | None, Op], register: int) -> Iterator[Op]:
+def _makers(writers: Mapping[int | None, Op], *registers: int) -> Iterator[Op]:
     """The operations that are sure to have made the value, or the members of that tuple."""
-    pending, seen = [register], set()
+    pending, seen = list(registers), set()
     while pending:
         if (op := writers.get(pending.pop())) and op not in seen:
             seen.add(op)

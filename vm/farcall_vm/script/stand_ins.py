@@ -90,6 +90,10 @@ def by_index(sequence: Any) -> Iterator[Any]:
         yield item
 
 
+def backwards(sequence: Any) -> Iterator[Any]:
+    return (sequence[position] for position in reversed(range(len(sequence))))
+
+
 def next_of(iterator: Any) -> Any:
     try:
         return iterator.__next__()
@@ -107,39 +111,42 @@ def _less(a: Any, b: Any) -> Any:
     return len(a) < len(b)
 
 
-def least(iterable: Any) -> Any:
-    items = list(iterable)
+def least(iterable: Any, keys: Any = None) -> Any:
+    items, best = list(iterable), 0
     if not items:
         raise ValueError("min() arg is an empty sequence")
-    best = items[0]
-    for item in items[1:]:
-        best = item if _less(item, best) else best
-    return best
+    keys = items if keys is None else keys
+    for at in range(1, len(items)):
+        best = at if _less(keys[at], keys[best]) else best
+    return items[best]
 
 
-def greatest(iterable: Any) -> Any:
-    items = list(iterable)
+def greatest(iterable: Any, keys: Any = None) -> Any:
+    items, best = list(iterable), 0
     if not items:
         raise ValueError("max() arg is an empty sequence")
-    best = items[0]
-    for item in items[1:]:
-        best = item if (_less(best, item) if type(item) is tuple else item > best) else best
-    return best
+    keys = items if keys is None else keys
+    for at in range(1, len(items)):
+        key = keys[at]
+        best = at if (_less(keys[best], key) if type(key) is tuple else key > keys[best]) else best
+    return items[best]
 
 
-def sorted_(iterable: Any, reverse: bool = False) -> list[Any]:
+def sorted_(iterable: Any, reverse: bool = False, keys: Any = None) -> list[Any]:
     """A merge sort, which like Python's keeps equal items in their order."""
-    runs = [[item] for item in iterable][:: -1 if reverse else 1]
+    items, step = list(iterable), -1 if reverse else 1
+    keys = items if keys is None else keys
+    runs = [[at] for at in range(len(items))][::step]
     while len(runs) > 1:
-        merged = [_merge(runs[at - 1], runs[at]) for at in range(1, len(runs), 2)]
+        merged = [_merge(runs[at - 1], runs[at], keys) for at in range(1, len(runs), 2)]
         runs = merged + runs[2 * len(merged) :]
-    return runs[0][:: -1 if reverse else 1] if runs else []
+    return [items[at] for at in runs[0][::step]] if runs else []
 
 
-def _merge(left: list[Any], right: list[Any]) -> list[Any]:
+def _merge(left: list[int], right: list[int], keys: Any) -> list[int]:
     merged, i, j = [], 0, 0
     while i < len(left) and j < len(right):
-        if _less(right[j], left[i]):
+        if _less(keys[right[j]], keys[left[i]]):
             merged.append(right[j])
             j += 1
         else:
@@ -148,8 +155,8 @@ def _merge(left: list[Any], right: list[Any]) -> list[Any]:
     return merged + left[i:] + right[j:]
 
 
-def sort(items: Any, axis: int = -1, reverse: bool = False) -> None:
-    items[:] = sorted_(items, reverse)
+def sort(items: Any, axis: int = -1, reverse: bool = False, keys: Any = None) -> None:
+    items[:] = sorted_(items, reverse, keys)
 
 
 def heappush(heap: list[Any], item: Any) -> None:

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, WrapperDescriptorType
 from typing import Any
 
+import numpy as np
+
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.objects.classes import STANDARD_ERRORS
 from farcall_vm.objects.containers import FACTORIES
@@ -43,6 +45,7 @@ KERNELS: dict[Any, str] = {
 # These read each iterable to its end.
 CONSUMERS = (dict, collections.Counter, collections.OrderedDict, itertools.product)
 
+_READING_ARGS = (OSError, SyntaxError, UnicodeError, BaseExceptionGroup, np.exceptions.AxisError)
 _PLAIN_CALLABLES = (type, FunctionType, BuiltinFunctionType, WrapperDescriptorType)
 _OUTSIDE = "do that before or after the call"
 _ADVICE = {
@@ -268,6 +271,10 @@ def _no_constructor(body: Body, callee: Any, name: str, arguments: Arguments) ->
 def _error_constructor(body: Body, callee: Any, name: str, arguments: Arguments) -> Operand:
     if arguments.keywords or arguments.mapping is not None or not arguments.positional:
         body.refuse("an exception takes its arguments by position")
+    owner = getattr(callee, "__objclass__", np.exceptions.AxisError)  # Only it is in Python.
+    are_several = arguments.positional[2:] or arguments.spliced is not None
+    if are_several and issubclass(owner, _READING_ARGS):
+        body.refuse(f"{name.partition('.')[0]} interprets its arguments; give it one message")
     return objects.write_field(body, arguments.positional[0], "args", arguments.gather(body, 1))
 
 

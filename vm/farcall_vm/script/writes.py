@@ -1,25 +1,26 @@
 """Follows values to the places that change them.
 
 Arguments are read-only, so a script copies, on entry, each one that it may write to. That side
-errs towards copying. A write to a captured value is refused, and that side errs towards silence,
-which leaves numpy to refuse the write when it runs.
+errs towards copying. A sure write to a captured value is refused. One that only may be is refused
+when it runs: by numpy for an array, and by a check that is put before it for a container.
 """
 
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.kernels.library import LIBRARY
+from farcall_vm.kernels.library.control import CHANGES_CAPTURED
 from farcall_vm.objects import classes
 from farcall_vm.script.flow import Block
 from farcall_vm.script.ir import Function, Op
 from farcall_vm.script.source import Refusal
 
-# A set of bits, two for each "own" operation: one for its value, and one for that value's members.
+# A set of bits, two for each "own" or "captured" operation: for its value, and for the members.
 Origins = int
 # A captured value's name, its sort, and the sorts of what indexing it again and again gives.
 Captured = tuple[str, tuple[str, ...]]
@@ -45,6 +46,7 @@ _STORES = {
     *(f"heapq.{name}" for name in ("heappush", "heappushpop", "heapreplace")),
     "op.merge_keywords",
 }
+_READS_ITEMS = {f"op.{name}" for name in ("getitem", "get", "iter", "items", "list", "unpack")}
 _SURE_VIEWS = ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "reshape", "ravel")
 
 
@@ -79,16 +81,22 @@ def _holder(values: Iterable[Value]) -> Value:
     return Value(members=_join(values).origins, container=True)
 
 
-def plan_copies(functions: Mapping[Function, list[Block]]) -> None:
-    """Fill in the detail of every "own" operation, and refuse each write to a constant."""
-    _Analysis(functions).run()
+def plan_copies(functions: Mapping[Function, list[Block]]) -> set[Op]:
+    """Fill in the detail of every "own" operation, and refuse each sure write to a constant.
+
+    Gives the operations that need a check when they run.
+    """
+    return _Analysis(functions).run()
 
 
 class _Analysis:
     def __init__(self, functions: Mapping[Function, list[Block]]) -> None:
         self._functions = functions
         ops = [op for blocks in functions.values() for block in blocks for op in block.ops]
-        self._bits = {op: 1 << 2 * n for n, op in enumerate(op for op in ops if op.kind == "own")}
+        sources = [op for op in ops if op.kind == "own" or _is_changeable_capture(op)]
+        self._bits = {op: 1 << 2 * n for n, op in enumerate(sources)}
+        self._constants = sum(bit for op, bit in self._bits.items() if op.kind == "captured")
+        self._checked: set[Op] = set()
         values = {op.detail for op in ops if op.kind == "closure"}
         self._closures = values & functions.keys()
         self._a_value_writes = any(LIBRARY[k].writes is not None for k in values & LIBRARY.keys())
@@ -107,21 +115,22 @@ class _Analysis:
         }
         self._refused: dict[Op, str] = {}
 
-    def run(self) -> None:
+    def run(self) -> set[Op]:
         while self._stale:
             for function, blocks in self._functions.items():
                 for block in filter(self._stale.__contains__, blocks):
                     self._stale.remove(block)
                     self._visit(function, block)
         for op, bit in self._bits.items():
-            op.detail = bool(self._written & bit), bool(self._written & 2 * bit)
+            if op.kind == "own":
+                op.detail = bool(self._written & bit), bool(self._written & 2 * bit)
+            elif self._written & 3 * bit:
+                self._checked.add(op)
         for function, blocks in self._functions.items() if self._refused else ():
             for op in (op for block in blocks for op in block.ops if op in self._refused):
-                reason = (
-                    f"this changes {self._refused[op]}, which a script captures as a constant; "
-                    "change a .copy() of it, or pass it as an argument"
-                )
+                reason = CHANGES_CAPTURED.format(self._refused[op])
                 function.refusals.append(Refusal(op.source, reason))
+        return self._checked
 
     def _fact(self, place: object) -> Value:
         self._readers[place].add(self._block)
@@ -162,9 +171,11 @@ class _Analysis:
                 return Value(self._bits[op], 2 * self._bits[op], container=True)
             case "captured":
                 sorts, self._objects[op.detail.name] = _sorts(op.detail.value), op.detail.value
-                return args[0]._replace(
-                    captured=frozenset([(op.detail.name, sorts)] if sorts else [])
-                )
+                captured = frozenset([(op.detail.name, sorts)] if sorts else [])
+                if not (bit := self._bits.get(op, 0)):
+                    return args[0]._replace(captured=captured)
+                is_nested = any(map(_is_changeable, _members(op.detail.value)))
+                return Value(bit, 2 * bit * is_nested, captured, container=True)
             case "move" if op.about == "caught":
                 return self._part(self._fact("thrown"))
             case "move":
@@ -172,7 +183,7 @@ class _Analysis:
             case "resume":
                 return self._fact(op.detail)
             case "tuple":
-                return _holder(args)
+                return self._record(op.about, args) if op.about else _holder(args)
             case "field":
                 return self._part(args[0])
             case "linked" | "constant":
@@ -219,6 +230,10 @@ class _Analysis:
             return self._fact(op.about)
         if name in ("op.attribute", "op.set_attribute"):
             return self._field(op, args)
+        if name == "op.check_has" and (args[0].container or op.about):
+            self._checked.add(op)
+        if name in _READS_ITEMS and args:  # No item of a captured container is the whole.
+            args = [args[0]._replace(itself=args[0].itself & ~self._constants), *args[1:]]
         if name in ("op.throw", "op.raise"):
             self._add("thrown", _holder(args))
         if name in ("op.fields", "op.asdict"):
@@ -251,6 +266,15 @@ class _Analysis:
             return result if is_part else _join([result, target._replace(captured=frozenset())])
         return result
 
+    def _record(self, names: Iterable[str], values: list[Value]) -> Value:
+        """A captured value is followed by its field's name, so that the others need no check."""
+        mask = 3 * self._constants
+        for name, value in zip(names, values, strict=True):
+            if value.origins & mask:
+                self._add(("field", name), Value(value.itself & mask, value.members & mask))
+                self._add("fields", Value(members=value.origins & mask))
+        return Value(members=_join(values).origins & ~mask, container=True)
+
     def _field(self, op: Op, args: list[Value]) -> Value:
         """A field holds what its record was made with, and what is stored under its name."""
         record, place = args[0], ("field", op.about)
@@ -274,9 +298,35 @@ class _Analysis:
 
     def _write(self, op: Op, target: Value) -> None:
         self._written |= target.itself
+        is_cache = op.detail == "op.set_attribute" and len(op.args) > 3
+        if target.itself & 3 * self._constants and not is_cache:
+            self._checked.add(op)
         for name, sorts in sorted(target.captured):
             if sorts[0] != "tuple":
                 self._refused.setdefault(op, name)
+
+
+def _members(value: Any) -> Iterable[object]:
+    if isinstance(value, tuple | list | set | deque | dict):
+        return value.values() if isinstance(value, dict) else value
+    return classes.fields_of(value).values() if _is_object(value) else ()
+
+
+def _is_object(value: object) -> bool:
+    return classes.is_user_class(type(value)) and not isinstance(value, Executable)
+
+
+def _is_changeable(value: object) -> bool:
+    """Whether it is a container or an object that can change, or a tuple with one in it."""
+    if isinstance(value, tuple):
+        return any(map(_is_changeable, value))
+    if isinstance(value, list | dict | set | deque):
+        return True
+    return _is_object(value) and classes.is_plain(type(value))
+
+
+def _is_changeable_capture(op: Op) -> bool:
+    return op.kind == "captured" and _is_changeable(op.detail.value)
 
 
 def _sorts(value: object) -> tuple[str, ...]:
@@ -284,11 +334,8 @@ def _sorts(value: object) -> tuple[str, ...]:
     if isinstance(value, np.ndarray):
         return ("array",) * max(value.ndim, 1)
     if not isinstance(value, tuple | list | dict):
-        is_object = classes.is_user_class(type(value)) and not isinstance(value, Executable)
-        return ("list",) if is_object or isinstance(value, set | deque) else ()
-    inner = {
-        _sorts(member)[:1] for member in (value.values() if isinstance(value, dict) else value)
-    }
+        return ("list",) if _is_object(value) or isinstance(value, set | deque) else ()
+    inner = {_sorts(member)[:1] for member in _members(value)}
     return (
         "tuple" if isinstance(value, tuple) else "list",
         *(inner.pop() if len(inner) == 1 else ()),

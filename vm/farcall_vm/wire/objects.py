@@ -9,6 +9,7 @@ import numpy as np
 from farcall_vm.dtypes import dtype_name, parse_dtype
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.objects import classes
+from farcall_vm.objects.containers import Deque, fill_set
 from farcall_vm.objects.records import Record, check_key, frozen_set, record_type
 
 
@@ -17,7 +18,7 @@ def take_apart(value: Any, instances: bool, is_field: bool) -> tuple[str, Sequen
     kind = type(value)
     if kind in (set, frozenset):
         return kind.__name__, list(value)
-    if kind is deque:
+    if kind is deque or kind is Deque:
         return "deque", [value.maxlen, *value]
     if kind in (range, slice):
         return kind.__name__, [value.start, value.stop, value.step]
@@ -75,7 +76,7 @@ def _slice(*bounds: Any) -> slice:
 
 
 _MAKERS: dict[str, Callable[..., Any]] = {
-    "set": lambda *items: set(map(check_key, items)),
+    "set": lambda *items: fill_set(set(), [*map(check_key, items)]),
     "frozenset": lambda *items: frozen_set(items),
     "deque": lambda limit, *items: deque(items, limit),
     "range": range,

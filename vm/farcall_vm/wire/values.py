@@ -225,7 +225,7 @@ def _decode_container(entry: Value, kind: str, members: list[Any], instances: bo
     count = len(entry.map.keys)
     if len(members) != 2 * count:
         raise InvalidArgument(f"a map has {count} keys but {len(members) - count} values")
-    mapping = new_map(entry.map.flavour)
+    mapping = new_map(entry.map.flavour, is_public=True)
     try:
         for key, value in zip(members[:count], members[count:], strict=True):
             mapping[check_key(key)] = value

@@ -13,7 +13,7 @@ from farcall_vm.kernels.declaring import Syntax, value_kernel
 from farcall_vm.kernels.library.grids import Flat
 from farcall_vm.kernels.library.layout import numeric_target
 from farcall_vm.kernels.library.methods import lacking, method_kernel
-from farcall_vm.objects.containers import CHANGEABLE, MAPS
+from farcall_vm.objects.containers import CHANGEABLE, MAPS, Deque
 from farcall_vm.objects.records import Record, Row, check_key, items_of
 from farcall_vm.objects.values import Closure
 
@@ -155,7 +155,7 @@ def del_item(items: Any, key: Any) -> None:
 
 def _search(name: str, otherwise: Any) -> Any:
     """Bytecode may also search a tensor, which has no such method."""
-    methods = {kind: getattr(kind, name) for kind in (str, np.str_, bytes, list, deque, range)}
+    methods = {kind: getattr(kind, name) for kind in (str, np.str_, bytes, list, Deque, range)}
 
     def search(items: Any, *args: Any) -> Any:
         if isinstance(items, tuple) and not (isinstance(items, Row) and name in items.type.defines):

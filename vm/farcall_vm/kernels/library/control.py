@@ -1,16 +1,18 @@
 """What compiled scripts need for loops, variables and calls."""
 
+import contextvars
+import operator
 from collections.abc import Iterator
 from typing import Any
 
-from farcall_vm.errors import ExecutionError
+from farcall_vm.errors import ExecutionError, InvalidArgument
 from farcall_vm.kernels.arguments import checked_elements, is_array
 from farcall_vm.kernels.declaring import Syntax, value_kernel
 from farcall_vm.kernels.library.text import to_text
 from farcall_vm.objects.containers import CHANGEABLE
-from farcall_vm.objects.nested import rebuild
+from farcall_vm.objects.nested import FLAT, identities, mutable_parts, rebuild
 from farcall_vm.objects.records import Record
-from farcall_vm.objects.values import ADT
+from farcall_vm.objects.values import ADT, Closure
 
 # Stands for no value: an unbound variable, an argument left out, the end of a loop.
 ABSENT = ADT(-(2**31))
@@ -90,6 +92,47 @@ def own(value: Any, itself: bool, members: bool) -> Any:
     if itself and type(value) is Record:
         return Record(value.type, dict(value.fields))
     return value.copy() if itself and type(value) in CHANGEABLE else value
+
+
+@value_kernel("op.own_all", shares="holder")
+def own_all(arguments: tuple[Any, ...], plans: tuple[tuple[bool, bool], ...]) -> Any:
+    """`op.own` for each argument. Objects and containers go on sharing what they shared."""
+    planned = list(zip(arguments, plans, strict=True))
+    if not all(type(value) in FLAT or is_array(value) for value in arguments):
+        parts = [identities(value) for value in arguments]
+        if sum(map(len, parts)) > len(set().union(*parts)):
+            written = set().union(
+                *(ids for ids, plan in zip(parts, plans, strict=True) if any(plan))
+            )
+            return rebuild(arguments, lambda a: _copy(a) if id(a) in written else a, closures=False)
+    return tuple([own(value, *plan) for value, plan in planned])
+
+
+# The present call's captured values by their keys, and their changeable parts by id, with a name.
+_CAPTURED: contextvars.ContextVar[dict[object, Any]] = contextvars.ContextVar("captured")
+CHANGES_CAPTURED = (
+    "this changes {}, which a script captures as a constant; "
+    "change a .copy() of it, or pass it as an argument"
+)
+
+
+@value_kernel("op.capture", shares="any")
+def capture(value: Any, script: Closure, number: int, name: str) -> Any:
+    """The call's first value of that script and number, whose parts `op.check_free` refuses."""
+    if type(script) is not Closure:
+        raise InvalidArgument("op.capture takes its script as a closure")
+    if (known := _CAPTURED.get(None)) is None:
+        _CAPTURED.set(known := {})
+    if (identity := (script, operator.index(number))) not in known:
+        known[identity] = value
+        known.update({id(part): (part, str.strip(name)) for part in mutable_parts(value)})
+    return known[identity]
+
+
+@value_kernel("op.check_free")
+def check_free(value: Any) -> None:
+    if found := _CAPTURED.get({}).get(id(value)):
+        raise InvalidArgument(CHANGES_CAPTURED.format(found[1]))
 
 
 def _owner(array: Any) -> int:

@@ -11,6 +11,7 @@ from farcall_vm.kernels.arguments import as_output, as_scan_output, is_array, nu
 from farcall_vm.kernels.declaring import (
     Function,
     LibraryKernel,
+    Syntax,
     declare,
     host_kernel,
     host_kernels,
@@ -32,17 +33,26 @@ BINARY = """
 
 
 def _ufuncs(names: str, stub: Function) -> None:
-    """A ufunc takes its output last, so it serves both instructions with no wrapper."""
+    """A ufunc takes its output last, so only a call that has one needs a wrapper."""
     signature = inspect.signature(stub)
     out = len(signature.parameters) - 1
 
     def build(name: str, xp: Any) -> tuple[Function, Function]:
-        return getattr(xp, name), getattr(xp, name)
+        ufunc = getattr(xp, name)
+
+        def call(*args: Any) -> Any:
+            if len(args) > out and args[out] is not None:
+                numeric_target(args[out])
+            return ufunc(*args)
+
+        return call, ufunc
 
     for name in names.split():
         builder, ufunc = functools.partial(build, name), getattr(np, name)
         elementwise = None if ufunc.signature else ufunc
-        declare(LibraryKernel(name, signature, builder, writes=out, elementwise=elementwise))
+        bare = Syntax("{dst} = {f}({0}, {1})" if out == 2 else "{dst} = {f}({0})", f=ufunc)
+        traits: dict[str, Any] = {"writes": out, "elementwise": elementwise, "syntax": bare}
+        declare(LibraryKernel(name, signature, builder, **traits))
 
 
 def _extreme(name: str, xp: Any) -> tuple[Function, Function]:
@@ -50,7 +60,7 @@ def _extreme(name: str, xp: Any) -> tuple[Function, Function]:
     ufunc = getattr(xp, name)
 
     def call(x1: Any, x2: Any, out: Any = None) -> Any:
-        return ufunc(x1, x2, out=out)
+        return ufunc(x1, x2, out=None if out is None else numeric_target(out))
 
     return call, call
 
@@ -110,6 +120,7 @@ def ufunc(
         raise InvalidArgument(f"{name}: `where` needs `out`, or part of the result is unwritten")
     options = {} if where is True else {"where": where}
     options |= {} if casting is None else {"casting": casting}
+    out = None if out is None else numeric_target(out)
     return function(*inputs, out=out, dtype=dtype, **options)
 
 
@@ -208,4 +219,4 @@ def nan_to_num_over(
 
 @tensor_kernel("clip", writes=3)
 def clip(xp: Any, a: Any, min: Any = None, max: Any = None, out: Any = None) -> Any:
-    return xp.clip(a, min, max, out)
+    return xp.clip(a, min, max, None if out is None else numeric_target(out))

@@ -11,7 +11,7 @@ from farcall_vm.bytecode.catching import CATCH, TRY
 from farcall_vm.errors import Error, ExecutionError, InvalidArgument
 from farcall_vm.kernels.declaring import value_kernel
 from farcall_vm.kernels.library.text import check_printable, to_text
-from farcall_vm.objects.classes import STANDARD_ERRORS, key_of
+from farcall_vm.objects.classes import STANDARD_ERRORS, error_members, key_of
 from farcall_vm.objects.records import Record, RecordType, new_type
 
 # The machine gives these their meaning: `vm.catch` gives what was raised since `vm.try`, or None.
@@ -36,7 +36,9 @@ class Raised(ExecutionError):
 @functools.lru_cache(maxsize=128)
 def _type_of(kind: type) -> RecordType:
     lineage = [key_of(base) for base in kind.__mro__ if issubclass(base, BaseException)]
-    return new_type(kind.__name__, lineage=lineage, traits=["error"])
+    return new_type(
+        kind.__name__, lineage=lineage, traits=["error"], defines=sorted(error_members(kind))
+    )
 
 
 def _record(kind: type, args: tuple[Any, ...]) -> Record:

@@ -14,6 +14,7 @@ from farcall_vm.kernels.arguments import (
     as_number,
     as_numbers,
     as_output,
+    wrapped,
 )
 from farcall_vm.kernels.arguments import numeric_target as numeric_target
 from farcall_vm.kernels.declaring import (
@@ -67,7 +68,6 @@ numpy_kernels("append", lambda arr, values, axis=None: ...)
 numpy_kernels("insert", lambda arr, obj, values, axis=None: ...)
 numpy_kernels("delete", lambda arr, obj, axis=None: ...)
 numpy_kernels("roll", lambda a, shift, axis=None: ...)
-numpy_kernels("take", lambda a, indices, axis=None, *, mode="raise", out=None: ..., host_from="out")
 
 # numpy's mode "empty" would show memory that nothing wrote.
 _PAD_MODES = ["constant", "edge", "reflect", "symmetric", "wrap"]
@@ -84,8 +84,19 @@ def transpose(xp: Any, a: Any, axes: Any = None) -> Any:
     return a.transpose(axes) if type(a) is np.ndarray else xp.transpose(a, axes)
 
 
+@tensor_kernel("take", host_from="out")
+def take(
+    xp: Any, a: Any, indices: Any, axis: Any = None, *, mode: Any = "raise", out: Any = None
+) -> Any:
+    if mode == "raise" and out is None:
+        return a.take(indices, axis) if type(a) is np.ndarray else xp.take(a, indices, axis)
+    indices = wrapped(indices, np.size(a, axis if np.ndim(a) else None), mode)
+    return xp.take(a, indices, axis, out=out, mode=mode)
+
+
 @host_kernel("choose")
 def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+    a = wrapped(a, len(choices), mode)
     if out is None:
         return np.choose(a, choices, mode=mode)
     # In some modes, numpy writes to its output as if that were dense, and so outside it.
@@ -235,9 +246,13 @@ def _writing(name: str) -> Any:
 
 
 host_kernels("fill_diagonal", lambda a, val, wrap=False: ..., _writing, outputs=0, writes=0)
-host_kernels("put", lambda a, ind, v, mode="raise": ..., _writing, outputs=0, writes=0)
 host_kernels("putmask", lambda a, mask, values: ..., _writing, outputs=0, writes=0)
 host_kernels("place", lambda arr, mask, vals: ..., _writing, outputs=0, writes=0)
+
+
+@host_kernel("put", outputs=0, writes=0)
+def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
+    np.put(as_output(a), wrapped(ind, a.size, mode), v, mode)
 
 
 @tensor_kernel("fill", outputs=0, writes=0)

@@ -10,7 +10,7 @@ from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import checked_elements
 from farcall_vm.kernels.declaring import Function, value_kernel
 from farcall_vm.kernels.library.methods import lacking, method_kernel
-from farcall_vm.objects.containers import MAPS, ScriptFactory, new_map
+from farcall_vm.objects.containers import MAPS, Deque, ScriptFactory, new_map
 from farcall_vm.objects.records import check_key, frozen_set
 
 SETS = (set, frozenset)
@@ -62,7 +62,7 @@ def update(items: Any, source: Any) -> None:
 @value_kernel("op.factory_for", shares="any")
 def factory_for(mapping: Any, key: Any) -> Any:
     """The script's function that must make the value for this key first, or None."""
-    factory = mapping.default_factory if type(mapping) is defaultdict else None
+    factory = mapping.default_factory if isinstance(mapping, defaultdict) else None
     if type(factory) is not ScriptFactory or check_key(key) in mapping:
         return None
     return factory.function
@@ -80,7 +80,7 @@ def merge_keywords(keywords: dict[str, Any], more: Any) -> None:
 
 value_kernel("op.set", lambda iterable=(): ..., shares="holder")(lambda i=(): set(keys(i)))
 value_kernel("op.frozenset", lambda iterable=(): ..., shares="holder")(lambda i=(): frozen_set(i))
-value_kernel("op.deque", lambda iterable=(), maxlen=None: ..., shares="holder")(deque)
+value_kernel("op.deque", lambda iterable=(), maxlen=None: ..., shares="holder")(Deque)
 value_kernel("op.fromkeys", lambda iterable, value=None: ..., shares="holder")(
     lambda iterable, value=None: dict.fromkeys(keys(iterable), value)
 )

@@ -5,7 +5,12 @@ from typing import Any, NoReturn
 
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.declaring import Function, value_kernel
+from farcall_vm.objects.containers import PUBLIC
 from farcall_vm.objects.records import Record, Row
+
+
+def class_has(kind: type, name: str) -> bool:
+    return any(name in vars(base) for base in kind.__mro__)
 
 
 def lacking(value: object, name: str) -> NoReturn:
@@ -15,7 +20,7 @@ def lacking(value: object, name: str) -> NoReturn:
         shown = value.type.name
         if name in value.type.defines or name in getattr(value, "fields", value.type.fields):
             value.type.refuse(name)
-    elif any(name in vars(kind) for kind in type(value).__mro__):
+    elif class_has(type(value), name):
         raise InvalidArgument(f"a script cannot use .{name} of a value of type {shown}")
     raise AttributeError(f"{shown!r} object has no attribute {name!r}")
 
@@ -29,6 +34,7 @@ def method_kernel(
 ) -> None:
     """`op.NAME` calls that method of a value of one of `kinds`, or what `special` has instead."""
     table = {kind: getattr(kind, name) for kind in kinds} | (special or {})
+    table |= {own: table[kind] for own, kind in PUBLIC.items() if kind in table}
 
     def call(receiver: Any, *args: Any) -> Any:
         if (method := table.get(type(receiver))) is None:

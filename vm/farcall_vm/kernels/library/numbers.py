@@ -6,13 +6,15 @@ from typing import Any
 
 from farcall_vm.errors import ResourceExhausted
 from farcall_vm.kernels.declaring import value_kernel
-from farcall_vm.kernels.library.operators import MAX_INTEGER_BITS
+from farcall_vm.kernels.library.operators import MAX_INTEGER_BITS, checked_size
 
 _UNARY = "acosh asinh atanh cbrt degrees erfc exp2 frexp fsum gamma isqrt lgamma modf radians ulp"
 for _name in _UNARY.split():
     value_kernel(f"math.{_name}", lambda x: ...)(getattr(math, _name))
-for _name in ("dist", "lcm", "ldexp", "nextafter", "remainder"):
+for _name in ("dist", "ldexp", "nextafter", "remainder"):
     value_kernel(f"math.{_name}", lambda x, y: ...)(getattr(math, _name))
+value_kernel("math.lcm")(lambda x, y: checked_size(math.lcm(x, y)))
+value_kernel("op.parse_int")(lambda text, base: checked_size(int(text, base)))
 
 
 @value_kernel("math.isclose")

@@ -6,8 +6,8 @@ A field's name is a key into the record's own table. No name ever reaches `getat
 import collections
 import collections.abc
 import copy
+import dataclasses
 import itertools
-import numbers
 import operator
 from typing import Any
 
@@ -17,14 +17,15 @@ import numpy as np
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import is_array
 from farcall_vm.kernels.declaring import Syntax, value_kernel
-from farcall_vm.kernels.library.methods import lacking
-from farcall_vm.objects.containers import CHANGEABLE, MAPS
+from farcall_vm.kernels.library.methods import class_has, lacking
+from farcall_vm.objects.classes import STANDARD_ABCS
+from farcall_vm.objects.containers import CHANGEABLE, MAPS, PUBLIC, Deque
 from farcall_vm.objects.nested import mutable_parts, rebuild
 from farcall_vm.objects.records import Record, Row, items_of, new_row, new_type, record_type
 from farcall_vm.objects.values import Closure
 
 _OF_TENSORS = "shape ndim size dtype real imag T mT nbytes itemsize"
-_OF_OTHERS = {range: "start stop step", slice: "start stop step", collections.deque: "maxlen"}
+_OF_OTHERS = {range: "start stop step", slice: "start stop step", Deque: "maxlen"}
 _OF_OTHERS |= dict.fromkeys([int, float, complex, bool], "real imag")
 _TENSOR_ATTRIBUTES = {name: operator.attrgetter(name) for name in _OF_TENSORS.split()}
 _DTYPE_ATTRIBUTES = {name: operator.attrgetter(name) for name in ("kind", "name", "itemsize")}
@@ -39,8 +40,7 @@ _TYPES: list[Any] = [
     *(object, type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset),
     *(range, slice, np.ndarray, np.dtype, np.random.Generator, ml_dtypes.bfloat16),
     *(collections.deque, collections.defaultdict, collections.Counter, collections.OrderedDict),
-    *(numbers.Number, numbers.Complex, numbers.Real, numbers.Rational, numbers.Integral),
-    *(vars(collections.abc)[name] for name in ("Sequence", "Mapping", "Set", "MutableMapping")),
+    *STANDARD_ABCS,
     *(
         kind
         for kind in vars(np).values()
@@ -92,10 +92,22 @@ def attribute(value: Any, name: str, is_method: bool = False) -> Any:
         return _OTHER_ATTRIBUTES[kind, name](value)
     if isinstance(value, tuple) and name in getattr(kind, "_fields", ()):  # one of numpy's results
         return value[kind._fields.index(name)]
-    if is_method and any(name in vars(base) for base in kind.__mro__):
+    if is_method and class_has(kind, name):
         method = new_type("function", lineage=[bound_method_key(name)], traits=["internal"])
         return Record(method, {"0": value})
     lacking(value, name)
+
+
+_HAS = Syntax("{dst} = None if type({0}) is ndarray else {call}", arity=2, is_instant=True)
+
+
+@value_kernel("op.check_has", syntax=_HAS)
+def check_has(value: Any, name: str) -> None:
+    """Raise what Python does if the value, unlike a tensor, lacks that attribute or method."""
+    if isinstance(value, Record | Row):
+        attribute(value, name, True)
+    elif not (class_has(type(value), str.strip(name)) or is_array(value)):
+        lacking(value, name)
 
 
 @value_kernel("op.set_attribute", writes=0)
@@ -120,8 +132,8 @@ def _check_settable(record: Any, name: str) -> None:
             raise InvalidArgument("a script sets the attributes only of its own classes' objects")
         raise AttributeError(f"can't set attribute {str.strip(name)!r}")
     kind = record.type
-    if "frozen" in kind.traits:
-        raise AttributeError(f"cannot assign to field {str.strip(name)!r}")
+    if "frozen" in kind.traits and ("open" not in kind.traits or name in kind.fields):
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {str.strip(name)!r}")
     if kind.defines and str.strip(name) + "=" in kind.defines:
         kind.refuse(name)
     if "slots" in kind.traits and name not in kind.fields:
@@ -164,7 +176,7 @@ def is_subclass(kind: Any, keys: tuple[str, ...], exactly: bool) -> bool:
     if isinstance(kind, type):
         if kind is Closure:
             return not exactly and bool({object, collections.abc.Callable}.intersection(wanted))
-        return kind in wanted if exactly else issubclass(kind, tuple(wanted))
+        return PUBLIC.get(kind, kind) in wanted if exactly else issubclass(kind, tuple(wanted))
     if exactly:
         return kind.lineage[0] in keys
     methods = [_BY_METHOD.get(each.__name__) for each in wanted]

@@ -66,12 +66,6 @@ numpy_kernels(
     host_from="out",
     converters={"out": as_scan_output},
 )
-numpy_kernels(
-    "diff",
-    lambda a, n=1, axis=-1, prepend=None, append=None: ...,
-    shares="view",
-    host_from="prepend",
-)
 host_kernels(
     "nancumsum nancumprod",
     lambda a, axis=None, dtype=None, out=None: ...,
@@ -91,7 +85,7 @@ numpy_kernels("searchsorted", lambda a, v, side="left", sorter=None: ..., host_f
 numpy_kernels(
     "unique",
     lambda ar, return_index=False, return_inverse=False, return_counts=False, axis=None,
-    *, equal_nan=True: ...,
+    *, equal_nan=True, sorted=True: ...,
     host_from="equal_nan",
 )  # fmt: skip
 numpy_kernels("flatnonzero argwhere", lambda a: ...)
@@ -105,6 +99,16 @@ host_kernels("setdiff1d setxor1d", lambda ar1, ar2, assume_unique=False: ...)
 host_kernels(
     "intersect1d", lambda ar1, ar2, assume_unique=False, return_indices=False: ..., outputs=0
 )
+
+
+@tensor_kernel("diff", shares="view", host_from="prepend")
+def diff(
+    xp: Any, a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None
+) -> Any:
+    ends = {name: x for name, x in {"prepend": prepend, "append": append}.items() if x is not None}
+    if n > 1:  # numpy would go on with differences of nothing.
+        n = min(n, 1 + sum(max(np.shape(x), default=1) for x in (a, *ends.values())))
+    return xp.diff(a, n, axis, **ends)
 
 
 @host_kernel("gradient", outputs=0)

@@ -18,6 +18,9 @@ from farcall_vm.kernels.declaring import (
     value_kernel,
 )
 
+# For the last parameter of a draw that, in the older generator, rejects every sample beyond it.
+_LEGACY_LIMITS = {"zipf": 1024.0, "vonmises": 1e15}
+
 
 def _seed(seed: Any) -> Any:
     seed = as_numbers(seed)
@@ -45,6 +48,10 @@ def _generator(rng: Any) -> Any:
 
 
 def _draw(method: str, rng: Any, /, *args: Any, **options: Any) -> Any:
+    if type(rng) is np.random.RandomState and method in _LEGACY_LIMITS:
+        most = _LEGACY_LIMITS[method]
+        if np.any(np.asarray(args[-1]) > most):
+            raise InvalidArgument(f"RandomState.{method} never ends past {most:g}; use default_rng")
     drawn = getattr(_generator(rng), method)(*args, **options)
     # Between no bounds, numpy gives as many unwritten integers as `size` asks for.
     if method in ("integers", "randint") and type(drawn) is np.ndarray and drawn.size:

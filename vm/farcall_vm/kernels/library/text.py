@@ -142,5 +142,4 @@ value_kernel("op.maketrans", lambda x, y=None, z=None: ..., shares="holder")(str
 method_kernel("bit_length", lambda x: ..., (int, bool))
 method_kernel("bit_count", lambda x: ..., (int, bool))
 method_kernel("is_integer", lambda x: ..., (float, np.float16, np.float32, np.float64))
-value_kernel("op.parse_int", lambda text, base: ...)(int)
 value_kernel("op.bytes", lambda iterable=(): ...)(lambda iterable=(): bytes(iterable))

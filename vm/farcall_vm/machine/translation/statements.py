@@ -278,6 +278,7 @@ class Statements:
                 guards.append(f"type({operand}) is ndarray")
             if may_be_unfit:
                 guards.append(f"{operand}.flags.writeable and {operand}.size")
+                guards.append(f"not {operand}.dtype.hasobject")
         direct = self._apply(fill, *operands)
         return [f"if {' and '.join(guards)}: {direct}", f"else: {checked}"] if guards else [direct]
 

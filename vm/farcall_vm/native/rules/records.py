@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from farcall_vm.errors import InvalidArgument
+from farcall_vm.kernels.library.methods import class_has
 from farcall_vm.kernels.library.records import is_subclass
 from farcall_vm.native.path import Path
 from farcall_vm.native.rules.table import fixed, refusal, rule
@@ -114,6 +115,18 @@ def _class_of(value: Value) -> Any:
     if isinstance(value, Array | Lazy):
         return np.ndarray
     raise refusal(value)
+
+
+@rule("op.check_has")
+def _check_has(path: Path, value: Value, name: Value) -> None:
+    if not (isinstance(of := _class_of(value), type) and class_has(of, _name(name))):
+        raise refusal(value)
+
+
+@rule("op.check_free")
+def _check_free(path: Path, value: Value) -> None:
+    if not isinstance(value, Scalar | Array | Lazy):
+        raise refusal(value)
 
 
 @rule("op.is_a")

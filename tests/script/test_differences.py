@@ -1,0 +1,182 @@
+"""Where a script could quietly differ from Python, it agrees or refuses."""
+
+import abc
+
+import numpy as np
+import pytest
+
+from farcall import ExecutionError, InvalidArgument, InvalidExecutable, script
+from tests.support.native import assert_native
+from tests.support.scripts import agrees, assert_same, run_cell, run_plainly
+
+CELL = """
+from dataclasses import dataclass
+LOG, TABLES, SIZES = [], {"a": [1], "b": [2]}, [1, 2]
+@dataclass
+class Box:
+    item: object
+    other: object = None
+BOX = Box([])
+def log():
+    return LOG
+class Key:
+    def __hash__(self):
+        return 1
+"""
+
+
+def function_of(text):
+    return run_cell(CELL + "def f(x):\n " + text.replace(" | ", "\n "))["f"]
+
+
+@pytest.mark.parametrize("text", ["shape", "ndim", "T", "real", "size", "sum()", "reshape(1)"])
+@pytest.mark.parametrize("value", ["x", "(x + x)", "[x][0]", "{1: x}", "tuple(x)"])
+def test_a_list_has_none_of_a_tensors_attributes(value, text):
+    with pytest.raises(ExecutionError, match=r"AttributeError: '\w+' object has no attribute"):
+        script(function_of(f"return {value}.{text}"))([1.0])
+
+
+def test_nor_has_a_number_for_a_script_that_could_tell():
+    agrees(function_of("try: |  return len(x).shape | except Exception: |  return None"), [1])
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("[LOG][0].append(1)", "LOG"),
+        ("Box(LOG).item.append(1)", "LOG"),
+        ("b = Box(0) | b.item = LOG | b.item += [1]", "LOG"),
+        ("TABLES.get(x).clear()", "TABLES"),
+        ("for items in TABLES.values(): |  items[0] = 0", "TABLES"),
+        ("(BOX, 1)[len(x) - 1].other = 1", "BOX"),
+        ("try: |  [log()][0].append(1) | except Exception: |  pass", "LOG"),
+    ],
+)
+def test_a_write_to_a_captured_container_that_only_the_run_shows_is_refused(text, name):
+    compiled = script(function_of(text))
+    with pytest.raises(InvalidArgument, match=f"this changes {name}, which a script captures"):
+        compiled("a")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a = [LOG, []][len(x)] | a.append(1) | return a, LOG",
+        "a = list(TABLES[x]) | a.append(1) | n = TABLES.get(x)[0] | n += 1 | return a, n",
+        "a = {**TABLES} | a[x] = 1 | return a, TABLES",
+    ],
+)
+def test_a_write_that_only_might_have_been_to_one_goes_through(text):
+    agrees(function_of(text), "a")
+
+
+def test_a_captured_object_in_another_field_keeps_no_loop_from_native_code():
+    text = "b = Box(BOX, Box(0, 0)) | for i in range(9): |  b.other.other += i | return b.other"
+    assert "op.check_free" not in script(function_of(text)).text()
+
+    def loop(x):
+        for i in range(3):
+            x[i] = x.T[i] + x.sum() + x.shape[0]
+        return x
+
+    assert_native(loop, np.arange(3))
+
+
+class Descent:
+    def __init__(self, weights):
+        self.weights = weights
+
+    def step(self):
+        for weight in self.weights:
+            weight -= 1
+
+
+def trains(weights, descent, bias, steps):
+    for _ in range(steps):
+        descent.step()
+    return weights[0].sum(), bias, descent.weights is weights
+
+
+def test_arguments_go_on_sharing_what_they_shared(session):
+    weights, remote = [np.ones(2), np.ones(1)], session.load(script(trains))
+    for first in (weights, weights[:1], [np.ones(2)]):
+        args = first, Descent(weights), weights[1], 2
+        agrees(trains, *args)
+        assert_same(remote(*args), run_plainly(trains, *args))
+    named = {"weights": weights, "descent": Descent(weights), "bias": weights[1], "steps": 1}
+    for call in (remote, script(trains)):
+        assert_same(call(**named), (np.float64(0), np.zeros(1), True))
+
+
+def test_equal_defaults_stay_apart(session):
+    def fills(a=np.zeros(2), b=np.zeros(2), c=[], d=[]):  # noqa: B006, B008
+        a += 1
+        c.append(1)
+        return a, b, c, d
+
+    assert_same(session.load(script(fills))(), (np.ones(2), np.zeros(2), [1], []))
+
+
+def test_a_set_of_integers_keeps_its_order(session):
+    listed = session.load(script(lambda items: list(items)))
+    for grown in (set(range(0, stop, step)) for stop in (20, 50, 99) for step in (3, 5, 7)):
+        for items in (grown, grown.copy()):
+            assert listed(items) == list(items)
+
+
+def test_a_class_with_virtual_subclasses_cannot_be_tested_for():
+    class Base(abc.ABC): ...  # noqa: B024
+
+    class Middle(Base): ...
+
+    agrees(lambda x: isinstance(x, Base), Middle())
+    Middle.register(int)
+    with pytest.raises(InvalidExecutable, match="Base, which uses register"):
+        script(lambda x: isinstance(x, Base))
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("raise OSError(2, 'gone')", "OSError interprets its arguments"),
+        ("raise np.exceptions.AxisError(2, 1)", "AxisError interprets its arguments"),
+        ("return {Key(), 1}", "own __hash__"),
+        ("k = Key() | return {k: 1}", "own __hash__"),
+        ("seen = set() | seen.add((Key(), 1))", "own __hash__"),
+        ("costs = {} | costs[Key()] = 1", "own __hash__"),
+        ("return np.random.Generator(np.random.MT19937(0))", r"default_rng\(seed\)"),
+    ],
+)
+def test_what_could_not_be_kept_the_same_is_refused_when_compiling(text, reason):
+    with pytest.raises(InvalidExecutable, match=reason):
+        script(function_of(text))
+
+
+def test_an_exceptions_other_attributes_are_refused_rather_than_missing():
+    text = "try: |  raise OSError('gone') | except OSError as e: |  return getattr(e, 'errno', 1)"
+    with pytest.raises(InvalidArgument, match=r"cannot use \.errno"):
+        script(function_of(text))(0)
+
+
+def test_scripts_from_one_factory_keep_their_own_captured_values():
+    def make(table):
+        def first(x):
+            [table, []][x].append(1)
+            return sum(table)
+
+        return script(first)
+
+    one, two = make([1]), make([2])
+    assert script(lambda x: (one(x), two(x)))(1) == (1, 2)
+
+
+def test_a_script_that_yields_checks_its_writes_too():
+    run = script(function_of("for i in (1, 0): |  [LOG, []][i].append(1) |  yield i"))(0)
+    assert next(run) == 1
+    with pytest.raises(InvalidArgument, match="this changes LOG"):
+        next(run)
+
+
+def test_a_keyword_is_no_numbered_field_of_a_format():
+    with pytest.raises(ExecutionError, match="IndexError"):
+        script(function_of("return '{0}'.format(**{'0': x})"))(1)
