@@ -180,3 +180,19 @@ def test_a_script_that_yields_checks_its_writes_too():
 def test_a_keyword_is_no_numbered_field_of_a_format():
     with pytest.raises(ExecutionError, match="IndexError"):
         script(function_of("return '{0}'.format(**{'0': x})"))(1)
+
+
+def test_passed_objects_are_sorted_without_an_annotation():
+    cell = run_cell("""
+        class Job:
+            def __init__(self, due):
+                self.due = due
+            def __lt__(self, other):
+                return self.due < other.due
+        def ordered(jobs):
+            return sorted(jobs)
+        def least(jobs: list[Job]):
+            return min(jobs)
+    """)
+    for name in ("ordered", "least"):
+        agrees(cell[name], [cell["Job"](due) for due in (2, 3, 1)])

@@ -91,7 +91,7 @@ class Trio:
 
 _SETTING_UP = {
     *("op.own", "op.iter", "op.range", "op.slice", "op.ellipsis", "op.reversed", "dtype"),
-    *("op.check_bound", "op.check_has"),
+    *("op.check_bound", "op.check_has", "op.own_all"),
 }
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from farcall_vm.script import protocols
+from farcall_vm.script import protocols, stand_ins
 from farcall_vm.script.body import Body
 from farcall_vm.script.ir import Function, Label, Op, Site
 from farcall_vm.script.reach import KERNEL, OUTSIDE, Inside, Passed, Reach, Token
@@ -58,6 +58,7 @@ class Dispatcher:
         seen: set[Token] = set()
         # A test before each + would keep runs of arithmetic apart, so a mere guess gets none.
         is_cheap = op.site is not None or op.detail in protocols.CHEAP
+        is_cheap |= body.source.function.__module__ == stand_ins.__name__  # They are for objects.
 
         def meet(token: Any, is_guess: bool = False) -> None:
             if token in seen:

@@ -97,15 +97,16 @@ def own(value: Any, itself: bool, members: bool) -> Any:
 @value_kernel("op.own_all", shares="holder")
 def own_all(arguments: tuple[Any, ...], plans: tuple[tuple[bool, bool], ...]) -> Any:
     """`op.own` for each argument. Objects and containers go on sharing what they shared."""
-    planned = list(zip(arguments, plans, strict=True))
-    if not all(type(value) in FLAT or is_array(value) for value in arguments):
+    if not all(is_array(value) for value in arguments if type(value) not in FLAT):
         parts = [identities(value) for value in arguments]
         if sum(map(len, parts)) > len(set().union(*parts)):
             written = set().union(
                 *(ids for ids, plan in zip(parts, plans, strict=True) if any(plan))
             )
             return rebuild(arguments, lambda a: _copy(a) if id(a) in written else a, closures=False)
-    return tuple([own(value, *plan) for value, plan in planned])
+    return tuple(
+        [own(v, *plan) if any(plan) else v for v, plan in zip(arguments, plans, strict=True)]
+    )
 
 
 # The present call's captured values by their keys, and their changeable parts by id, with a name.
