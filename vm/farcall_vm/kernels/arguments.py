@@ -63,6 +63,8 @@ def checked_results(value: Any) -> Any:
 
 def numeric_target(a: Any) -> Any:
     """`a`, unless writing to it could put arbitrary objects in a tensor."""
+    if type(a) is np.ndarray and not a.dtype.hasobject:
+        return a
     if not is_array(a):
         raise InvalidArgument(f"a value of type {type(a).__name__} cannot be written to")
     if a.dtype == STRING:

@@ -73,17 +73,22 @@ def mutable_parts(value: object) -> list[Any]:
 
 def identities(value: object) -> set[int]:
     """The ids of what may change in a nested value: arrays, containers, records and generators."""
-    if type(value) in FLAT:
-        return {id(value)} if type(value) is np.ndarray else set()
-    found: list[Any] = []
-
-    def note(array: Array) -> Array:
-        found.append(array)
-        return array
-
-    rebuilder = _Rebuilder(note, False)
-    rebuilder.run(value)
-    return set(map(id, (*found, *rebuilder.mutable, *rebuilder.generators)))
+    found, seen, pending = set[int](), set[int](), [value]
+    while pending:
+        if type(value := pending.pop()) in _PLAIN or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, (list, set, deque)):
+            pending += () if _PLAIN.issuperset(map(type, value)) else value
+        elif isinstance(value, dict):
+            pending += *value, *value.values()
+        elif type(value) is Record and "internal" not in value.type.traits:
+            pending += value.fields.values()
+        elif not (is_array(value) or type(value) is np.random.Generator):
+            pending += _fixed_members(value, False) or ()
+            continue
+        found.add(id(value))
+    return found
 
 
 class _Rebuilder:
@@ -93,7 +98,6 @@ class _Rebuilder:
 
     def __init__(self, convert: Callable[[Array], Array], closures: bool) -> None:
         self.mutable: list[Any] = []
-        self.generators: list[np.random.Generator] = []
         self._convert = convert
         self._closures = closures
         self._copies: dict[int, Any] = {}
@@ -128,7 +132,6 @@ class _Rebuilder:
         for value in fields.values():  # An object's draws are part of its state.
             if type(value) is np.random.Generator and id(value) not in self._copies:
                 self._copies[id(value)] = copy.deepcopy(value)
-                self.generators.append(value)
         return {name: self._copy(value) for name, value in fields.items()}
 
     def _fill(self, made: Any, original: Any) -> None:

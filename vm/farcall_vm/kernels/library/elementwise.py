@@ -40,12 +40,13 @@ def _ufuncs(names: str, stub: Function) -> None:
     def build(name: str, xp: Any) -> tuple[Function, Function]:
         ufunc = getattr(xp, name)
 
-        def call(*args: Any) -> Any:
-            if len(args) > out and args[out] is not None:
-                numeric_target(args[out])
-            return ufunc(*args)
+        def unary(x: Any, out: Any = None) -> Any:
+            return ufunc(x) if out is None else ufunc(x, numeric_target(out))
 
-        return call, ufunc
+        def binary(x1: Any, x2: Any, out: Any = None) -> Any:
+            return ufunc(x1, x2) if out is None else ufunc(x1, x2, numeric_target(out))
+
+        return binary if out == 2 else unary, ufunc
 
     for name in names.split():
         builder, ufunc = functools.partial(build, name), getattr(np, name)
