@@ -85,5 +85,5 @@ protos: $(VENV)/with-lint
 	$(BIN)/python protos/generate.py
 
 # BENCHMARKS="calls models" picks some.
-bench: $(VENV)/with-test $(VENV)/with-dev $(VENV)/with-chat
+bench: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks $(BENCHMARKS)
