@@ -22,7 +22,7 @@ from examples import chat
 
 PRECISIONS = "fp32", "int4"
 USERS, PROMPT, COUNT, LONG_PROMPT = 8, 32, 48, 1000
-ROUNDS, RAGGED_ROUNDS = 5, 2
+ROUNDS, RAGGED_ROUNDS, PROMPT_ROUNDS = {1: 11, USERS: 5}, 2, 3
 PAUSE = 0.2
 TEXT = (
     "The lighthouse stood on a rock two miles from the shore, and its keeper rowed to the village "
@@ -44,13 +44,10 @@ def greedy(decoder: farcall.Executable) -> farcall.Executable:
 
     @farcall.script(inputs={"prompt": "int64[tokens]"})
     def generate(prompt, count):
-        cache, seen, unread = chat.EMPTY_CACHE, 0, prompt.tolist()
+        cache, unread = chat.EMPTY_CACHE, prompt.tolist()
         for _ in range(count):
-            while unread:
-                ids, unread = unread[: chat.PIECE], unread[chat.PIECE :]
-                seen += len(ids)
-                logits, *cache = decoder(np.array([ids]), np.ones((1, seen), np.int64), *cache)
-            unread = [int(logits[0, -1].argmax())]
+            logits, cache = chat.read(decoder, unread, cache)
+            unread = [int(logits.argmax())]
             yield unread[0]
 
     return generate
@@ -145,7 +142,7 @@ class Contest:
         for contender in contenders.values():
             contender([request._replace(count=4) for request in requests])
         seconds, tokens, same = defaultdict(list), {}, []
-        for _ in range(ROUNDS):
+        for _ in range(ROUNDS[users]):
             for who, contender in contenders.items():
                 time.sleep(PAUSE)
                 took, tokens[who] = timed(contender, requests)
@@ -193,7 +190,7 @@ class Contest:
         self.add_agreement("ragged", same)
 
     def long_prompt(self) -> None:
-        rounds = [gaps_beside(*self.users["batched"][:2], self.text) for _ in range(RAGGED_ROUNDS)]
+        rounds = [gaps_beside(*self.users["batched"][:2], self.text) for _ in range(PROMPT_ROUNDS)]
         usual, longest, reading = max(rounds, key=lambda found: found[1] / found[0])
         whole, _ = timed(by_hand, self.peer, [Request(self.text[:LONG_PROMPT], 1)])
         self.add("usual gap, ms", usual * 1e3)

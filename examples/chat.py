@@ -22,8 +22,6 @@ MAX_TOKENS = 8192
 LAYERS, HEADS, HEAD_SIZE = 30, 3, 64
 # The keys and the values of each layer, for no tokens so far.
 EMPTY_CACHE = (np.zeros((1, HEADS, 0, HEAD_SIZE), np.float32),) * (2 * LAYERS)
-# A prompt is read this many tokens at a time, and other users' streams go on in between.
-PIECE = 32
 
 
 def load_decoder(folder: Path) -> farcall.Executable:
@@ -33,6 +31,16 @@ def load_decoder(folder: Path) -> farcall.Executable:
         pad={"attention_mask": (1, 0), "past*": (2, 0)},
         cut={"present*": (2, "attention_mask")},
     )
+
+
+def read(decoder, tokens, cache):
+    """The next token's logits, and the longer cache. Other users' streams go on between pieces."""
+    while tokens:
+        seen = cache[0].shape[2]
+        size = 16 if seen else 32  # A token costs more as the text grows.
+        ids, tokens = np.array([tokens[:size]]), tokens[size:]
+        logits, *cache = decoder(ids, np.ones((1, seen + ids.size), np.int64), *cache)
+    return logits[0, -1], cache
 
 
 def sample(logits, temperature, top_p, rng):
@@ -70,13 +78,10 @@ def build(folder: Path) -> farcall.Executable:
         assert length <= MAX_TOKENS, f"{length} tokens pass the model's limit of {MAX_TOKENS}"
 
         rng = np.random.default_rng(seed)
-        cache, seen, state = EMPTY_CACHE, 0, None
+        cache, state = EMPTY_CACHE, None
         for _ in range(max_tokens):
-            while unread:
-                ids, unread = unread[:PIECE], unread[PIECE:]
-                seen += len(ids)
-                logits, *cache = decoder(np.array([ids]), np.ones((1, seen), np.int64), *cache)
-            token = sample(logits[0, -1], temperature, top_p, rng)
+            logits, cache = read(decoder, unread, cache)
+            token = sample(logits, temperature, top_p, rng)
             if token in stop_tokens:
                 break
             unread = [token]
