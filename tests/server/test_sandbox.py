@@ -32,9 +32,13 @@ SOCKETS = {
 }
 # It lets any process trace it, whatever the system's own rule is.
 CHILD = "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1)); print(); input()"
-FIRST_LANDLOCK = (
-    "from farcall_server.in_worker.sandbox import landlock\nlandlock.version = lambda: 1"
-)
+WEAKEST = """
+from farcall_server.in_worker.sandbox import Sandbox, landlock
+
+landlock.version = lambda: 1
+create = Sandbox.__init__
+Sandbox.__init__ = lambda self, policy, path: create(self, policy._replace(gpu=True), path)
+"""
 
 
 def without_privileges():
@@ -65,8 +69,8 @@ def confined(tmp_path_factory, shelf):
 
 @pytest.fixture(scope="module")
 def modest(tmp_path_factory):
-    """Without root's powers, and with only those of Landlock that Linux 5.13 has."""
-    (plugin := tmp_path_factory.mktemp("plugin") / "first_landlock.py").write_text(FIRST_LANDLOCK)
+    """Without root's powers, with the Landlock of Linux 5.13, and with all that CUDA is allowed."""
+    (plugin := tmp_path_factory.mktemp("plugin") / "weakest.py").write_text(WEAKEST)
     with starting_with(without_privileges):
         server = serving(tmp_path_factory, plugin, sandbox="require")
     with server:
@@ -124,8 +128,10 @@ def object_of(kind, folder):
 )
 def test_it_is_refused_only_when_confined(workers, free, tmp_path_factory, kind, name):
     with object_of(kind, tmp_path_factory.mktemp("o")) as (target, is_untouched):
-        for worker in workers[:2]:
-            assert worker["attempt"](kind, name, target) in REFUSALS
+        assert workers[0]["attempt"](kind, name, target) in REFUSALS
+        # CUDA is told that what it connects to is absent.
+        absent = [errno.ENOENT] * (name == "connect")
+        assert workers[1]["attempt"](kind, name, target) in (*REFUSALS, *absent)
         assert is_untouched()
         with free.connect() as session:  # A tracer has to end before its tracee can.
             assert session.load(TRESPASSER)["attempt"](kind, name, target) == 0
