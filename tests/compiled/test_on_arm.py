@@ -26,7 +26,7 @@ pytestmark = [
 def board():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "executable", PYTHON)
-        running = Server(allow_native=True)
+        running = Server(allow_native=True, sandbox="auto")  # QEMU has no Landlock or seccomp.
     with running:
         yield running
 
