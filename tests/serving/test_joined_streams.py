@@ -61,6 +61,24 @@ def test_each_stream_has_its_own_branches_and_random_numbers(crowd):
     assert set(crowd.rows) == set(range(1, 9)) and crowd.error is None
 
 
+def test_a_state_whose_rows_are_not_first_stays_joined_too(crowd):
+    @farcall.script
+    def repeated(token):
+        h = c = STATE
+        for _ in range(5):
+            _, h, c = LSTM(np.array([token]), h, c)
+            yield h
+
+    crowd.publish(repeated)
+    found, lstm = crowd.values([(1,), (2,)]), plain_lstm()
+    *_, before, last = (run for run in crowd.runs if run.rows == 2)
+    assert np.shares_memory(before.outputs[1], last.inputs[1])
+    h = c = STATE
+    for own in found[1]:
+        _, h, c = lstm([2], h, c)
+        np.testing.assert_allclose(own, h, atol=1e-5)
+
+
 def test_no_batch_is_larger_than_max_batch_and_nobody_is_left_out(crowd):
     calls = [(user, 20, user) for user in range(7)]
     crowd.publish(SAMPLE, max_batch=3)
@@ -79,6 +97,22 @@ def test_a_stream_fails_alone(crowd):
         next(bad_script)
     assert list(map(list, others)) == sampled_alone(good)
     assert crowd.rows[-10:] == [3] * 10 and crowd.error is None
+
+
+@pytest.mark.parametrize("bad", [STATE.astype(float), STATE[0], STATE[0, 0], STATE[:1], "text"])
+def test_calls_that_do_not_fit_the_model_fail_alone(crowd, bad):
+    @farcall.script
+    def once(h):
+        yield LSTM(np.array([1]), h, STATE)[0]
+
+    crowd.publish(once)
+    streams = crowd.start([(bad,), (STATE,), (bad,), (STATE,)])
+    for misfit in streams[::2]:
+        with pytest.raises(farcall.Error, match="input 'h' must be float32"):
+            next(misfit)
+    for stream in streams[1::2]:
+        np.testing.assert_allclose(next(stream), plain_lstm()([1], STATE, STATE)[0], atol=1e-5)
+    assert 2 in crowd.rows and crowd.error is None
 
 
 def test_one_who_reads_slowly_or_leaves_holds_nobody_up(crowd):

@@ -67,6 +67,7 @@ class Joiner:
         self.inputs = self.signature.inputs if self.signature else tuple(map(ValueSpec, names))
         self.pads = dict(map(self._resolve, pad))  # by position
         self._may_have_rows = list(map(may_have_rows, self.inputs))
+        self._like_last = [False] * len(self.inputs)  # by position: padded as the one before is
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Part | None:
         """None for a call that has to run alone."""
@@ -74,8 +75,20 @@ class Joiner:
 
     def part_of(self, args: list[Any]) -> Part | None:
         key: list[object] = []
-        rows, stacked, lengths, sizes = set(), [], [], []
+        lengths: list[int] = []
+        rows, stacked, sizes = set(), [], []
+        form, like_last = None, self._like_last
         for position, value in enumerate(args):
+            # A decoder has dozens of caches of one form, which the key need not repeat.
+            if (
+                like_last[position]
+                and type(value) is np.ndarray
+                and form == (value.shape, value.dtype)
+            ):
+                stacked.append(position)
+                lengths.append(lengths[-1])
+                continue
+            form = None
             if value is self.inputs[position].default:
                 key.append(None)
             elif type(value) is not np.ndarray and not is_array(value):
@@ -97,7 +110,8 @@ class Joiner:
                 stacked.append(position)
                 # A string tensor holds either text or bytes.
                 element = type(value.flat[0]) if value.dtype.hasobject and value.size else None
-                key.append((value.dtype, element, value.ndim))
+                key.append((position, value.dtype, element, value.ndim))
+                form = None if element else (value.shape, value.dtype)
                 sizes += shape[1:]
             elif value.nbytes <= _LARGEST_SHARED and value.dtype != STRING:
                 key.append((value.tobytes(), value.dtype, value.shape))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from farcall_session.models.batcher import CannotBatch
 from farcall_session.models.joining import Part
 from farcall_session.models.linked_batcher import LinkedBatcher
-from farcall_session.models.linked_joining import LinkedJoiner, Share, swapped
+from farcall_session.models.linked_joining import LinkedJoiner, Share
 from farcall_session.models.spot_check import spot_check
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Error, InvalidArgument
@@ -66,7 +66,7 @@ class LinkedModel:
         """None for a call that has to run alone."""
         try:
             part = self.joiner.prepare(call.args, {})
-        except Error:  # It fails again in its own frame.
+        except (Error, ValueError):  # It fails again in its own frame.
             return None
         key = part and part.key
         if caller != self._last[0] and (key is None or key != self._last[1]):
@@ -121,7 +121,7 @@ class LinkedModel:
         parts, joiner = [step.part for step in steps], self.joiner
         last = [share for step in steps if (share := step.shares.pop(self.name, None))]
         is_same = self._stays_joined and len(last) == len(steps)
-        kept = joiner.still_joined(parts, last) if is_same else {}
+        kept = joiner.still_joined([step.call.args for step in steps], last) if is_same else {}
         del last
         try:
             shares = self._batcher.run(parts, context, kept)
@@ -135,7 +135,7 @@ class LinkedModel:
             return False
         self._failures = self._chances = 0
         for step, share in zip(steps, shares, strict=True):
-            pieces = swapped(share.pieces, joiner.output_axes)
+            pieces = share.pieces
             if step.may_stall:  # Views would keep everybody's rows in memory meanwhile.
                 pieces = [piece.copy() for piece in pieces]
             else:

@@ -41,7 +41,8 @@ class LinkedBatcher(Batcher):
         for place, (part, span) in enumerate(zip(batch.parts, batch.spans, strict=True)):
             extras = list(map(operator.sub, longest, part.lengths))
             pieces = joiner.cut(batch.outputs, span, dict(zip(positions, extras, strict=True)))
-            shares.append(Share(pieces, batch.outputs, place, len(batch.parts)))
+            own = swapped(pieces, joiner.output_axes)
+            shares.append(Share(own, batch.outputs, place, len(batch.parts)))
             if not any(extras):
                 if must_check:
                     self._compare(part, pieces, [], False, context)

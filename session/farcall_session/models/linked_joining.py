@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from farcall_session.models.joining import Joiner, Part, may_have_rows
 from farcall_vm.bytecode.signature import Signature, ValueSpec, bind
 from farcall_vm.dtypes import Array
@@ -18,8 +20,8 @@ _ALL = slice(None)
 class Share(NamedTuple):
     """One call's part of a batch's results. Its `pieces` are views of the `joined` tensors."""
 
-    pieces: list[Array]
-    joined: list[Array]
+    pieces: list[Array]  # as the script gets them
+    joined: list[Array]  # with their rows first
     place: int  # among the batch's calls
     calls: int
 
@@ -47,12 +49,22 @@ class LinkedJoiner(Joiner):
             _rows_first(spec, self.input_axes.get(at)) for at, spec in enumerate(self.inputs)
         )
         self._may_have_rows = list(map(may_have_rows, self.inputs))
+        self._like_last = [
+            at in self.pads
+            and self.pads[at] == self.pads.get(at - 1)
+            and self._may_have_rows[at]
+            and not spec.has_default
+            for at, spec in enumerate(self.inputs)
+        ]
         # Outputs that are cut alike share the work of finding where.
         self._ways = list(dict.fromkeys([None, *self.cuts.values()]))
         self._way_of = [self._ways.index(self.cuts.get(at)) for at in range(len(signature.outputs))]
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Part | None:
-        part = self.part_of(swapped(bind(self.info, self.signature, args), self.input_axes))
+        # Arrays are checked once they are joined: one that does not fit is joined only to its like.
+        if len(args) != len(self.inputs) or set(map(type, args)) != {np.ndarray}:
+            args = bind(self.info, self.signature, args)
+        part = self.part_of(swapped(list(args), self.input_axes))
         # A result is cut by a padded input, which must then be there.
         return part if part is not None and len(part.lengths) == len(self.pads) else None
 
@@ -73,24 +85,31 @@ class LinkedJoiner(Joiner):
             indexes.append((rows, *[_ALL] * (axis - 1), own))
         return [output[indexes[way]] for output, way in zip(outputs, self._way_of, strict=True)]
 
-    def still_joined(self, parts: Sequence[Part], shares: Sequence[Share]) -> dict[int, Array]:
+    def still_joined(
+        self, calls: Sequence[Sequence[Any]], shares: Sequence[Share]
+    ) -> dict[int, Array]:
         """By position: the last batch's results that all of its calls now pass back, uncopied."""
         first, kept = shares[0], {}
-        if any(s.joined is not first.joined or s.place != at for at, s in enumerate(shares)):
+        if first.calls != len(shares) or any(
+            share.joined is not first.joined or share.place != at for at, share in enumerate(shares)
+        ):
             return {}
         outputs = {id(piece): at for at, piece in enumerate(first.pieces)}
-        pairs = [(part.args, share.pieces) for part, share in zip(parts, shares, strict=True)]
-        for position in parts[0].stacked if first.calls == len(shares) else ():
-            at = outputs.get(id(parts[0].args[position]))
-            if at is None or any(args[position] is not pieces[at] for args, pieces in pairs):
+        pairs = [(p, outputs[id(arg)]) for p, arg in enumerate(calls[0]) if id(arg) in outputs]
+        for args, (pieces, *_) in zip(calls, shares, strict=True):
+            pairs = [pair for pair in pairs if args[pair[0]] is pieces[pair[1]]]
+        for position, at in pairs:
+            joined = first.joined[at]
+            if self.input_axes.get(position) != self.output_axes.get(at):
                 continue
             if (cut := self.cuts.get(at)) is not None:
-                pad, joined = self.pads.get(position), first.joined[at]
+                pad = self.pads.get(position)
                 if pad is None or (pad.axis, pad.side) != (cut.axis, self.pads[cut.input].side):
                     continue
-                if all(pieces[at].shape[cut.axis] < joined.shape[cut.axis] for _, pieces in pairs):
+                # The last call is the longest, and padding goes no further than that.
+                if shares[-1].pieces[at].shape[cut.axis] < joined.shape[cut.axis]:
                     continue
-            kept[position] = first.joined[at]
+            kept[position] = joined
         return kept
 
     def _bucket(self, length: int) -> int:
