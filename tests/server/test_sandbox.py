@@ -15,6 +15,10 @@ import pytest
 
 import farcall
 from farcall_server.in_worker.sandbox import kernel
+from farcall_server.monitoring.journal import Tally
+from farcall_server.workers.confinement import WorkerFolder
+from farcall_server.workers.prepared_kernels import _adopt
+from farcall_vm.engines.recipes import Recipe
 from tests.support import trespasser
 from tests.support.servers import CAN_CONFINE, Server, starting_with, wait_until
 from tests.support.workbench import holding
@@ -163,6 +167,40 @@ def test_the_store_and_the_servers_processes_are_out_of_reach(confined, vm):
             vm["ask_for_blob"](theirs.digest)
     own = confined.store / "blobs" / TRESPASSER.digest
     assert vm["ask_for_blob"](TRESPASSER.digest) == own.stat().st_size
+
+
+def test_a_lent_kernel_can_only_be_read(vm):
+    (lent := Path(vm["scratch"]()).parents[2] / "prepared" / "kernel").write_text("shared")
+    done = [n for n in trespasser.ATTEMPTS["file"] if vm["attempt"]("file", n, str(lent)) == 0]
+    assert done == [
+        "read",
+        "read in a thread",
+        "read through /proc",
+        "read through a symbolic link",
+        "list its folder",
+    ]
+
+
+@pytest.mark.parametrize("left", ["a file", "a link", "a folder", "too much"])
+def test_only_plain_files_of_a_preparers_enter_the_cache(tmp_path, left):
+    (tmp_path / "graph").write_bytes(bytes(4096))
+    recipe, folder = Recipe([], "float32", {}, 1, ["graph"]), WorkerFolder(tmp_path)
+    (made := folder.scratch / recipe.key).mkdir(parents=True)
+    if left == "a link":
+        (made / "model").symlink_to(tmp_path / "graph")
+    elif left == "a folder":
+        (made / "model").mkdir()
+    else:
+        (made / "model").write_bytes(bytes(4096 if left == "a file" else 1 << 20))
+    _adopt(folder, recipe, tmp_path, tmp_path / "entry")
+    assert (tmp_path / "entry").exists() == (left == "a file")
+
+
+def test_false_counts_stay_out_of_the_metrics():
+    total, false = Tally(), Tally()
+    total.events[0], false.events[0], false.events[1], false.errors[0] = 3, np.nan, -np.inf, 2
+    total.add(false)
+    assert (*total.events, total.errors[0]) == (3, 0, 2)
 
 
 def test_scratch_space_ends_with_its_worker(confined):
