@@ -249,15 +249,25 @@ def test_a_huge_integer_is_refused_at_once(name):
         call(name, 3, 10**12)
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["= n * n", "= (n + 0) * n", "*= n", "<<= 500_000", "= prod([n, n])", "= lcm(n, n + 1)"],
-)
-def test_no_operator_takes_an_integer_past_the_limit(text):
-    function = run_cell(f"from math import *\ndef f(n):\n n {text}\n return n")["f"]
-    assert script(function)(3) == function(3)
+def test_a_least_common_multiple_is_held_to_the_limit():
     with pytest.raises(ResourceExhausted, match="bits"):
-        script(function)(2**600_000)
+        call("math.lcm", 2**600_000, 2**600_000 + 1)
+
+
+@pytest.mark.parametrize(
+    "text", ["= n * n", "= (n + 0) * n", "*= n", "<<= 500_000", "= prod([n, n])"]
+)
+def test_a_product_may_be_longer_than_a_power(text):
+    function = run_cell(f"from math import *\ndef f(n):\n n {text}\n return n >> 1_099_990")["f"]
+    assert script(function)(2**600_000) == function(2**600_000)
+
+
+def test_a_scripts_ufunc_writes_only_to_numbers():
+    adds = script(lambda x, out: np.add(x, x, out))
+    with pytest.raises(InvalidArgument, match="string tensor"):
+        adds(np.ones(1), np.array(["a"], object))
+    with pytest.raises(InvalidArgument, match="list cannot be written to"):
+        adds(np.ones(1), [0])
 
 
 @pytest.mark.parametrize("name", ["add", "maximum", "logical_or", "clip"])

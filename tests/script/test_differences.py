@@ -10,15 +10,25 @@ from tests.support.native import assert_native
 from tests.support.scripts import agrees, assert_same, run_cell, run_plainly
 
 CELL = """
+from collections import defaultdict
 from dataclasses import dataclass
-LOG, TABLES, SIZES = [], {"a": [1], "b": [2]}, [1, 2]
+TABLES, SIZES = {"a": [1], "b": [2]}, [1, 2]
 @dataclass
 class Box:
     item: object
     other: object = None
 BOX = Box([])
-def log():
-    return LOG
+ROWS, ZEROS, COUNTS, GROUPS = [[1], [2]], np.zeros(2), defaultdict(int), defaultdict(list)
+def tables():
+    return TABLES
+def sizes():
+    return SIZES
+def first():
+    return ROWS[0]
+def count(key):
+    return COUNTS[key]
+def start(x):
+    return np.ones(2) if x else ZEROS
 class Key:
     def __hash__(self):
         return 1
@@ -43,13 +53,13 @@ def test_nor_has_a_number_for_a_script_that_could_tell():
 @pytest.mark.parametrize(
     ("text", "name"),
     [
-        ("[LOG][0].append(1)", "LOG"),
-        ("Box(LOG).item.append(1)", "LOG"),
-        ("b = Box(0) | b.item = LOG | b.item += [1]", "LOG"),
+        ("[TABLES][0].clear()", "TABLES"),
+        ("Box(TABLES).item.clear()", "TABLES"),
+        ("b = Box(0) | b.item = TABLES | b.item |= {1: 1}", "TABLES"),
         ("TABLES.get(x).clear()", "TABLES"),
         ("for items in TABLES.values(): |  items[0] = 0", "TABLES"),
         ("(BOX, 1)[len(x) - 1].other = 1", "BOX"),
-        ("try: |  [log()][0].append(1) | except Exception: |  pass", "LOG"),
+        ("try: |  [tables()][0].clear() | except Exception: |  pass", "TABLES"),
     ],
 )
 def test_a_write_to_a_captured_container_that_only_the_run_shows_is_refused(text, name):
@@ -58,16 +68,48 @@ def test_a_write_to_a_captured_container_that_only_the_run_shows_is_refused(text
         compiled("a")
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "text",
     [
-        "a = [LOG, []][len(x)] | a.append(1) | return a, LOG",
+        "a, b = [], [[0]] | for row in ROWS: |  a.append(row) |  b[0][0] = row[0] | return a, b",
+        "a = [TABLES, {}][len(x)] | a[1] = 1 | return a, TABLES",
+        "a = start(x) | a += 1 | return a",
+        "count(x) | return len(COUNTS), x in COUNTS",
+        "a = np.zeros(2) | np.clip(ZEROS, 1, 2, out=(a,)) | return a",
         "a = list(TABLES[x]) | a.append(1) | n = TABLES.get(x)[0] | n += 1 | return a, n",
         "a = {**TABLES} | a[x] = 1 | return a, TABLES",
     ],
 )
 def test_a_write_that_only_might_have_been_to_one_goes_through(text):
     agrees(function_of(text), "a")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a = sizes() | a[0] += x | return sum(a)",
+        "for a in [SIZES]: |  a.append(x) | return sizes()",
+        "for row in ROWS.copy(): |  row.append(x) | return first()",
+        "first().append(x) | return ROWS",
+    ],
+)
+def test_an_indirect_write_to_a_captured_list_lasts_for_the_call(session, text):
+    with pytest.warns(UserWarning, match="this may change (SIZES|ROWS)"):
+        compiled = script(function_of(text))
+    for call in (compiled, session.load(compiled)) * 2:
+        assert call(5) == function_of(text)(5)
+
+
+def test_two_arguments_that_no_object_joins_are_copied_apart(session):
+    def fills(a, b, other):
+        a[0] += 1
+        return b[0]
+
+    zeros, compiled = np.zeros(1), script(fills)
+    for call in (compiled, session.load(compiled)):
+        for other in (0, [1], Descent([])):
+            assert call(zeros, zeros, other) == call([zeros], [zeros], other) == 0
 
 
 def test_a_captured_object_in_another_field_keeps_no_loop_from_native_code():
@@ -140,6 +182,7 @@ def test_a_class_with_virtual_subclasses_cannot_be_tested_for():
     [
         ("raise OSError(2, 'gone')", "OSError interprets its arguments"),
         ("raise np.exceptions.AxisError(2, 1)", "AxisError interprets its arguments"),
+        ("GROUPS[x].append(1)", "this changes GROUPS"),
         ("return {Key(), 1}", "own __hash__"),
         ("k = Key() | return {k: 1}", "own __hash__"),
         ("seen = set() | seen.add((Key(), 1))", "own __hash__"),
@@ -161,19 +204,19 @@ def test_an_exceptions_other_attributes_are_refused_rather_than_missing():
 def test_scripts_from_one_factory_keep_their_own_captured_values():
     def make(table):
         def first(x):
-            [table, []][x].append(1)
+            [table, set()][x].add(1)
             return sum(table)
 
         return script(first)
 
-    one, two = make([1]), make([2])
+    one, two = make({1}), make({2})
     assert script(lambda x: (one(x), two(x)))(1) == (1, 2)
 
 
 def test_a_script_that_yields_checks_its_writes_too():
-    run = script(function_of("for i in (1, 0): |  [LOG, []][i].append(1) |  yield i"))(0)
+    run = script(function_of("for i in (1, 0): |  [TABLES, {}][i].clear() |  yield i"))(0)
     assert next(run) == 1
-    with pytest.raises(InvalidArgument, match="this changes LOG"):
+    with pytest.raises(InvalidArgument, match="this changes TABLES"):
         next(run)
 
 

@@ -56,12 +56,19 @@ class Syntax:
     """Python statements that do what a call of a kernel does, for less than a call costs.
 
     In the text, {0} and {1} are arguments, {dst} gets the result, and {call} is the call itself.
+    `longer` is for a call with one more argument.
     """
 
     def __init__(
-        self, text: str, *, arity: int = 0, is_instant: bool = False, **names: object
+        self,
+        text: str,
+        *,
+        arity: int = 0,
+        is_instant: bool = False,
+        longer: "Syntax | None" = None,
+        **names: object,
     ) -> None:
-        self.text, self.names = text, names
+        self.text, self.longer, self.names = text, longer, names
         self.arity = arity or 1 + max(map(int, re.findall(r"\{(\d)\}", text)))
         self.is_instant = is_instant  # whatever the arguments, so that no stop need be looked for
 

@@ -71,9 +71,9 @@ def mutable_parts(value: object) -> list[Any]:
     return rebuilder.mutable
 
 
-def identities(value: object) -> set[int]:
-    """The ids of what may change in a nested value: arrays, containers, records and generators."""
-    found, seen, pending = set[int](), set[int](), [value]
+def identities(value: object) -> dict[int, type]:
+    """By id, the type of each array, container, record and generator in a nested value."""
+    found, seen, pending = dict[int, type](), set[int](), [value]
     while pending:
         if type(value := pending.pop()) in _PLAIN or id(value) in seen:
             continue
@@ -87,7 +87,7 @@ def identities(value: object) -> set[int]:
         elif not (is_array(value) or type(value) is np.random.Generator):
             pending += _fixed_members(value, False) or ()
             continue
-        found.add(id(value))
+        found[id(value)] = type(value)
     return found
 
 

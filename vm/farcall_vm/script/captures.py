@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType, NoneType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from farcall_vm.bytecode.executable import Executable
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.kernels.arguments import as_dtype
+from farcall_vm.objects import classes
 
 if TYPE_CHECKING:
     from farcall_vm.script.body import Body
@@ -66,3 +69,41 @@ def is_user_function(value: object) -> bool:
         return False
     package = home_of(value).partition(".")[0]
     return package not in ("numpy", "scipy") and package not in sys.stdlib_module_names
+
+
+def factory_of(value: object) -> Callable[[], object] | None:
+    return value.default_factory if type(value) is defaultdict else None
+
+
+def members_of(value: Any) -> Iterable[object]:
+    if (make := factory_of(value)) in (list, dict, set, deque, Counter):
+        return [*value.values(), make()]
+    if isinstance(value, tuple | list | set | deque | dict):
+        return value.values() if isinstance(value, dict) else value
+    return classes.fields_of(value).values() if _is_object(value) else ()
+
+
+def _is_object(value: object) -> bool:
+    return classes.is_user_class(type(value)) and not isinstance(value, Executable)
+
+
+def is_changeable(value: object) -> bool:
+    """Whether it is a container or an object that can change, or a tuple with one in it."""
+    if isinstance(value, tuple):
+        return any(map(is_changeable, value))
+    if isinstance(value, list | dict | set | deque):
+        return True
+    return _is_object(value) and classes.is_plain(type(value))
+
+
+def sorts_of(value: object) -> tuple[str, ...]:
+    """Empty for a value that cannot change."""
+    if isinstance(value, np.ndarray):
+        return ("array",) * max(value.ndim, 1)
+    if not isinstance(value, tuple | list | dict):
+        return ("list",) if _is_object(value) or isinstance(value, set | deque) else ()
+    inner = {sorts_of(member)[:1] for member in members_of(value)}
+    return (
+        "tuple" if isinstance(value, tuple) else "list",
+        *(inner.pop() if len(inner) == 1 else ()),
+    )

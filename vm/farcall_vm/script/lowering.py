@@ -16,7 +16,10 @@ _SMALL_RESULTS = {
     *(f"op.{name}" for name in ("append", "bool", "cell_set", "contains", "float", "is", "len")),
     *(f"op.{name}" for name in ("is_absent", "not", "raise", "range", "setitem", "slice")),
     *("dtype", "dtype_of", "ndim", "shape", "size", "vm.yield", "vm.try", "vm.print"),
-    *(f"op.{name}" for name in ("is_a", "isinstance", "set_add", "set_attribute")),
+    *(
+        f"op.{name}"
+        for name in ("check_free", "check_has", "is_a", "isinstance", "set_add", "set_attribute")
+    ),
 }
 # Kernels that give an array in new memory, and keep no reference to an array that they read.
 _ARITHMETIC = {f"op.{name}" for name in ("add", "sub", "mul", "truediv", "pow", "matmul", "neg")}

@@ -3,19 +3,18 @@
 Arguments are read-only, so a script copies, on entry, each one that it may write to. That side
 errs towards copying. A sure write to a captured value is refused. One that only may be is refused
 when it runs: by numpy for an array, and by a check that is put before it for a container.
+A list is the exception: such a write changes the call's own copy, and the compiler warns of it.
 """
 
 import functools
-from collections import defaultdict, deque
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from farcall_vm.bytecode.executable import Executable
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.library.control import CHANGES_CAPTURED
-from farcall_vm.objects import classes
+from farcall_vm.script.captures import factory_of, is_changeable, is_data, members_of, sorts_of
 from farcall_vm.script.flow import Block
 from farcall_vm.script.ir import Function, Op
 from farcall_vm.script.source import Refusal
@@ -47,6 +46,10 @@ _STORES = {
     "op.merge_keywords",
 }
 _READS_ITEMS = {f"op.{name}" for name in ("getitem", "get", "iter", "items", "list", "unpack")}
+_LIST_WRITES = {
+    *(f"op.{name}" for name in ("append", "clear", "delitem", "extend", "insert", "pop", "remove")),
+    *(f"op.{name}" for name in ("reverse", "setitem", "sort")),
+}
 _SURE_VIEWS = ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "reshape", "ravel")
 
 
@@ -96,7 +99,13 @@ class _Analysis:
         sources = [op for op in ops if op.kind == "own" or _is_changeable_capture(op)]
         self._bits = {op: 1 << 2 * n for n, op in enumerate(sources)}
         self._constants = sum(bit for op, bit in self._bits.items() if op.kind == "captured")
+        self._lists = sum(
+            3 * bit
+            for op, bit in self._bits.items()
+            if op.kind == "captured" and isinstance(op.detail.value, list | tuple)
+        )
         self._checked: set[Op] = set()
+        self._doubted: dict[Op, Origins] = {}  # the captured lists that each may change
         values = {op.detail for op in ops if op.kind == "closure"}
         self._closures = values & functions.keys()
         self._a_value_writes = any(LIBRARY[k].writes is not None for k in values & LIBRARY.keys())
@@ -108,8 +117,14 @@ class _Analysis:
         self._block = Block()  # the one that is being visited
         self._written: Origins = 0
         self._objects: dict[str, object] = {}  # the captured values, by name
+        # What is followed out of each function. A list or an array may be only one of its results.
         self._captures = {
-            function: {op.detail.name for b in blocks for op in b.ops if op.kind == "captured"}
+            function: {
+                op.detail.name
+                for block in blocks
+                for op in block.ops
+                if op.kind == "captured" and not is_data(op.detail.value)
+            }
             - {f"the default of {name}" for name in function.parameters.parameters}
             for function, blocks in functions.items()
         }
@@ -124,13 +139,39 @@ class _Analysis:
         for op, bit in self._bits.items():
             if op.kind == "own":
                 op.detail = bool(self._written & bit), bool(self._written & 2 * bit)
-            elif self._written & 3 * bit:
-                self._checked.add(op)
+        self._share_changed()
+        self._warn()
         for function, blocks in self._functions.items() if self._refused else ():
             for op in (op for block in blocks for op in block.ops if op in self._refused):
                 reason = CHANGES_CAPTURED.format(self._refused[op])
                 function.refusals.append(Refusal(op.source, reason))
         return self._checked
+
+    def _share_changed(self) -> None:
+        """Each function makes its own captured values, so a call must keep those that change."""
+        captures = {op: op.detail.value for op in self._bits if op.kind == "captured"}
+        self._checked |= {op for op in captures if self._written & 3 * self._bits[op]}
+        pending = [v for op, v in captures.items() if op in self._checked or factory_of(v)]
+        changed, makers = set[int](), Counter(map(id, captures.values()))
+        while pending:
+            if id(value := pending.pop()) not in changed:
+                changed.add(id(value))
+                pending += filter(is_changeable, members_of(value))
+        self._checked |= {
+            op for op, v in captures.items() if id(v) in changed and makers[id(v)] > 1
+        }
+        self._checked |= {op for op, value in captures.items() if factory_of(value)}
+
+    def _warn(self) -> None:
+        stored = self._fact("stored").origins  # Any container might hold these, which says little.
+        for op, bits in self._doubted.items() if not self._refused else ():
+            if not (
+                found := [each for each, bit in self._bits.items() if bits & 3 * bit & ~stored]
+            ):
+                continue
+            name = found[-1].detail.name
+            text = f"this may change {name}, but each call of a script starts from it as captured"
+            warnings.warn_explicit(text, UserWarning, op.source.file, op.source.line)
 
     def _fact(self, place: object) -> Value:
         self._readers[place].add(self._block)
@@ -170,11 +211,11 @@ class _Analysis:
             case "own":
                 return Value(self._bits[op], 2 * self._bits[op], container=True)
             case "captured":
-                sorts, self._objects[op.detail.name] = _sorts(op.detail.value), op.detail.value
+                sorts, self._objects[op.detail.name] = sorts_of(op.detail.value), op.detail.value
                 captured = frozenset([(op.detail.name, sorts)] if sorts else [])
                 if not (bit := self._bits.get(op, 0)):
                     return args[0]._replace(captured=captured)
-                is_nested = any(map(_is_changeable, _members(op.detail.value)))
+                is_nested = any(map(is_changeable, members_of(op.detail.value)))
                 return Value(bit, 2 * bit * is_nested, captured, container=True)
             case "move" if op.about == "caught":
                 return self._part(self._fact("thrown"))
@@ -286,7 +327,7 @@ class _Analysis:
         captured = set()
         for name, _ in record.captured:
             value = getattr(self._objects.get(name), "__dict__", {}).get(op.about)
-            if sorts := _sorts(value):
+            if sorts := sorts_of(value):
                 self._objects[f"{name}.{op.about}"] = value
                 captured.add((f"{name}.{op.about}", sorts))
         # It may also be a tensor's own view, or a method that is bound to the value.
@@ -301,45 +342,15 @@ class _Analysis:
         is_cache = op.detail == "op.set_attribute" and len(op.args) > 3
         if target.itself & 3 * self._constants and not is_cache:
             self._checked.add(op)
+        if target.itself & self._lists and op.detail in _LIST_WRITES:
+            self._doubted[op] = target.itself & self._lists
         for name, sorts in sorted(target.captured):
             if sorts[0] != "tuple":
                 self._refused.setdefault(op, name)
 
 
-def _members(value: Any) -> Iterable[object]:
-    if isinstance(value, tuple | list | set | deque | dict):
-        return value.values() if isinstance(value, dict) else value
-    return classes.fields_of(value).values() if _is_object(value) else ()
-
-
-def _is_object(value: object) -> bool:
-    return classes.is_user_class(type(value)) and not isinstance(value, Executable)
-
-
-def _is_changeable(value: object) -> bool:
-    """Whether it is a container or an object that can change, or a tuple with one in it."""
-    if isinstance(value, tuple):
-        return any(map(_is_changeable, value))
-    if isinstance(value, list | dict | set | deque):
-        return True
-    return _is_object(value) and classes.is_plain(type(value))
-
-
 def _is_changeable_capture(op: Op) -> bool:
-    return op.kind == "captured" and _is_changeable(op.detail.value)
-
-
-def _sorts(value: object) -> tuple[str, ...]:
-    """Empty for a value that cannot change."""
-    if isinstance(value, np.ndarray):
-        return ("array",) * max(value.ndim, 1)
-    if not isinstance(value, tuple | list | dict):
-        return ("list",) if _is_object(value) or isinstance(value, set | deque) else ()
-    inner = {_sorts(member)[:1] for member in _members(value)}
-    return (
-        "tuple" if isinstance(value, tuple) else "list",
-        *(inner.pop() if len(inner) == 1 else ()),
-    )
+    return op.kind == "captured" and is_changeable(op.detail.value)
 
 
 def _still_captured(op: Op, source: Value) -> frozenset[Captured]:

@@ -96,16 +96,22 @@ def own(value: Any, itself: bool, members: bool) -> Any:
 
 @value_kernel("op.own_all", shares="holder")
 def own_all(arguments: tuple[Any, ...], plans: tuple[tuple[bool, bool], ...]) -> Any:
-    """`op.own` for each argument. Objects and containers go on sharing what they shared."""
-    if not all(is_array(value) for value in arguments if type(value) not in FLAT):
+    """`op.own` for each argument, but those that share something with an object go on doing so."""
+    copies: dict[int, Any] = {}
+    if not FLAT.issuperset(map(type, arguments)):
         parts = [identities(value) for value in arguments]
-        if sum(map(len, parts)) > len(set().union(*parts)):
-            written = set().union(
-                *(ids for ids, plan in zip(parts, plans, strict=True) if any(plan))
-            )
-            return rebuild(arguments, lambda a: _copy(a) if id(a) in written else a, closures=False)
+        held = set().union(*(ids for ids in parts if Record in ids.values()))
+        joined = {at: ids for at, ids in enumerate(parts) if not held.isdisjoint(ids)}
+        if sum(map(len, joined.values())) > len(set().union(*joined.values())):
+            written = set().union(*(ids for at, ids in joined.items() if any(plans[at])))
+            shared = {at: arguments[at] for at in joined}
+            copies = rebuild(shared, lambda a: _copy(a) if id(a) in written else a, closures=False)
+    pairs = enumerate(zip(arguments, plans, strict=True))
     return tuple(
-        [own(v, *plan) if any(plan) else v for v, plan in zip(arguments, plans, strict=True)]
+        [
+            copies[at] if at in copies else own(v, *plan) if any(plan) else v
+            for at, (v, plan) in pairs
+        ]
     )
 
 
@@ -119,14 +125,19 @@ CHANGES_CAPTURED = (
 
 @value_kernel("op.capture", shares="any")
 def capture(value: Any, script: Closure, number: int, name: str) -> Any:
-    """The call's first value of that script and number, whose parts `op.check_free` refuses."""
+    """The call's first value of that script and number, whose parts `op.check_free` refuses.
+
+    The lists in a list or a tuple are left free, since released scripts change them.
+    """
     if type(script) is not Closure:
         raise InvalidArgument("op.capture takes its script as a closure")
     if (known := _CAPTURED.get(None)) is None:
         _CAPTURED.set(known := {})
     if (identity := (script, operator.index(number))) not in known:
         known[identity] = value
-        known.update({id(part): (part, str.strip(name)) for part in mutable_parts(value)})
+        free = list if isinstance(value, list | tuple) else None
+        parts = (part for part in mutable_parts(value) if type(part) is not free)
+        known.update({id(part): (part, str.strip(name)) for part in parts})
     return known[identity]
 
 

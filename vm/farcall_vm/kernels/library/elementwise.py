@@ -51,9 +51,18 @@ def _ufuncs(names: str, stub: Function) -> None:
     for name in names.split():
         builder, ufunc = functools.partial(build, name), getattr(np, name)
         elementwise = None if ufunc.signature else ufunc
-        bare = Syntax("{dst} = {f}({0}, {1})" if out == 2 else "{dst} = {f}({0})", f=ufunc)
+        inputs, last = "{0}, {1}" if out == 2 else "{0}", f"{{{out}}}"
+        fits = f"type({last}) is ndarray and not {last}.dtype.hasobject"
+        filling = Syntax(f"{{dst}} = {{f}}({inputs}, {last}) if {fits} else {{call}}", f=ufunc)
+        bare = Syntax(f"{{dst}} = {{f}}({inputs})", longer=filling, f=ufunc)
         traits: dict[str, Any] = {"writes": out, "elementwise": elementwise, "syntax": bare}
         declare(LibraryKernel(name, signature, builder, **traits))
+
+
+def _output(out: Any) -> Any:
+    """By keyword, numpy also takes an output in a tuple."""
+    out = out[0] if type(out) is tuple and len(out) == 1 else out
+    return None if out is None else numeric_target(out)
 
 
 def _extreme(name: str, xp: Any) -> tuple[Function, Function]:
@@ -61,7 +70,7 @@ def _extreme(name: str, xp: Any) -> tuple[Function, Function]:
     ufunc = getattr(xp, name)
 
     def call(x1: Any, x2: Any, out: Any = None) -> Any:
-        return ufunc(x1, x2, out=None if out is None else numeric_target(out))
+        return ufunc(x1, x2, out=_output(out))
 
     return call, call
 
@@ -121,8 +130,7 @@ def ufunc(
         raise InvalidArgument(f"{name}: `where` needs `out`, or part of the result is unwritten")
     options = {} if where is True else {"where": where}
     options |= {} if casting is None else {"casting": casting}
-    out = None if out is None else numeric_target(out)
-    return function(*inputs, out=out, dtype=dtype, **options)
+    return function(*inputs, out=_output(out), dtype=dtype, **options)
 
 
 @tensor_kernel("ufunc.outer", host_from="out")
@@ -220,4 +228,4 @@ def nan_to_num_over(
 
 @tensor_kernel("clip", writes=3)
 def clip(xp: Any, a: Any, min: Any = None, max: Any = None, out: Any = None) -> Any:
-    return xp.clip(a, min, max, None if out is None else numeric_target(out))
+    return xp.clip(a, min, max, _output(out))

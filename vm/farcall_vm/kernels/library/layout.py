@@ -18,6 +18,7 @@ from farcall_vm.kernels.arguments import (
 )
 from farcall_vm.kernels.arguments import numeric_target as numeric_target
 from farcall_vm.kernels.declaring import (
+    Syntax,
     host_kernel,
     host_kernels,
     numpy_kernels,
@@ -25,8 +26,13 @@ from farcall_vm.kernels.declaring import (
     value_kernel,
 )
 
-numpy_kernels("ndim", lambda a: ...)
-numpy_kernels("size", lambda a, axis=None: ...)
+
+def _attribute(name: str) -> Syntax:
+    return Syntax(f"{{dst}} = {{0}}.{name} if type({{0}}) is ndarray else {{call}}")
+
+
+numpy_kernels("ndim", lambda a: ..., syntax=_attribute("ndim"))
+numpy_kernels("size", lambda a, axis=None: ..., syntax=_attribute("size"))
 
 numpy_kernels(
     "reshape", lambda a, shape, order="C", *, copy=None: ..., shares="view", host_from="copy"
@@ -74,7 +80,7 @@ _PAD_MODES = ["constant", "edge", "reflect", "symmetric", "wrap"]
 _PAD_MODES += ["linear_ramp", "maximum", "mean", "median", "minimum"]
 
 
-@value_kernel("shape")
+@value_kernel("shape", syntax=_attribute("shape"))
 def shape(a: Any) -> Any:
     return a.shape if type(a) is np.ndarray else np.shape(a)
 

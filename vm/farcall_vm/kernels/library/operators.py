@@ -26,7 +26,7 @@ def _check_power(a: Any, b: Any) -> None:
 
 def _check_shift(a: Any, b: Any) -> None:
     if isinstance(a, int) and isinstance(b, int) and a:
-        _check_bits(a.bit_length() - 1 + b)
+        _check_bits(b)
 
 
 def checked_size(value: Any) -> Any:
@@ -76,14 +76,6 @@ _COMPARISONS: dict[str, tuple[str, np.ufunc]] = {
 }
 
 
-def _sized(name: str, text: str) -> Syntax:
-    """The text, and for a product a test of its size that costs less than a call."""
-    if name != "mul":
-        return Syntax(text)
-    test = f"type({{dst}}) is {{int}} and {{dst}}.bit_length() > {MAX_INTEGER_BITS}"
-    return Syntax(f"{text}\nif {test}: {{check}}({{dst}})", int=int, check=checked_size)
-
-
 def _syntax(name: str, symbol: str, in_place: bool) -> Syntax:
     lines = (
         ["{dst} = {0}", f"{{dst}} {symbol}= {{1}}"]
@@ -91,7 +83,7 @@ def _syntax(name: str, symbol: str, in_place: bool) -> Syntax:
         else [f"{{dst}} = {{0}} {symbol} {{1}}"]
     )
     if name not in _CHECKS:
-        return _sized(name, "\n".join(lines))
+        return Syntax("\n".join(lines))
     unchecked = _UNCHECKED | {int} if name in ("mod", "or") else _UNCHECKED
     lines = [
         "if type({0}) in {unchecked}:",
@@ -117,8 +109,7 @@ def _binary(name: str, symbol: str, ufunc: np.ufunc | None, in_place: bool = Fal
         syntax=_syntax(name, symbol, in_place),
         elementwise=ufunc,
     )
-    sized = (lambda a, b: checked_size(function(a, b))) if name == "mul" else function
-    declare(checked if check else sized)
+    declare(checked if check else function)
 
 
 for _name, (_symbol, _ufunc) in (_ARITHMETIC | _COMPARISONS).items():
@@ -137,10 +128,10 @@ def _overwriting(name: str) -> None:
     def over(a: Any, b: Any) -> Any:
         if type(a) is np.ndarray and a.nbytes >= _REUSE_BYTES and _absorbs(a, b):
             return in_place(a, b)
-        return checked_size(plain(a, b))
+        return plain(a, b)
 
     symbol, ufunc = _ARITHMETIC[name]
-    syntax = _sized(name, f"{{dst}} = {{call}} if type({{0}}) is ndarray else {{0}} {symbol} {{1}}")
+    syntax = Syntax(f"{{dst}} = {{call}} if type({{0}}) is ndarray else {{0}} {symbol} {{1}}")
     traits: dict[str, Any] = {"may_not_write": True, "syntax": syntax, "elementwise": ufunc}
     value_kernel(f"op.{name}_over", shares="holder", writes=0, **traits)(over)
 
@@ -185,20 +176,13 @@ def round_number(number: Any, ndigits: Any = None) -> Any:
 
 
 _MATH = """
-    acos asin atan ceil cos cosh erf exp expm1 fabs floor isfinite isinf isnan log10 log1p log2
+    acos asin atan ceil cos cosh erf exp expm1 fabs floor isfinite isinf isnan log10 log1p log2 prod
     sin sinh sqrt tan tanh trunc
 """
 for _name in _MATH.split():
     value_kernel(f"math.{_name}", lambda x: ...)(getattr(math, _name))
 for _name in ("atan2", "copysign", "fmod", "gcd", "hypot", "pow"):
     value_kernel(f"math.{_name}", lambda x, y: ...)(getattr(math, _name))
-
-
-@value_kernel("math.prod")
-def product(x: Any) -> Any:
-    factors = list(x)
-    _check_bits(sum(n.bit_length() - 1 for n in factors if type(n) is int))
-    return math.prod(factors)
 
 
 @value_kernel("math.log")

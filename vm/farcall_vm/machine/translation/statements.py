@@ -233,6 +233,8 @@ class Statements:
     def _inline(self, pc: int, call: op.Invoke) -> list[str] | None:
         kernel = self._scope.kernels.get(call.func_index)
         syntax = kernel and kernel.bare_call and kernel.declared and kernel.declared.syntax
+        if syntax and syntax.arity < call.num_args:
+            syntax = syntax.longer
         if not (kernel and syntax) or syntax.arity != call.num_args:
             return None
         dst, args = self.register(call.dst), self._reads(pc, call.invoke_args_registers)
