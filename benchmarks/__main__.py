@@ -10,7 +10,7 @@ from pathlib import Path
 ALL = [
     "calls", "transfers", "models", "generation", "serving", "vm_chain", "vm_load", "sessions",
     "soak", "overload", "pool", "replicas", "npbench", "triton", "streams", "chat",
-    "sandbox",
+    "sandbox", "bystanders",
 ]  # fmt: skip
 
 

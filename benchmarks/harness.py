@@ -66,7 +66,12 @@ class Report:
             bounds = {"at most": figure.at_most, "at least": figure.at_least}
             target = ", ".join(f"{k} {v:g}" for k, v in bounds.items() if v is not None)
             verdict = target and ("met" if figure.met else "SHORT")
-            figures.add_row(figure.name, f"{figure.value:.5g}", target, verdict)
+            figures.add_row(
+                figure.name,
+                f"{figure.value:.{5 if abs(figure.value) < 1e5 else 9}g}",
+                target,
+                verdict,
+            )
         for table in (timings, figures):
             if table.rows:
                 console.print(table)
