@@ -22,7 +22,7 @@ from farcall_server.kserve import service as kserve
 from farcall_server.kserve.inference import Inference
 from farcall_server.models.catalog import Catalog
 from farcall_server.models.model_store import ModelStore
-from farcall_server.rpc.handlers import service_handler
+from farcall_server.rpc.handlers import ignore_lost_statuses, service_handler
 from farcall_server.rpc.reflection import enable_reflection
 from farcall_server.rpc.security import TokenGuard, check_exposure, tls_credentials
 from farcall_server.rpc.service import FarcallService
@@ -68,6 +68,7 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     async with AsyncExitStack() as stack:
         tokens = filter(None, (settings.token, settings.publish_token))
         guards = [TokenGuard(*tokens)] if settings.token else []
+        ignore_lost_statuses()
         server = grpc.aio.server(interceptors=guards, options=_grpc_options(settings))
         port = _bind(server, settings.host, settings.port, credentials)
         state = await _open_state(settings, targets, stack)

@@ -1,21 +1,24 @@
 """StatelessCall as a client in another language might get it wrong."""
 
+import hashlib
+
 import grpc
+import psutil
 import pytest
 
 from farcall.transport.channels import method_of
 from farcall_protos.v1.session_pb2 import Failure
 from farcall_protos.v1.stateless_pb2 import StatelessRequest
 from tests.support.fleet import warm_workers
-from tests.support.servers import wait_until
+from tests.support.servers import Server, wait_until
 
 GOOD = {"protocol_version": 1, "client_secret": bytes(16), "request": {"call": {"machine": 1}}}
 
 
-def converse(server, *messages):
+def converse(server, *messages, timeout=20):
     with grpc.insecure_channel(server.address) as channel:
         requests = (StatelessRequest(**fields) for fields in messages)
-        return list(method_of(channel, "StatelessCall")(requests, timeout=20))
+        return list(method_of(channel, "StatelessCall")(requests, timeout=timeout))
 
 
 @pytest.mark.parametrize(
@@ -50,3 +53,17 @@ def test_a_broken_call_fails_and_leaves_no_worker(server, size, rest, words):
     failure = converse(server, head, *rest)[-1].reply.failure
     assert failure.kind == Failure.INVALID_ARGUMENT and words in failure.message
     wait_until(lambda: others >= {worker.worker_pid for worker in warm_workers(server)})
+
+
+@pytest.mark.slow
+def test_a_load_that_fails_after_its_call_has_given_up_logs_no_traceback(capfd):
+    digest = hashlib.sha256(b"junk").hexdigest()
+    offer = {"executable": {"digest": digest}, "blobs": {digest: 4}}
+    with Server(kill_grace=60) as server:
+        (template,) = psutil.Process(server.process.pid).children()
+        template.suspend()
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            converse(server, GOOD, offer, {"chunk": b"junk"}, timeout=1)
+        template.resume()
+        wait_until(lambda: not warm_workers(server))
+    assert "Traceback" not in capfd.readouterr().err

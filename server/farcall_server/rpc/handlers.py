@@ -87,6 +87,13 @@ def _with_status(method: Method) -> Method:
     return handle
 
 
+def ignore_lost_statuses() -> None:
+    """gRPC logs a traceback if a client has gone just before its status is sent."""
+    logging.getLogger("grpc._cython.cygrpc").addFilter(
+        lambda record: not isinstance((record.exc_info or [None] * 2)[1], grpc.aio.InternalError)
+    )
+
+
 def time_left(context: Context) -> float | None:
     """Seconds until the caller's deadline, if it has one."""
     seconds: float | None = context.time_remaining()

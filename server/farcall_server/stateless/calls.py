@@ -105,7 +105,7 @@ class StatelessCall:
             stack.enter_context(self._workers.using(key, ""))
             task = asyncio.create_task(_load_holding(worker, load, stack.pop_all()))
         _loads.add(task)
-        task.add_done_callback(_loads.discard)
+        task.add_done_callback(_forget)
         await asyncio.shield(task)
 
     async def _receive_executable(self, machine: int, holds: ExitStack) -> Load:
@@ -188,6 +188,12 @@ def _used_up(chunks: deque[bytes | memoryview]) -> Pieces:
 async def _load_holding(worker: WarmWorker, load: Load, held: ExitStack) -> None:
     with held:
         await worker.load(load)
+
+
+def _forget(load: asyncio.Task[None]) -> None:
+    _loads.discard(load)
+    if not load.cancelled():
+        load.exception()  # Or asyncio would log it, if the call has given up.
 
 
 def _check(head: StatelessRequest) -> None:
