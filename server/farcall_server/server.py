@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import os
 import resource
@@ -65,6 +66,7 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop_requests.release)
 
+    gc.freeze()  # Or each full collection would stall every client while it walks the modules.
     async with AsyncExitStack() as stack:
         tokens = filter(None, (settings.token, settings.publish_token))
         guards = [TokenGuard(*tokens)] if settings.token else []
