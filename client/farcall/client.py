@@ -231,10 +231,10 @@ class Client:
     def _encode(self, values: Sequence[Any], message: Any, payload: Payload) -> None:
         encode_values(values, message, payload, self._convert, _ANY_DEPTH, instances=True)
         # Only nested values and other things than tensors can fill a frame.
-        if message.roots and (size := message.ByteSize()) > MAX_FRAME_SIZE - (1 << 20):
+        if message.roots and (size := message.ByteSize()) > (most := MAX_FRAME_SIZE - (1 << 20)):
             raise ResourceExhausted(
                 f"the arguments take {size:,} bytes besides their large tensors, "
-                f"and the limit is {MAX_FRAME_SIZE >> 20} MiB"
+                f"and the limit is {most >> 20} MiB"
             )
 
     def _convert(self, value: object) -> Array | Handle:
