@@ -79,6 +79,8 @@ class Settings:
             may_be_zero = is_port or setting.name.endswith(("grace", "drain_time"))
             if not (0 <= value < (2**16 if is_port else 2**63) and (value or may_be_zero)):
                 wanted = "from 0 to 65535" if is_port else "0 or more" if may_be_zero else "above 0"
+                if value >= 2**63 and not is_port:
+                    wanted = "below 2**63"
                 raise InvalidArgument(
                     f"--{setting.name.replace('_', '-')} is {wanted}, not {value}"
                 )

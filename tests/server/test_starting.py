@@ -47,6 +47,7 @@ def test_launch_takes_flags_and_cleans_up(tmp_path, monkeypatch):
         ({"max_sesions": 1}, "--max-sesions"),
         ({"publish_token": "secret"}, "use publish_token_file"),
         ({"max_sessions": 0}, "--max-sessions is above 0"),
+        ({"max_call_time": "inf"}, "--max-call-time is below 2"),
         ({"max_store_size": "lots"}, "not a size"),
         ({"plugin": "no_such_module"}, "cannot import the plugin no_such_module"),
     ],
