@@ -120,11 +120,12 @@ def test_a_user_cannot_end_a_turn(chat):
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_curl_gets_the_text_in_pieces(chat, alone, server):
     url = f"http://{Http(server).address}/v2/models/chat/generate_stream"
-    body = {"prompt": "Why 3? " * 3, "max_tokens": COUNT, "temperature": 0}
+    turns = ["Hello", "Hi!", "So"]
+    body = {"prompt": turns[2], "history": turns[:2], "max_tokens": COUNT, "temperature": 0}
     command = ["curl", "-sN", "--noproxy", "*", url, "-d", json.dumps(body)]
     events = subprocess.check_output(command, text=True).split("\n\n")[:-1]
     pieces = [json.loads(event.removeprefix("data: "))["text"] for event in events]
-    assert pieces == list(alone(body["prompt"])) != []
+    assert pieces == list(alone(*turns)) and len(pieces) > 1
 
 
 def test_the_command_serves_and_chats(folder, monkeypatch, capsys):
