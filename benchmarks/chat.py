@@ -39,14 +39,14 @@ class Request(NamedTuple):
     arrival: float = 0.0  # seconds after the start
 
 
-def greedy(decoder: farcall.Executable) -> farcall.Executable:
+def greedy(decoder: farcall.Executable, piece: int) -> farcall.Executable:
     """The example's loop, on tokens and with no stop token, so that all contenders do the same."""
 
     @farcall.script(inputs={"prompt": "int64[tokens]"})
     def generate(prompt, count):
         cache, unread = chat.EMPTY_CACHE, prompt.tolist()
         for _ in range(count):
-            logits, cache = chat.read(decoder, unread, cache)
+            logits, cache = chat.read(decoder, unread, cache, piece)
             unread = [int(logits.argmax())]
             yield unread[0]
 
@@ -108,7 +108,7 @@ class Contest:
             self.gguf = llama_cpp.convert(chat.download(), precision, folder.parent)
 
         self.owner = owner = stack.enter_context(farcall.launch())
-        script = greedy(chat.load_decoder(folder))
+        script = greedy(chat.load_decoder(folder), chat.PIECES[precision])
         owner.publish("batched", script, max_batch=USERS)
         owner.publish("unbatched", script)
         sessions = [

@@ -22,6 +22,8 @@ MAX_TOKENS = 8192
 LAYERS, HEADS, HEAD_SIZE = 30, 3, 64
 # The keys and the values of each layer, for no tokens so far.
 EMPTY_CACHE = (np.zeros((1, HEADS, 0, HEAD_SIZE), np.float32),) * (2 * LAYERS)
+# A prompt that is not short is read in pieces, each of which takes about as long as five steps.
+SHORT, PIECES = 32, {"fp32": 32, "int4": 12}
 
 
 def load_decoder(folder: Path) -> farcall.Executable:
@@ -33,13 +35,13 @@ def load_decoder(folder: Path) -> farcall.Executable:
     )
 
 
-def read(decoder, tokens, cache):
+def read(decoder, tokens, cache, piece):
     """The next token's logits, and the longer cache. Other users' streams go on between pieces."""
-    while tokens:
-        seen = cache[0].shape[2]
-        size = 16 if seen else 32  # A token costs more as the text grows.
-        ids, tokens = np.array([tokens[:size]]), tokens[size:]
-        logits, *cache = decoder(ids, np.ones((1, seen + ids.size), np.int64), *cache)
+    size = piece if len(tokens) > SHORT else SHORT
+    for at in range(0, len(tokens), size):
+        ids = np.array([tokens[at : at + size]])
+        mask = np.ones((1, cache[0].shape[2] + ids.size), np.int64)
+        logits, *cache = decoder(ids, mask, *cache)
     return logits[0, -1], cache
 
 
@@ -54,7 +56,7 @@ def sample(logits, temperature, top_p, rng):
     return int(order[np.searchsorted(totals, rng.random() * totals[last])])
 
 
-def build(folder: Path) -> farcall.Executable:
+def build(folder: Path, piece: int) -> farcall.Executable:
     tokenizer, decoder = farcall.load(folder / "tokenizer.json"), load_decoder(folder)
     start, end = tokenizer.token_to_id("<|im_start|>"), tokenizer.token_to_id("<|im_end|>")
     stop_tokens = {start, end, tokenizer.token_to_id("<|endoftext|>")}
@@ -80,7 +82,7 @@ def build(folder: Path) -> farcall.Executable:
         rng = np.random.default_rng(seed)
         cache, state = EMPTY_CACHE, None
         for _ in range(max_tokens):
-            logits, cache = read(decoder, unread, cache)
+            logits, cache = read(decoder, unread, cache, piece)
             token = sample(logits, temperature, top_p, rng)
             if token in stop_tokens:
                 break
@@ -129,7 +131,7 @@ def main() -> None:
     parser.add_argument("--http-port", type=int, default=8000)
     options = parser.parse_args()
 
-    script = build(export(options.precision))
+    script = build(export(options.precision), PIECES[options.precision])
     with farcall.launch(http_port=options.http_port) as session:
         session.publish("chat", script, max_batch=8, progress=True)
         print(

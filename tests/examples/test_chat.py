@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def script(folder):
-    return example.build(folder)
+    return example.build(folder, piece=12)
 
 
 @pytest.fixture(scope="module")
