@@ -74,15 +74,23 @@ test-emulated-gpu: $(EMULATED)/ready
 test-arm: $(VENV)/with-test $(VENV)/with-tvm
 	PATH=$(abspath $(BIN)):$$PATH .ci/with-arm-python $(PYTEST) -m arm
 
-lint: $(VENV)/with-lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
-	$(BIN)/python protos/generate.py --check
+# An environment of its own, since the code generator holds protobuf back, which breaks tritonclient.
+LINT ?= .venv-lint
 
-protos: $(VENV)/with-lint
-	$(BIN)/python protos/generate.py
+$(LINT)/ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LINT)
+	$(BIN)/uv pip install --quiet --python $(LINT) --editable '.[lint]'
+	touch $@
+
+lint: $(LINT)/ready
+	$(LINT)/bin/ruff check .
+	$(LINT)/bin/ruff format --check .
+	$(LINT)/bin/mypy
+	$(LINT)/bin/lint-imports
+	$(LINT)/bin/python protos/generate.py --check
+
+protos: $(LINT)/ready
+	$(LINT)/bin/python protos/generate.py
 
 # BENCHMARKS="calls models" picks some.
 bench: $(VENV)/with-bench
