@@ -195,6 +195,7 @@ def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
     keepalive_ms = round(settings.keepalive * 1000)
     return [
         ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
+        ("grpc.enable_channelz", 0),  # Nothing reads its counts.
         ("grpc.max_receive_message_length", MAX_FRAME_SIZE),
         # Or gRPC would cancel, with no reason, calls that come faster than the front takes them.
         ("grpc.server.max_pending_requests", _MOST_PENDING),

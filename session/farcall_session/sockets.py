@@ -10,6 +10,8 @@ _OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 10, "TCP_KEEP
 # Long enough for a short call, and for the gap between two that come through gRPC or over a LAN.
 _SPIN_TIME = 1.5e-3
 _LONGEST_PAUSE = 127
+# Giving way takes longer than this only if something else has run on the core.
+_LONGEST_IDLE_YIELD = 3e-5
 
 
 def tune_tcp(connection: socket.socket) -> None:
@@ -22,9 +24,9 @@ def tune_tcp(connection: socket.socket) -> None:
 class Spinner:
     """The start of a wait, spent polling for as long as that keeps paying.
 
-    A thread that sleeps takes tens of microseconds to wake, and finds its caches cold. This gives
-    way to whatever else wants the core. Each time that it polls in vain, it sits
-    out twice as many waits, so slow calls and busy machines cost next to nothing.
+    A thread that sleeps takes tens of microseconds to wake, and finds its caches cold. Each time
+    that this polls in vain, or finds that something else wants the core, it sits out twice as many
+    waits. So slow calls and busy machines cost next to nothing.
     """
 
     def __init__(self, poll: Callable[[int], list[tuple[int, int]]]) -> None:
@@ -38,12 +40,11 @@ class Spinner:
             self._to_skip -= 1
             return None
         end = time.monotonic() + _SPIN_TIME
-        while True:
-            events = self._poll(0)
-            if time.monotonic() > end:
-                self._to_skip = self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE)
-                return events
-            if events:
-                self._pause -= self._pause > 0
-                return events
+        while not (events := self._poll(0)):
+            before = time.monotonic()
             os.sched_yield()
+            if (now := time.monotonic()) > end or now - before > _LONGEST_IDLE_YIELD:
+                self._to_skip = self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE)
+                return None
+        self._pause -= self._pause > 0
+        return events

@@ -16,6 +16,7 @@ from farcall_server.http import infer
 from farcall_server.kserve import messages, wakefulness
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.plans import Plans
+from farcall_session import sockets
 from farcall_session.holes import padded
 from farcall_session.layouts import Layout
 from farcall_vm.wire.values import encode_values
@@ -239,9 +240,9 @@ def test_protobuf_reads_a_placed_layout():
 
 
 def test_the_front_stays_awake_only_while_that_pays(monkeypatch):
-    async def stays_awake():
+    async def stays_awake(was_quick=True):
         polls.clear()
-        awake.expect_more()
+        awake.note_call(was_quick)
         await asyncio.sleep(0)
         later = clock.monotonic() + 1
         clock.monotonic = lambda: later
@@ -251,15 +252,33 @@ def test_the_front_stays_awake_only_while_that_pays(monkeypatch):
         assert len(polls) == count
         return count > 0
 
-    async def lone_calls():
+    async def awake_after(calls):
         nonlocal awake
         awake = wakefulness.Wakefulness()
-        return [at for at in range(16) if await stays_awake()]
+        return [at for at, was_quick in enumerate(calls) if await stays_awake(was_quick)]
 
     awake, polls, clock = None, [], SimpleNamespace(monotonic=lambda: 1)
     monkeypatch.setattr(wakefulness, "time", clock)
     monkeypatch.setattr(wakefulness, "os", SimpleNamespace(sched_yield=lambda: polls.append(1)))
-    assert asyncio.run(lone_calls()) == [0, 1, 3, 7, 15]
+    assert asyncio.run(awake_after([True] * 16)) == [0, 1, 3, 7, 15]
+    assert asyncio.run(awake_after([False, *[True] * 9] * 5)) == []
+
+
+@pytest.mark.parametrize(("yield_seconds", "spun"), [(1e-6, list(range(8))), (1e-4, [0, 2, 6])])
+def test_polling_stops_while_others_want_the_core(monkeypatch, yield_seconds, spun):
+    def give_way():
+        clock[0] += yield_seconds
+        ready.append((0, 1))
+
+    clock, ready = [0.0], []
+    monkeypatch.setattr(sockets, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(sockets, "os", SimpleNamespace(sched_yield=give_way))
+    spinner, found = sockets.Spinner(lambda _: ready), []
+    for wait in range(8):
+        ready.clear()
+        spinner.spin()
+        found += [wait] * len(ready)
+    assert found == spun
 
 
 def found_twice(head, binary=b"1234"):

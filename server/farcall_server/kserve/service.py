@@ -70,8 +70,7 @@ class InferenceService:
         caller, inference = _caller(context), self._inference
         if (found := find_plan(inference.plans, data)) is not None:
             answer = await inference.repeat(*found, add_id, caller)
-            if found[0].was_quick:
-                self._wakefulness.expect_more()
+            self._wakefulness.note_call(found[0].was_quick)
             return answer.data
         question = await inference.convert(read_request, len(data), memoryview(data), False)
         return (await inference.answer(question, caller)).data
