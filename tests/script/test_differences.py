@@ -41,9 +41,15 @@ def function_of(text):
 
 @pytest.mark.parametrize("text", ["shape", "ndim", "T", "real", "size", "sum()", "reshape(1)"])
 @pytest.mark.parametrize("value", ["x", "(x + x)", "[x][0]", "{1: x}", "tuple(x)"])
-def test_a_list_has_none_of_a_tensors_attributes(value, text):
-    with pytest.raises(ExecutionError, match=r"AttributeError: '\w+' object has no attribute"):
-        script(function_of(f"return {value}.{text}"))([1.0])
+def test_a_list_is_no_tensor_for_a_script_that_could_tell(value, text):
+    agrees(function_of(f"try: |  return {value}.{text} | except AttributeError: |  return 0"), [1])
+
+
+@pytest.mark.parametrize("text", ["shape", "ndim", "T", "size", "sum()", "reshape(-1).mean()"])
+@pytest.mark.parametrize("value", [[1, 2], (1, 2), 3.0])
+def test_any_other_takes_it_for_one_as_the_release_did(value, text):
+    function = function_of(f"return x.{text}")
+    np.testing.assert_array_equal(script(function)(value), function(np.asarray(value)))
 
 
 def test_nor_has_a_number_for_a_script_that_could_tell():

@@ -1,4 +1,4 @@
-"""Adds the checks and copies that `writes` finds a need for, and drops the idle checks."""
+"""Adds the checks and copies that `writes` finds a need for."""
 
 from collections.abc import Mapping
 
@@ -20,10 +20,6 @@ def insert(
                 if op in checked:
                     with body.aside(block.ops, op, set(), 0):
                         _check(entry, body, op, keys)
-                elif op.detail == "op.check_has" and op.kind == "kernel":
-                    if block.ops and block.ops[-1].dst == op.args[1]:  # the name
-                        block.ops.pop()
-                    continue
                 block.ops.append(op)
         _copy_together(body, blocks[function])
         find_liveness(blocks[function])

@@ -96,12 +96,9 @@ def read_field(body: Body, record: Operand, name: str, *, is_method: bool = Fals
 
 
 def check_has(body: Body, value: Operand, name: str) -> None:
-    """The kernels for a tensor's attributes and methods take a list too.
-
-    The check is dropped for what can only be a tensor or a number, unless its error may be caught.
-    """
-    kept = "kept" if "ducks" in body.program.learnt else None
-    body.kernel("op.check_has", value, Known(name), about=kept)
+    """Callers may pass a list for a tensor, unless the script could catch Python's error for it."""
+    if "ducks" in body.program.learnt:
+        body.kernel("op.check_has", value, Known(name))
 
 
 def write_field(body: Body, record: Operand, name: str, value: Operand, *forced: Known) -> Known:

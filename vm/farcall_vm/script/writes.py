@@ -271,8 +271,6 @@ class _Analysis:
             return self._fact(op.about)
         if name in ("op.attribute", "op.set_attribute"):
             return self._field(op, args)
-        if name == "op.check_has" and (args[0].container or op.about):
-            self._checked.add(op)
         if name in _READS_ITEMS and args:  # No item of a captured container is the whole.
             args = [args[0]._replace(itself=args[0].itself & ~self._constants), *args[1:]]
         if name in ("op.throw", "op.raise"):
