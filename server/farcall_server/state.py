@@ -13,6 +13,7 @@ from farcall_protos.v1.session_pb2 import ServerDescription
 from farcall_server.monitoring.journal import Journal, LogWriter, Tally
 from farcall_server.settings import Settings
 from farcall_server.store import Store
+from farcall_server.wakefulness import Wakefulness
 from farcall_server.workers.converters import Converters
 from farcall_server.workers.device_locks import DeviceLocks
 from farcall_server.workers.effort import ON_THE_LOOP, Effort, TooMuch
@@ -62,6 +63,7 @@ class ServerState:
         self.queued_bytes = 0  # those that the front has seen; workers count their direct links'
         self.draining = False
         self.locks = DeviceLocks()
+        self.wakefulness = Wakefulness()
         self._template = Pulse(spawner.pid, settings, spawner.ping)
         self._watching = asyncio.create_task(self._watch())
 

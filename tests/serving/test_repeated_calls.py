@@ -12,8 +12,9 @@ import pytest
 
 import farcall
 from farcall_protos.v1.session_pb2 import ClientFrame, Request, ServerFrame
+from farcall_server import wakefulness
 from farcall_server.http import infer
-from farcall_server.kserve import messages, wakefulness
+from farcall_server.kserve import messages
 from farcall_server.kserve.interface import Interface
 from farcall_server.kserve.plans import Plans
 from farcall_session import sockets

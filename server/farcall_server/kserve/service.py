@@ -8,7 +8,6 @@ from farcall_server.kserve.descriptions import Descriptions
 from farcall_server.kserve.inference import Answer, Caller, Inference
 from farcall_server.kserve.messages import Response, add_id, find_plan, read_request
 from farcall_server.kserve.questions import Question
-from farcall_server.kserve.wakefulness import Wakefulness
 from farcall_server.rpc.handlers import Context, time_left
 from farcall_session.failures import failure_from
 
@@ -29,7 +28,7 @@ class InferenceService:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
         self._about = Descriptions(inference)
-        self._wakefulness = Wakefulness()
+        self._wakefulness = inference.models.state.wakefulness
 
     async def ServerLive(self, request: object, context: Context) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)

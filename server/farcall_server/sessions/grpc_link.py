@@ -1,6 +1,7 @@
 """A session's frames over a gRPC stream."""
 
 import asyncio
+import time
 
 import grpc
 
@@ -21,6 +22,7 @@ class GrpcLink:
         self._stream = stream
         self._loop = asyncio.get_running_loop()
         self._more = self._loop.create_future()
+        self._read_at = 0.0
         self._ended = False
         self._error: Error | None = None
 
@@ -51,6 +53,7 @@ class GrpcLink:
     async def _read(self) -> None:
         try:
             while isinstance(frame := await self._stream.read(), bytes):
+                self._read_at = time.monotonic()
                 if (rest := self._session.receive(self, frame)) is not None:
                     del frame
                     await rest
@@ -67,6 +70,7 @@ class GrpcLink:
             frame, payload = outbox.take()
             if payload is None:
                 await write(frame)
+                self._session.note_answer(time.monotonic() - self._read_at)
                 continue
             if len(frame) > CHUNK_SIZE:  # Joining it to its first chunk would copy it.
                 await write(frame)

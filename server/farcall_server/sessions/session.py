@@ -52,6 +52,8 @@ from farcall_vm.errors import (
 
 log = logging.getLogger(__name__)
 
+_QUICK_ANSWER = 2e-3
+
 
 class Link(Protocol):
     """What carries a session's frames to and from the front."""
@@ -167,6 +169,13 @@ class Session:
         except Error as error:
             self.close(error)
         return None
+
+    def note_answer(self, seconds: float) -> None:
+        """A reply has been sent over gRPC, that long after the client's last frame came."""
+        is_alone = not (
+            self.outbox.unsent or self.supervisor.backlog.jobs or self._model_calls.jobs
+        )
+        self._state.wakefulness.note_call(is_alone and seconds < _QUICK_ANSWER)
 
     def cancel(self, cancellation: Cancellation) -> None:
         if cancellation.reason.kind == Failure.TIMEOUT:

@@ -25,7 +25,7 @@ class Wakefulness:
         self._to_skip = 0
 
     def note_call(self, was_quick: bool) -> None:
-        """A call has ended. It `was_quick` if it ran briefly, and its model has no other."""
+        """A call has ended. It `was_quick` if it ran briefly, and its worker has no other."""
         if not was_quick:
             self._to_skip = max(self._to_skip, _PAUSE_AFTER_OVERLAP)
         if self._to_skip:
