@@ -10,8 +10,6 @@ import numpy as np
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.signature import ValueSpec
-from farcall_vm.engines.graphs.padding import Cut, Pad, Padding, write_padding
-from farcall_vm.engines.graphs.structure import parse_model
 from farcall_vm.errors import InvalidArgument
 
 _PAD = "pad is {input: (axis, value)} or {input: (axis, value, side)}"
@@ -31,6 +29,10 @@ def padded(
     `{output: (axis, input)}`: that axis loses as much as that input was padded, on the same side.
     In a name, `*` stands for any text.
     """
+    # These load onnx, which `import farcall` must not.
+    from farcall_vm.engines.graphs.padding import Cut, Pad, Padding, write_padding
+    from farcall_vm.engines.graphs.structure import parse_model
+
     kernel = model.kernels.get(model.entry) if isinstance(model, Executable) else None
     if kernel is None or kernel.format != "onnx" or model.entry not in model.signatures:
         raise InvalidArgument(
