@@ -6,7 +6,18 @@ import pytest
 
 import farcall
 from farcall_vm.engines.graphs.padding import METADATA_KEY
-from tests.support.decoders import CUT, PAD, SIDES, WORDS, declared, decoder, greedy, greedy_alone
+from tests.support.decoders import (
+    CUT,
+    PAD,
+    SIDES,
+    WIDTH,
+    WORDS,
+    declared,
+    decoder,
+    greedy,
+    greedy_alone,
+)
+from tests.support.onnx_models import parse
 
 plugin = farcall.register_func("test.nothing", lambda: None, override=True)
 kinds = pytest.mark.parametrize("kind", SIDES)
@@ -87,11 +98,97 @@ def test_a_prompt_read_in_pieces_leaves_the_others_their_turns(crowd, max_batch,
     assert order.count("p") == 100 and "ppp" not in order.strip("p") and order.index("t") < 4
 
 
-def test_a_call_that_must_not_run_twice_keeps_its_turn_until_its_first_value(crowd, monkeypatch):
+def test_a_call_that_must_not_run_twice_keeps_its_turn_between_values(crowd, monkeypatch):
     monkeypatch.setattr("farcall_session.models.side_by_side._SLICE", 0)
     crowd.publish(chat("genai", first=plugin), max_batch=None)
     crowd.values(users([40, 1], [1, 3]))
     assert [run.inputs[0].shape[1] for run in crowd.runs] == [4] * 10 + [1] * 3
+
+
+def summing(body, **weights):
+    """A script over a padded model of `x`, whose true `total` does not depend on padding."""
+    graph = f"""g (float[N, n] x) => (float[N, 1] y) {{
+        total = ReduceSum(x, axis) size = Shape <start = 1> (x) width = Cast <to = 1> (size)
+        {body} }}"""
+    model = farcall.load(parse(graph, axis=np.array([1]), **weights))
+    model = farcall.padded(model, {"x": (1, 0)})
+
+    @farcall.script
+    def sums(value, lengths):
+        for length in lengths:
+            yield float(model(np.full((1, length), value, np.float32))[0, 0])
+
+    return sums
+
+
+@pytest.mark.parametrize(
+    ("short", "long"),
+    [([40, 40], [50, 65]), ([20, 100, 20], [30, 110, 100]), ([100, 60], [128, 70])],
+    ids=["as it grows", "between two checks", "below a check"],
+)
+def test_a_model_that_changes_past_a_power_of_two_is_found_out_at_once(crowd, short, long):
+    body = "past = Greater(width, context) other = Neg(total) y = Where(past, other, total)"
+    crowd.publish(summing(body, context=np.float32(64)))
+    found = crowd.values([(1, short), (2, long)])
+    assert found[0] == [n if n <= 64 else -n for n in short]
+    assert "padding or other rows change the values" in crowd.error
+
+
+def test_a_little_padding_vouches_for_no_great_deal_of_it(crowd):
+    body = "most = Max(width, least) y = Div(total, most)"  # a mean, for all but the shortest
+    crowd.publish(summing(body, least=np.float32(100)))
+    found = crowd.values([(1, [5000, 5000]), (1.01, [5001, 8000])])
+    assert np.allclose(found[0], 1, atol=1e-3)
+    assert "padding or other rows change the values" in crowd.error
+
+
+def test_lengths_that_do_not_fit_each_other_fail_in_a_batch_too(crowd):
+    graph = """g (float[N, n] x, int64[N, n] mask) => (float[N, 1] y) {
+        weights = Cast <to = 1> (mask) seen = Mul(x, weights) y = ReduceSum(seen, axis) }"""
+    model = farcall.padded(farcall.load(parse(graph, axis=np.array([1]))), {"*": (1, 0)})
+
+    @farcall.script
+    def sums(sizes):
+        for n, m in sizes:
+            yield float(model(np.ones((1, n), np.float32), np.ones((1, m), np.int64))[0, 0])
+
+    crowd.publish(sums)
+    misfit, other = crowd.start([([(3, 3), (3, 4)],), ([(6, 6), (6, 6)],)])
+    assert next(misfit) == 3 and list(other) == [6, 6]
+    with pytest.raises(farcall.Error, match="broadcast"):
+        next(misfit)
+    assert 2 in crowd.rows and crowd.error is None
+
+
+@kinds
+@pytest.mark.parametrize("change", ["write", "window", "swap", "go back"])
+def test_a_script_may_do_as_it_likes_with_a_joined_cache(crowd, kind, change):
+    model, has_positions = declared(kind), kind == "position_ids"
+
+    def generate(token, first, count):
+        cache = older = [np.full((1, 1, first, WIDTH), token / WORDS, np.float32)] * 2
+        for step in range(count):
+            seen = cache[0].shape[2]
+            args = [np.array([[token]]), np.ones((1, seen + 1), np.int64)]
+            logits, *cache = model(*args, *[np.array([[seen]])] * has_positions, *cache)
+            if (step + first) % 5 == 0:
+                if change == "write":
+                    cache[1][:, :, 0] *= -2
+                elif change == "window":
+                    cache = [each[:, :, -3:] for each in cache]
+                elif change == "swap":
+                    cache = cache[::-1]
+                else:
+                    cache, older = older, cache
+            token = int(logits[0, -1].argmax())
+            yield logits[0, -1]
+
+    calls = [(3, 1, 20), (5, 6, 20), (7, 11, 20), (9, 2, 10)]
+    expected = [list(generate(*call)) for call in calls]
+    crowd.publish(farcall.script(generate))
+    for found, own in zip(crowd.values(calls), expected, strict=True):
+        np.testing.assert_allclose(found, own, atol=1e-3)
+    assert crowd.rows.count(3) > 5 and crowd.error is None
 
 
 def test_a_declaration_is_saved_with_its_script(crowd, tmp_path):

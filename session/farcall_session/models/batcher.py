@@ -39,7 +39,8 @@ class PaddingCheck(NamedTuple):
 
     shapes: Shapes
     longest: tuple[int, ...]
-    shortest: tuple[int, ...] = ()  # of a linked model, whose checks cover a range of lengths
+    # Of a linked model, whose checks cover a range of lengths. Its `longest` is of the padding.
+    shortest: tuple[int, ...] = ()
 
 
 class Batch(NamedTuple):
@@ -48,7 +49,7 @@ class Batch(NamedTuple):
     parts: Sequence[Part]
     spans: list[slice]  # each one's rows
     longest: tuple[int, ...]  # the length of each padded input
-    is_kept: bool  # whether any input came joined from the last run
+    kept: tuple[int, ...]  # the positions of the inputs that came joined from the last run
     result: Any
     outputs: list[Array]  # the tensors in the result
 
@@ -95,7 +96,7 @@ class Batcher:
                 news.add(~index)
         must_check = bool(news) or not is_proved
         longest = tuple(map(max, zip(*(part.lengths for part in parts), strict=True)))
-        batch = Batch(parts, spans, longest, bool(kept), result, outputs)
+        batch = Batch(parts, spans, longest, tuple(kept or ()), result, outputs)
         checks: dict[int, PaddingCheck] = {}
         results = self._split(batch, must_check, checks, context)
         if (must_check or checks) and (

@@ -12,9 +12,10 @@ from farcall_vm.dtypes import Array
 class LinkedBatcher(Batcher):
     """A batcher that cuts results as the model declares, and gives each call a `Share`.
 
-    A check of padding covers a range: from the length of the call that ran alone, to twice the
-    batch's. A size that is right at both ends is taken to be right between them. Padding that
-    the model wrote itself, in a result that stayed joined, is checked apart from fresh padding.
+    A check of padding covers calls no shorter than the one that ran alone, with up to twice its
+    padding, until the batch's length passes a power of two, where models change if they do.
+    Padding that the model wrote itself, in a result that stayed joined, is checked apart from
+    fresh padding. So is a call whose inputs are padded unevenly, which may be no valid call alone.
     """
 
     joiner: LinkedJoiner
@@ -38,6 +39,8 @@ class LinkedBatcher(Batcher):
         joiner, longest, shares = self.joiner, batch.longest, []
         positions = sorted(joiner.pads)
         shapes = self._beyond_padding(batch.outputs, dict(zip(positions, longest, strict=True)))
+        powers = [(length - 1).bit_length() for length in longest]
+        circumstances = hash((batch.parts[0].key, batch.kept, *powers))
         for place, (part, span) in enumerate(zip(batch.parts, batch.spans, strict=True)):
             extras = list(map(operator.sub, longest, part.lengths))
             pieces = joiner.cut(batch.outputs, span, dict(zip(positions, extras, strict=True)))
@@ -47,18 +50,18 @@ class LinkedBatcher(Batcher):
                 if must_check:
                     self._compare(part, pieces, [], False, context)
                 continue
-            key = hash((part.key, batch.is_kept, *map(bool, extras)))
+            key = hash((circumstances, *map([0, *extras].index, extras)))
             known = checks.get(key) or self._padded.get(key)
             known = known if known and known.shapes == shapes else None
             is_covered = (
                 known is not None
                 and all(map(operator.le, known.shortest, part.lengths))
-                and all(map(operator.le, longest, known.longest))
+                and all(map(operator.le, extras, known.longest))
             )
             if must_check or not is_covered:
                 self._compare(part, pieces, [], True, context)
             if not is_covered and (self._independent or not joiner.is_all_padding(part)):
-                least, most = part.lengths, tuple(2 * length for length in longest)
+                least, most = part.lengths, tuple(2 * extra for extra in extras)
                 if known is not None:
                     least = tuple(map(min, least, known.shortest))
                     most = tuple(map(max, most, known.longest))
