@@ -303,3 +303,35 @@ def test_a_caller_who_makes_the_model_hang_is_stopped_and_the_others_go_on(crowd
     with pytest.raises(farcall.Timeout):
         next(hung)
     assert np.array_equal(list(other), [row(2), row(3), row(4)])
+
+
+BUFFER = row(0)
+
+
+def fill_buffer(x):
+    BUFFER[...] = x
+    return BUFFER
+
+
+into_buffer = farcall.register_func("test.into_buffer", fill_buffer, override=True)
+
+
+@pytest.mark.parametrize("max_batch", [None, 8])
+def test_a_plugins_buffer_shows_no_model_another_callers_rows(crowd, max_batch, monkeypatch):
+    monkeypatch.setattr("farcall_session.models.side_by_side._SLICE", 0)  # as with a real model
+    crowd.publish(stepping(lambda x: DOUBLE(into_buffer(x))), max_batch)
+    found = crowd.values([(row(1), 3), (row(10), 3)])
+    assert np.array(found)[:, :, 0, 0].tolist() == [[4, 6, 8], [40, 42, 44]]
+    assert max(crowd.rows) == (2 if max_batch else 1)
+
+
+def test_without_max_batch_a_plugins_state_lasts_from_one_value_to_the_next(crowd, monkeypatch):
+    monkeypatch.setattr("farcall_session.models.side_by_side._SLICE", 0)
+
+    def tripled(x):
+        kept = into_buffer(x)
+        return DOUBLE(x) + kept
+
+    crowd.publish(stepping(tripled), max_batch=None)
+    found = crowd.values([(row(1), 3), (row(10), 3)])
+    assert np.array(found)[:, :, 0, 0].tolist() == [[6, 9, 12], [60, 63, 66]]

@@ -327,8 +327,10 @@ class Batching(InOrder):
         self, machine: VirtualMachine, load: Load, context: CallContext
     ) -> None:
         batching = self._spec.batching
-        may_repeat = bool(batching.max_batch) or not machine.has_plugins
-        side_by_side = SideBySide(self._is_crowded, may_repeat=may_repeat)
+        if machine.has_plugins and not batching.max_batch:
+            # A plugin may keep state, and a paused call may run again if its worker dies.
+            return
+        side_by_side = SideBySide(self._is_crowded, has_plugins=machine.has_plugins)
         if batching.max_batch:
             side_by_side.start_joining(
                 machine, context, low_precision=_is_coarse(load), independent=batching.independent

@@ -11,9 +11,11 @@ from farcall_session.models.batcher import CannotBatch
 from farcall_session.models.linked import LinkedModel, Step
 from farcall_session.models.linked_joining import Share
 from farcall_vm.context import CallContext
+from farcall_vm.devices.access import is_writable
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
 from farcall_vm.machine.frames import ModelCall
+from farcall_vm.objects.nested import is_array
 
 # A call with nobody to join pauses only after this many seconds, so that tiny models stay cheap.
 _SLICE = 1e-3
@@ -24,12 +26,12 @@ _GRACE = 2e-3
 class SideBySide:
     """Says when the running call pauses, and runs the joined calls of those that have.
 
-    `is_crowded` says whether any other call is waiting to run. If the worker dies, a paused call
-    that has sent nothing runs again from its start, so unless it `may_repeat` it does not pause.
+    `is_crowded` says whether any other call is waiting to run. In a script that `has_plugins`,
+    those calls may write to what a plugin gave this one.
     """
 
-    def __init__(self, is_crowded: Callable[[], bool], *, may_repeat: bool) -> None:
-        self._may_repeat = may_repeat
+    def __init__(self, is_crowded: Callable[[], bool], *, has_plugins: bool) -> None:
+        self._has_plugins = has_plugins
         self.running: Task | None = None
         self._is_crowded = is_crowded
         self._models: dict[str, LinkedModel] = {}  # those that are joined
@@ -98,14 +100,23 @@ class SideBySide:
         self._take_note(model, tasks[0])
 
     def _must_pause(self, call: ModelCall) -> bool:
-        if not (self._may_repeat or (self.running and self.running.sent)):
-            return False
         may_join = call.name in self._models
         if (may_join and self._is_crowded()) or time.monotonic() - self._started > _SLICE:
+            if self._has_plugins:
+                self._copy_arguments(call)
             return True
         if may_join and self.running is not None:
             self._runs_alone(self.running, call)
         return False
+
+    def _copy_arguments(self, call: ModelCall) -> None:
+        """All that may be a plugin's buffer, which the pieces of a batch are not."""
+        shares = self._shares.get(self.running, {}) if self.running else {}
+        pieces = {id(piece) for share in shares.values() for piece in share.pieces}
+        call.args = [
+            arg.copy() if is_array(arg) and is_writable(arg) and id(arg) not in pieces else arg
+            for arg in call.args
+        ]
 
     def _runs_alone(self, task: Task, call: ModelCall) -> None:
         if (model := self._models.get(call.name)) is not None:

@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 class ModelCall:
     """A call of a linked model, before which its frames have paused.
 
-    Whoever resumes them may first supply the `result`. Otherwise they run the model themselves.
+    Whoever resumes them may first supply the `result`. Otherwise they run the model on `args`.
     """
 
     __slots__ = ("args", "name", "result")
@@ -110,5 +110,5 @@ def call_model(
     name: str, run: Callable[..., Any], context: CallContext, results: list[Any], *args: Any
 ) -> Frame:
     yield (call := ModelCall(name, args),)
-    results.append(run(context, *args) if call.result is None else call.result)
+    results.append(run(context, *call.args) if call.result is None else call.result)
     call.args, call.result = (), None  # Whoever still has the call must not keep its tensors.
