@@ -19,6 +19,7 @@ from farcall_server.workers.device_locks import DeviceLocks
 from farcall_server.workers.effort import ON_THE_LOOP, Effort, TooMuch
 from farcall_server.workers.gauges import Gauge
 from farcall_server.workers.pulse import Freeze, Pulse
+from farcall_server.workers.scratch_watch import ScratchWatch
 from farcall_server.workers.spawner import Spawner
 from farcall_session.frames import READ_SIZE
 from farcall_vm.errors import ResourceExhausted
@@ -65,7 +66,8 @@ class ServerState:
         self.locks = DeviceLocks()
         self.wakefulness = Wakefulness()
         self._template = Pulse(spawner.pid, settings, spawner.ping)
-        self._watching = asyncio.create_task(self._watch())
+        self.scratch = ScratchWatch()
+        self._watching = [asyncio.create_task(each) for each in (self._watch(), self.scratch.run())]
 
     def check_queued_bytes(self, added: int) -> None:
         """Raise if the queues are too full with these bytes, which have been counted already."""
@@ -121,7 +123,8 @@ class ServerState:
             raise ResourceExhausted(f"the server has {most} workers, and allows no more")
 
     def close(self) -> None:
-        self._watching.cancel()
+        for task in self._watching:
+            task.cancel()
         for supervisor in list(self.supervisors):
             supervisor.close()
         self.spawner.close()

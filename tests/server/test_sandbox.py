@@ -16,6 +16,7 @@ import pytest
 import farcall
 from farcall_server.in_worker.sandbox import kernel
 from farcall_server.monitoring.journal import Tally
+from farcall_server.workers import scratch_watch
 from farcall_server.workers.confinement import WorkerFolder
 from farcall_server.workers.prepared_kernels import _adopt
 from farcall_vm.engines.recipes import Recipe
@@ -181,7 +182,7 @@ def test_a_lent_kernel_can_only_be_read(vm):
     ]
 
 
-@pytest.mark.parametrize("left", ["a file", "a link", "a folder", "too much"])
+@pytest.mark.parametrize("left", ["a file", "a link", "a folder", "too much", "set-user-id"])
 def test_only_plain_files_of_a_preparers_enter_the_cache(tmp_path, left):
     (tmp_path / "graph").write_bytes(bytes(4096))
     recipe, folder = Recipe([], "float32", {}, 1, ["graph"]), WorkerFolder(tmp_path)
@@ -191,8 +192,9 @@ def test_only_plain_files_of_a_preparers_enter_the_cache(tmp_path, left):
     elif left == "a folder":
         (made / "model").mkdir()
     else:
-        (made / "model").write_bytes(bytes(4096 if left == "a file" else 1 << 20))
-    _adopt(folder, recipe, tmp_path, tmp_path / "entry")
+        (made / "model").write_bytes(bytes(4096 if left != "too much" else 1 << 20))
+        (made / "model").chmod(0o4755 if left == "set-user-id" else 0o644)
+    _adopt(folder, recipe, 1 << 16, tmp_path / "entry")
     assert (tmp_path / "entry").exists() == (left == "a file")
 
 
@@ -209,6 +211,35 @@ def test_scratch_space_ends_with_its_worker(confined):
         assert note.read_text() == "mine"
     wait_until(lambda: not note.parents[2].exists())
     assert note.parents[3] == confined.store / "worker-scratch"
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_worker_that_fills_its_scratch_folder_ends_alone(confined, vm, is_named):
+    note = Path(vm["scratch"]())
+    with confined.connect() as session:
+        hoard = session.load(TRESPASSER)["hoard"].options(timeout=30)
+        with pytest.raises(farcall.ResourceExhausted, match="held more than 2,147,483,648 bytes"):
+            hoard((2 << 30) + 1, is_named)
+        assert session.load(holding(1))(1) == 2
+    assert vm["attempt"]("file", "read", str(note)) == 0
+
+
+def test_scratch_space_is_measured_without_following_links(tmp_path, monkeypatch):
+    def excess():
+        return scratch_watch.excess(scratch, scratch_watch.Writer(os.getpid(), print, 1 << 20))
+
+    (inner := (scratch := tmp_path / "scratch").joinpath(*"d" * 32)).mkdir(parents=True)
+    (tmp_path / "large").write_bytes(bytes(1 << 20))
+    (inner / "to a folder").symlink_to(tmp_path)
+    (inner / "to a file").symlink_to(tmp_path / "large")
+    assert excess() == ""
+    (inner / "d").mkdir()
+    assert excess() == "folders nested more than 32 deep"
+    (inner / "d").rmdir()
+    (tmp_path / "large").rename(inner / "large")
+    assert excess() == "more than 1,048,576 bytes"
+    monkeypatch.setattr(scratch_watch, "MAX_SCRATCH_FILES", 9)
+    assert excess() == "more than 9 files"
 
 
 def test_an_allowed_path_can_only_be_read(vm, shelf):

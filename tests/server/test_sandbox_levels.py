@@ -16,13 +16,24 @@ from farcall_server.in_worker.sandbox import kernel, seccomp
 from farcall_server.scratch import remove_tree
 from farcall_vm.importers.onnx_model import import_model
 from tests.support.onnx_models import OPENVINO, dense_layer, random_floats
-from tests.support.servers import CAN_CONFINE, Server, starting_with
+from tests.support.servers import CAN_CONFINE, Server, starting_with, wait_until
 from tests.support.workbench import holding
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CAN_CONFINE, reason="needs Landlock")]
 
 WEIGHT, X = random_floats(1024, 256), random_floats(2, 1024, seed=1)
 PLAIN = {"plugin": None, "sandbox": None}
+FREEZING = """
+import os, signal
+from farcall_vm import engines
+
+engines.follow = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+"""
+IMPORTING = """
+import importlib, farcall
+
+farcall.register_func("value_of", lambda name: importlib.import_module(name).VALUE)
+"""
 
 
 def on_a_kernel_without(*calls):
@@ -92,6 +103,42 @@ def test_a_graph_is_prepared_once_and_mended_when_damaged(plain, store, target):
     largest = max(made, key=lambda path: path.stat().st_size)
     largest.write_bytes(zeros := bytes(largest.stat().st_size))
     assert load_and_list()[largest] != zeros
+
+
+def test_a_frozen_preparer_is_killed_and_the_load_goes_on(tmp_path, capsys):
+    (plugin := tmp_path / "freezing.py").write_text(FREEZING)
+    flags = {"plugin": plugin, "sandbox": "require", "store": tmp_path / "store", "kill_grace": 0.1}
+    with Server(**flags) as server, server.connect() as session:
+        vm = session.load(import_model(dense_layer(WEIGHT)))
+        np.testing.assert_allclose(vm(X), np.maximum(X @ WEIGHT, 0), atol=2e-3)
+        assert len(server.descendants()) == 2  # the template and the worker
+        wait_until(lambda: len(list(tmp_path.glob("store/worker-scratch/*"))) == 1)
+        log = []
+        wait_until(lambda: log.append(capsys.readouterr().err) or "by a signal" in "".join(log))
+    assert "preparer killed" in "".join(log)
+    assert not list(tmp_path.glob("store/prepared-kernels/*"))
+
+
+def test_packages_that_are_installed_as_links_can_be_imported(tmp_path, monkeypatch):
+    site = tmp_path / "site [1]"
+    linked = ["wheel/filed-1.dist-info/METADATA", "wheel/filed.py", "checkout/whole/__init__.py"]
+    for name in (*linked, "checkout/private.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("VALUE = 7")
+    (site / "filed-1.dist-info").mkdir(parents=True)
+    for name in ("wheel/filed-1.dist-info/METADATA", "wheel/filed.py", "checkout/whole"):
+        (site / name.partition("/")[2]).symlink_to(tmp_path / name)
+    (site / "private.py").symlink_to(tmp_path / "checkout/private.py")
+    (plugin := tmp_path / "importing.py").write_text(IMPORTING)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+    builder = farcall.Builder()
+    main = builder.function("main", ["name"])
+    main.ret(main.call("value_of", main.params))
+    with Server(plugin=plugin, sandbox="require") as server, server.connect() as session:
+        value_of = session.load(builder.build())
+        assert (value_of("filed"), value_of("whole")) == (7, 7)
+        with pytest.raises(farcall.Error, match="Permission denied"):
+            value_of("private")
 
 
 @farcall.script

@@ -151,6 +151,13 @@ def scratch():
     return f"{folder}/note"
 
 
+def hoard(size, is_named):
+    """A file without pages, so that it costs the test no disk."""
+    with (tempfile.NamedTemporaryFile if is_named else tempfile.TemporaryFile)() as file:
+        file.truncate(size)
+        threading.Event().wait()
+
+
 def _worker():
     return next(each for each in gc.get_objects() if type(each) is Worker)
 
@@ -196,6 +203,7 @@ def lie(how):
 FUNCTIONS = {
     "attempt": attempt,
     "scratch": scratch,
+    "hoard": hoard,
     "ask_for_blob": ask_for_blob,
     "lie": lie,
     "say": lambda text: print(text, flush=True),

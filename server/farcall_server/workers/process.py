@@ -20,6 +20,7 @@ from farcall_server.workers.pipe import Pipe
 from farcall_server.workers.prepared_kernels import PreparedKernels
 from farcall_server.workers.pulse import Pulse
 from farcall_server.workers.questions import Answer, Questions
+from farcall_server.workers.scratch_watch import Writer
 from farcall_vm.errors import Error, Unavailable
 
 
@@ -46,6 +47,7 @@ class WorkerProcess:
         self.link = ""  # the kind of direct link that it has been handed
         self._spawner = spawner = state.spawner
         self._locks = state.locks
+        self._writers = state.scratch.writers
         self._blobs = blobs
         self._folder: WorkerFolder | None = None
         self._prepared: PreparedKernels | None = None
@@ -96,6 +98,8 @@ class WorkerProcess:
 
     def started(self, pid: int) -> None:
         self.pid = pid
+        if self._folder is not None:
+            self._writers[self._folder.scratch] = Writer(pid, self.kill)
         with suppress(psutil.Error):
             self._process = psutil.Process(pid)
 
@@ -108,6 +112,7 @@ class WorkerProcess:
         self.pulse = None
         self._locks.leave(self.gauges)
         if self._folder is not None:
+            self._writers.pop(self._folder.scratch, None)
             remove_later(self._folder.path)
         # The last readings, without the mapping, whose descriptor would wait for a collection.
         self.gauges, self.tally = split_gauges(memoryview(bytearray(self.gauges.obj)))

@@ -16,6 +16,7 @@ from typing import Protocol
 
 from farcall_protos.v1.worker_pb2 import TemplateReady
 from farcall_server.workers.confinement import Policy, WorkerFolder, without_secrets
+from farcall_server.workers.files import remove_later
 from farcall_server.workers.output import Output
 from farcall_server.workers.template_messages import MESSAGE, Command, Report
 from farcall_vm.errors import Error, InvalidArgument, ResourceExhausted, Unavailable
@@ -97,6 +98,8 @@ class Spawner:
         except OSError:
             for copy in copies:
                 os.close(copy)
+            if folder is not None:
+                remove_later(folder.path)
             raise
         self._command(how, number, copies, bytes(folder.path) if folder else b"")
         self._children[number] = child

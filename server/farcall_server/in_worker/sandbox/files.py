@@ -18,10 +18,10 @@ _SCRATCH = _READ | _WRITE | _MAKE | landlock.REMOVE_DIR | landlock.REMOVE_FILE
 
 # Libraries, and what engines read to learn of the processor, its memory and their limits.
 _SYSTEM = """
-    /lib /lib64 /usr/lib /usr/lib64 /usr/local/lib /usr/local/lib64 /nix/store /etc/ld.so.cache
-    /etc/localtime /usr/share/zoneinfo /usr/share/locale /etc/locale.alias /dev/urandom /dev/random
-    /proc/cpuinfo /proc/meminfo /proc/stat /proc/sys/vm /sys/devices/system /sys/fs/cgroup
-    /sys/kernel/mm
+    /lib /lib64 /usr/lib /usr/lib64 /usr/local/lib /usr/local/lib64 /nix/store /gnu/store
+    /etc/ld.so.cache /etc/localtime /usr/share/zoneinfo /usr/share/locale /etc/locale.alias
+    /dev/urandom /dev/random /proc/cpuinfo /proc/meminfo /proc/stat /proc/sys/vm
+    /sys/devices/system /sys/fs/cgroup /sys/kernel/mm
 """
 # The driver's own entries, the toolkit, and the headers that NVRTC includes.
 _FOR_CUDA = """
@@ -39,10 +39,8 @@ def libraries(import_path: list[str]) -> list[str]:
     packages = (
         path for each in modules for path in getattr(each, "__dict__", {}).get("__path__", ())
     )
-    searched = _named_by("LD_LIBRARY_PATH")
-    return outermost(
-        [*_matching(_SYSTEM), *prefixes, *import_path, *packages, *searched, *_ld_so()]
-    )
+    searched = *_named_by("LD_LIBRARY_PATH"), *_ld_so(), *_linked_from(import_path)
+    return outermost([*_matching(_SYSTEM), *prefixes, *import_path, *packages, *searched])
 
 
 def cuda_files() -> list[str]:
@@ -73,6 +71,17 @@ def restrict(readable: Iterable[str], folder: WorkerFolder | None, gpu: bool) ->
 
 def _matching(patterns: str) -> Iterator[str]:
     return (path for pattern in patterns.split() for path in glob.glob(pattern))
+
+
+def _linked_from(import_path: list[str]) -> Iterator[str]:
+    """Where packages really lie that are installed as links, as uv and Spack can do it."""
+    for folder in map(glob.escape, import_path):
+        for path in glob.glob(f"{folder}/*/__init__.py"):
+            if (real := Path(os.path.realpath(path))).parts[-2:] == Path(path).parts[-2:]:
+                yield str(real.parent)
+        for path in glob.glob(f"{folder}/*.dist-info/METADATA"):
+            if (real := Path(os.path.realpath(path))).match("*.dist-info/METADATA"):
+                yield str(real.parents[1])
 
 
 def _named_by(variable: str) -> Iterator[str]:
