@@ -66,9 +66,10 @@ def test_operators_are_counted_also_inside_a_loop(session, tmp_path):
         ends.append(end)
 
 
-def test_a_trace_that_the_engine_cut_short_gives_no_partial_counts(monkeypatch):
+@pytest.mark.parametrize("end", ["]\n", '{"cat" : "Sess'], ids=["by its limit", "by a full disk"])
+def test_a_trace_that_was_cut_short_gives_no_partial_counts(monkeypatch, caplog, end):
     def cut_and_report(trace, runs):
-        trace.write_text("".join(trace.read_text().splitlines(keepends=True)[:-2]) + "]\n")
+        trace.write_text("".join(trace.read_text().splitlines(keepends=True)[:-2]) + end)
         report_operators(trace, runs)
 
     model = import_model(counting_loop())
@@ -82,6 +83,10 @@ def test_a_trace_that_the_engine_cut_short_gives_no_partial_counts(monkeypatch):
         assert by_name(profile())["operator", "Add"].calls == 14
         monkeypatch.setattr(ort_kernel, "report_operators", cut_and_report)
         assert {row.kind for row in profile().rows} == {"function", "kernel"}
+        assert "a profile has no operators" in caplog.text
+        monkeypatch.setattr("tempfile.tempdir", "/dev/null/absent")
+        with pytest.raises(farcall.ResourceExhausted, match="a folder for its trace"):
+            profile()
 
 
 @pytest.mark.parametrize("name", ['a"b', "a\\b", "a\n{b", "a\rb"])

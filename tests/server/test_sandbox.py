@@ -255,7 +255,9 @@ def test_what_it_prints_is_logged_as_text(vm, capsys):
     assert "worker output" in line and "one" in line and "\x1b" not in line
 
 
-@pytest.mark.parametrize("how", ["question", "log", "payload", "offset", "profile", "failure"])
+@pytest.mark.parametrize(
+    "how", ["question", "endless", "log", "payload", "offset", "profile", "failure"]
+)
 def test_a_false_message_ends_its_worker_alone(confined, vm, how):
     with confined.connect(transport="grpc") as session:
         liar = session.load(TRESPASSER)

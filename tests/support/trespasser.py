@@ -187,6 +187,9 @@ def lie(how):
         page[:] = b"\xff" * len(page)
     elif how == "question":
         host.front._socket.sendall(with_length(b"\xff" * 9))
+    elif how == "endless":
+        frame = ServerFrame(replies=[Reply(id=request, more=True, printed=" " * (1 << 20))])
+        worker._calls.sendall(17 * with_length(frame.SerializeToString()))
     elif how == "log":
         host.log("info", "forged", {"level": "critical"})
     else:

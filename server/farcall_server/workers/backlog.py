@@ -30,6 +30,7 @@ class Job:
     timer: asyncio.TimerHandle | None = None
     stopped: tuple[Error, int] | None = None  # why, and since when
     streaming = False  # whether a value has come
+    printed = 0  # what the replies before its last have cost, unless it is a stream
 
     def __init__(self, request: Request, message_size: int, receive: Receive, bulk: Bulk) -> None:
         self.id, self.request, self.bulk = request.id, request, bulk

@@ -311,7 +311,7 @@ class Supervisor:
                 else:
                     reply, _ = split_reply(frame)
                 job = self.backlog.jobs[reply.id]
-                check_reply(reply, self._state.settings)
+                check_reply(reply, len(frame), job, self._state.settings)
             except (DecodeError, ValueError, KeyError):
                 if self.worker is not None:
                     self.worker.kill(Unavailable("the worker was killed for a broken reply"))

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 from farcall_protos.v1.session_pb2 import Failure, Reply
 from farcall_protos.v1.worker_pb2 import WorkerControl
 from farcall_server.settings import Settings
+from farcall_server.workers.backlog import Job
 from farcall_server.workers.gauges import Gauge, started_last
 from farcall_server.workers.memory import INTERPRETER_MEMORY, in_transit
 from farcall_server.workers.process import WorkerProcess
 from farcall_server.workers.pulse import Pulse
 from farcall_session.arena import WORKER_HALF
+from farcall_vm.context import MAX_PRINTED
 from farcall_vm.errors import ResourceExhausted, Timeout, Unavailable
 
 if TYPE_CHECKING:
@@ -18,10 +20,16 @@ if TYPE_CHECKING:
 
 # A client on this host writes its tensors before they can be refused, and then takes them back.
 _REFUSAL_WAIT = 3.0
+# In bytes, and well above what a call can print. A unary method keeps these replies until the last.
+_MOST_PRINTED, _COST_OF_A_REPLY = 16 * MAX_PRINTED, 128
 
 
-def check_reply(reply: Reply, settings: Settings) -> None:
+def check_reply(reply: Reply, frame_size: int, job: Job, settings: Settings) -> None:
     """Raises if no honest worker sends it. Reading a payload that was never written costs pages."""
+    if reply.more and not job.request.call.HasField("stream"):
+        job.printed += frame_size + _COST_OF_A_REPLY
+        if reply.HasField("payload") or job.printed > _MOST_PRINTED:
+            raise ValueError("only a stream has values before its last")
     if reply.HasField("payload"):
         size = reply.payload.size
         if size > settings.max_session_memory or reply.payload.offset + size > WORKER_HALF.stop:

@@ -17,7 +17,7 @@ from farcall_vm.engines.graphs.checked import CheckedGraph
 from farcall_vm.engines.graphs.kernel import GraphKernel, engine_failure
 from farcall_vm.engines.ort.profiler import Run, report_operators
 from farcall_vm.engines.ort.sessions import open_session, plain_message, session_options
-from farcall_vm.errors import Error, ExecutionError, InvalidArgument
+from farcall_vm.errors import Error, ExecutionError, InvalidArgument, ResourceExhausted
 
 # A signature does not describe a map's entries, so it is the engine that refuses wrong ones.
 _WRONG_INPUT = re.compile("Unexpected (input data|key|value) type")
@@ -77,7 +77,11 @@ class OrtKernel(GraphKernel):
         if self._profiled_runs is not None:
             yield
             return
-        with tempfile.TemporaryDirectory(prefix="farcall-profile-") as folder:
+        try:
+            temporary = tempfile.TemporaryDirectory(prefix="farcall-profile-")
+        except OSError as error:
+            raise ResourceExhausted(f"profiling needs a folder for its trace: {error}") from None
+        with temporary as folder:
             options = session_options(self.threads)
             options.enable_profiling = True
             options.profile_file_prefix = str(Path(folder) / "trace")

@@ -1,11 +1,14 @@
 """Operator spans from ONNX Runtime's trace."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from farcall_vm.context import Span
+
+log = logging.getLogger(__name__)
 
 
 class Run(NamedTuple):
@@ -21,6 +24,7 @@ def report_operators(trace: Path, runs: Sequence[Run]) -> None:
     traced = list(_traced_runs(trace))
     # The engine stops tracing at a million events, and counts of some runs would pass for all.
     if len(traced) != len(runs):
+        log.warning("a profile has no operators: too many, or no room in %s", trace.parent.parent)
         return
     for run, (end_us, operators) in zip(runs, traced, strict=True):
         if run.record is not None:
@@ -34,7 +38,7 @@ def _traced_runs(trace: Path) -> Iterator[tuple[int, list[tuple[str, int, int]]]
     operators = []
     with trace.open(encoding="utf-8", errors="replace", newline="\n") as lines:
         for line in lines:
-            if not line.startswith("{"):
+            if not (line.startswith("{") and line.endswith("\n")):  # A full disk cuts one short.
                 continue
             event = json.loads(line.rstrip(",\n"), strict=False)
             if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
