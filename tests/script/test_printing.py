@@ -102,3 +102,12 @@ def test_through_replicas(server, capfd):
         for _ in range(5):
             call(np.ones(2))
             assert capfd.readouterr() == (SAID, "")
+
+
+@pytest.mark.slow
+def test_a_published_model_through_replicas(server, capfd):
+    with farcall.connect(server.address) as session, farcall.replicas(server.address) as replicas:
+        session.publish("chatty", chatty)
+        assert replicas.model("chatty")(np.ones(2)).sum() == 2
+        assert capfd.readouterr() == (SAID, "")
+        session.remove_model("chatty")

@@ -91,7 +91,8 @@ class StatelessCall:
             call = ModelCall(self._models, request, recorder, client)
             call.bulk = bulk
             await call.run(payload, take)
-            await self._send(*answers[0])
+            for answer in answers:  # What it printed comes first.
+                await self._send(*answer)
 
     async def _load(self, worker: WarmWorker, key: Key) -> None:
         """Of the calls that find the worker empty, one at a time tries to fill it."""
