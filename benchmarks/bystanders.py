@@ -14,6 +14,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
@@ -21,8 +23,9 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest
-from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_health.v1.health_pb2_grpc import HealthStub, add_HealthServicer_to_server
 
 import farcall
 from benchmarks.harness import Figure, Report, main
@@ -175,21 +178,22 @@ CASES: dict[str, Callable[[Sender], int]] = {
 
 
 def _stand_by(pipe: Connection) -> None:
-    """For each server, until it is told to stop: the longest call, and health check."""
-    while address := pipe.recv():
-        with (
-            farcall.connect(address, transport="grpc") as session,
-            grpc.insecure_channel(address) as channel,
-        ):
-            model, health = session.model("other"), HealthStub(channel)
-            asks = partial(model, 1), partial(health.Check, HealthCheckRequest())
-            for ask in asks:
+    """For each server, until it is told to stop: the longest wait of each kind."""
+    while order := pipe.recv():
+        address, has_model = order
+        with ExitStack() as stack:
+            check = HealthStub(stack.enter_context(grpc.insecure_channel(address))).Check
+            asks = {"health check": partial(check, HealthCheckRequest())}
+            if has_model:
+                session = stack.enter_context(farcall.connect(address, transport="grpc"))
+                asks["call"] = partial(session.model("other"), 1)
+            for ask in asks.values():
                 ask()
             pipe.send(None)
             with ThreadPoolExecutor(len(asks)) as threads:
-                longest = list(threads.map(lambda ask: _longest(ask, pipe), asks))
+                longest = list(threads.map(lambda ask: _longest(ask, pipe), asks.values()))
         pipe.recv()
-        pipe.send(longest)
+        pipe.send(dict(zip(asks, longest, strict=True)))
 
 
 def _longest(ask: Callable[[], object], pipe: Connection) -> float:
@@ -205,6 +209,27 @@ def _memory(status: Path, key: str) -> int:
     return int(re.findall(rf"{key}:\s*(\d+)", status.read_text())[0]) << 10
 
 
+def _watch(name: str, pid: int, pipe: Connection, send: Callable[[], int]) -> list[Figure]:
+    """The figures of one request, once the bystander has been given the server's address."""
+    pipe.recv()
+    front = Path(f"/proc/{pid}")
+    (front / "clear_refs").write_text("5")  # Resets the high-water mark.
+    before = _memory(front / "status", "VmRSS")
+    try:
+        size = send()
+        time.sleep(0.3)  # Letting go of it takes time too.
+    finally:
+        pipe.send(None)
+        waits = pipe.recv()
+    growth = _memory(front / "status", "VmHWM") - before
+    return [
+        *(Figure(f"{name}: longest {k}, ms", s * 1e3, at_most=250) for k, s in waits.items()),
+        Figure(f"{name}: growth / request", growth / size, at_most=3)
+        if size >= LEAST_COMPARED
+        else Figure(f"{name}: growth, MB", growth / 1e6),
+    ]
+
+
 def _measure(name: str, store: str, pipe: Connection) -> list[Figure]:
     with (
         Server(http_port=0, store=store) as server,
@@ -214,29 +239,12 @@ def _measure(name: str, store: str, pipe: Connection) -> list[Figure]:
             session.load(WORKBENCH)
             for model in ("echo", "other"):
                 session.publish(model, identity)
-        pipe.send(server.address)
-        pipe.recv()
-        front = Path(f"/proc/{server.process.pid}")
-        (front / "clear_refs").write_text("5")  # Resets the high-water mark.
-        before = _memory(front / "status", "VmRSS")
-        try:
-            size = CASES[name](Sender(server, channel))
-            time.sleep(0.3)  # Letting go of it takes time too.
-        finally:
-            pipe.send(None)
-            call, health = pipe.recv()
-        growth = _memory(front / "status", "VmHWM") - before
-    return [
-        Figure(f"{name}: longest call, ms", call * 1e3, at_most=250),
-        Figure(f"{name}: longest health check, ms", health * 1e3, at_most=250),
-        Figure(f"{name}: growth / request", growth / size, at_most=3)
-        if size >= LEAST_COMPARED
-        else Figure(f"{name}: growth, MB", growth / 1e6),
-    ]
+        pipe.send((server.address, True))
+        return _watch(name, server.process.pid, pipe, lambda: CASES[name](Sender(server, channel)))
 
 
 def _serve_bare_echo(pipe: Connection) -> None:
-    """Sends its port, and when told to stop, its event loop's longest stall."""
+    """Sends its port, and serves until it is told to stop."""
 
     async def echo(data: bytes, context: object) -> bytes:
         return data
@@ -245,38 +253,40 @@ def _serve_bare_echo(pipe: Connection) -> None:
         server = grpc.aio.server(options=_ANY_SIZE)
         handlers = {"Echo": grpc.unary_unary_rpc_method_handler(echo)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bare", handlers)])
-        port, longest = server.add_insecure_port("127.0.0.1:0"), 0.0
+        add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+        port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         pipe.send(port)
-        while not pipe.poll():
-            start = time.perf_counter()
-            await asyncio.sleep(0.001)
-            longest = max(longest, time.perf_counter() - start)
+        await asyncio.to_thread(pipe.recv)
         await server.stop(0)
-        pipe.send(longest)
 
     asyncio.run(serve())
 
 
-def _measure_bare_echo() -> list[Figure]:
+def _measure_bare_echo(size: int, bystander: Connection) -> list[Figure]:
     """What grpcio's own copies of one message cost, which no server on it can avoid."""
+
+    def send() -> int:
+        assert channel.unary_unary("/bare/Echo")(bytes(size)) == bytes(size)
+        return size
+
     pipe, theirs = _SPAWN.Pipe()
     (process := _SPAWN.Process(target=_serve_bare_echo, args=[theirs], daemon=True)).start()
-    with grpc.insecure_channel(f"127.0.0.1:{pipe.recv()}", _ANY_SIZE) as channel:
-        before = _memory(status := Path(f"/proc/{process.pid}/status"), "VmRSS")
-        assert channel.unary_unary("/bare/Echo")(bytes(LARGEST)) == bytes(LARGEST)
-        growth = _memory(status, "VmHWM") - before
+    with grpc.insecure_channel(address := f"127.0.0.1:{pipe.recv()}", _ANY_SIZE) as channel:
+        bystander.send((address, False))
+        name = f"bare grpcio echo, {size / MIB:.0f} MiB"
+        figures = _watch(name, process.pid or 0, bystander, send)
     pipe.send(None)
-    return [
-        Figure("bare grpcio echo, 255 MiB: longest stall, ms", pipe.recv() * 1e3),
-        Figure("bare grpcio echo, 255 MiB: growth / request", growth / LARGEST),
-    ]
+    process.join()
+    return [replace(figure, at_most=None) for figure in figures]
 
 
 def run() -> Report:
-    report = Report("Bystanders", figures=_measure_bare_echo())
+    report = Report("Bystanders")
     pipe, theirs = _SPAWN.Pipe()
     _SPAWN.Process(target=_stand_by, args=[theirs], daemon=True).start()
+    for size in (9 * MIB, 64 * MIB, LARGEST):
+        report.figures += _measure_bare_echo(size, pipe)
     with tempfile.TemporaryDirectory() as store:
         (blobs := Path(store, "blobs")).mkdir()
         for digest, data in DIGESTS.items():

@@ -179,7 +179,9 @@ async def _drain(
 
     def is_busy() -> bool:
         # A model's result counts as queued bytes while it is copied from the worker to its caller.
-        if state.queued_bytes or any(each.queued_calls for each in state.supervisors):
+        if state.queued_bytes or any(
+            s.queued_calls or s.staging.freeing for s in state.supervisors
+        ):
             return True
         return any(
             each.outbox.unsent or each.outbox.large_payloads or each.supervisor.gauge(Gauge.SENDING)

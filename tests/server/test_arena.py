@@ -1,11 +1,14 @@
 """Shared memory is mapped only as far as it is used."""
 
+import asyncio
 import os
 
 import psutil
 import pytest
 
 import farcall
+from farcall_server.workers.memory import bytes_in_use
+from farcall_server.workers.space import LARGE_PAYLOAD, FrontSpace
 from farcall_session.arena import ARENA_SIZE, FRONT_HALF, Arena
 from farcall_vm.memory_files import create_memory_file, fix_size
 
@@ -39,6 +42,22 @@ def test_discarded_pages_go_back(descriptor):
     arena.view(0, 1)[0] = arena.view(FRONT_HALF.start, 1)[0] = 1
     arena.discard(0, ARENA_SIZE)
     assert os.fstat(descriptor).st_blocks == 0
+
+
+@pytest.mark.parametrize(("stays_warm", "left"), [(True, 4096), (False, 0)])
+def test_the_front_frees_in_turns_and_spares_what_comes_meanwhile(descriptor, stays_warm, left):
+    async def check():
+        space, size = FrontSpace(arena := Arena(descriptor), 4096), LARGE_PAYLOAD + 4096
+        arena.view(first := space.allocate(size), size)[:] = bytes(size)
+        space.free(first, stays_warm)
+        await asyncio.sleep(0)
+        assert space.used == 0 and size // 2 < bytes_in_use(descriptor) < size
+        (second := arena.view(space.allocate(4096), 4096))[-2:] = b"ok"
+        await asyncio.wait(space.freeing)
+        assert (second[-2:], space.used, bytes_in_use(descriptor)) == (b"ok", 4096, 4096 + left)
+        assert space.allocate(size) == first
+
+    asyncio.run(check())
 
 
 def test_no_holder_can_shrink_it_or_look_past_a_half(descriptor):

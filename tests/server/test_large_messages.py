@@ -100,6 +100,7 @@ def test_invoke_leaves_its_values_to_other_processes(server, channel, callee):
 
     data, *tensors = invoke([LARGE, TENSOR, np.float32(2), -TENSOR])
     assert data == LARGE and all(map(np.array_equal, tensors, [TENSOR, 2, -TENSOR]))
+    assert invoke([LARGE, "no tensor"]) == [LARGE, "no tensor"]
     words = [f"{n:30}" for n in range(100_000)]
     before, (*found, tensor) = spent(), invoke([*words, TENSOR])
     in_front, elsewhere = spent() - before
@@ -152,3 +153,13 @@ def test_a_large_frame_of_junk_ends_only_its_session(server, channel):
         with pytest.raises(grpc.RpcError, match="not a ClientFrame"):
             next(raw.replies())
         assert other.model("echo")(1) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method",
+    [f"/{pb.DESCRIPTOR.package}.Farcall/Invoke", "/inference.GRPCInferenceService/ModelInfer"],
+)
+def test_a_call_without_its_request_is_refused(channel, method):
+    with pytest.raises(grpc.RpcError, match="ended without a request"):
+        channel.stream_unary(method)(iter([]), timeout=30)

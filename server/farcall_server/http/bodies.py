@@ -63,7 +63,10 @@ def _check_size(size: int, limit: int) -> None:
 
 
 async def write_body(
-    request: web.BaseRequest, response: web.StreamResponse, data: bytes, settings: Settings
+    request: web.BaseRequest,
+    response: web.StreamResponse,
+    data: bytes | memoryview,
+    settings: Settings,
 ) -> None:
     """Raises `ConnectionError` if the client has gone, or is dropped for not reading."""
     view = memoryview(data)

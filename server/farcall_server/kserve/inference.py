@@ -18,7 +18,7 @@ from farcall_server.models.repeats import RepeatedCall
 from farcall_server.models.version import Version
 from farcall_server.workers.calls import check_message_size, join_bytes
 from farcall_session.failures import error_from
-from farcall_session.frames import READ_SIZE
+from farcall_session.frames import CHUNK_SIZE, MAX_FRAME_SIZE, READ_SIZE
 from farcall_vm.errors import Cancelled, Error, InvalidArgument
 
 # How many values a generator may make ahead of those that its reader has been sent.
@@ -35,7 +35,7 @@ class Caller(NamedTuple):
 class Answer(NamedTuple):
     """A whole message for the client."""
 
-    data: bytes
+    data: bytes | memoryview
     head_size: int | None  # what comes before its raw tensors, if it has any
     version: int
 
@@ -153,6 +153,7 @@ class Inference:
         recorder = self._state.journal.unary_recorder(question.id)
         call = ModelCall(self.models, request, recorder, caller.client)
         call.bulk, question.bulk = question.bulk, None
+        call.stays_warm = False  # The answer is about to be held three times.
         if (problem := question.problem) is not None:
             call.cancel(error_from(problem.kind, problem.message))
         return call
@@ -183,6 +184,8 @@ class Inference:
         pieces = await self.convert(
             write_answer, size, form, interface, version.number, *result, held=False
         )
+        if len(pieces) == 1 and CHUNK_SIZE < len(pieces[0]) <= MAX_FRAME_SIZE:
+            return Answer(pieces[0], None, version.number)  # A head is no view of `payload`.
         data = await join_bytes(pieces)
         return Answer(data, len(pieces[0]) if len(pieces) > 1 else None, version.number)
 

@@ -8,6 +8,7 @@ from farcall_protos.v1.session_pb2 import Failure, Reply, Request
 from farcall_protos.v1.values_pb2 import Values
 from farcall_server.bulk import Bulk, take_bulk
 from farcall_server.kserve.interface import Interface
+from farcall_server.workers.calls import used_up
 from farcall_server.workers.effort import Effort, TooMuch
 from farcall_session.failures import failure_from
 from farcall_session.frames import payload_bytes
@@ -73,9 +74,7 @@ class Question:
             self._payload.extend([payload.to_buffer()] if is_split else payload_bytes(payload))
 
     def take_payload(self) -> Iterator[bytes | memoryview]:
-        """Lets go of each piece once it has been copied."""
-        while self._payload:
-            yield self._payload.popleft()
+        return used_up(self._payload)
 
     def take_version(self, version: str) -> None:
         if version:

@@ -8,7 +8,7 @@ from farcall_server.kserve.descriptions import Descriptions
 from farcall_server.kserve.inference import Answer, Caller, Inference
 from farcall_server.kserve.messages import Response, add_id, find_plan, read_request
 from farcall_server.kserve.questions import Question
-from farcall_server.rpc.handlers import Context, time_left
+from farcall_server.rpc.handlers import Context, only_message, read_message, time_left
 from farcall_session.failures import failure_from
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -65,14 +65,16 @@ class InferenceService:
     ) -> pb.RepositoryIndexResponse:
         return self._about.index(request.ready)
 
-    async def ModelInfer(self, data: bytes, context: Context) -> bytes:
+    async def ModelInfer(self, requests: object, context: Context) -> bytes:
+        data = await only_message(context)
         caller, inference = _caller(context), self._inference
         if (found := find_plan(inference.plans, data)) is not None:
             answer = await inference.repeat(*found, add_id, caller)
             self._wakefulness.note_call(found[0].was_quick)
-            return answer.data
+            return bytes(answer.data)
         question = await inference.convert(read_request, len(data), memoryview(data), False)
-        return (await inference.answer(question, caller)).data
+        del data
+        return bytes((await inference.answer(question, caller)).data)
 
     async def ModelStreamInfer(self, requests: object, context: Context) -> None:
         try:
@@ -96,8 +98,9 @@ class _Stream:
     async def serve(self) -> None:
         room, convert = asyncio.Semaphore(_MOST_IN_A_STREAM), self._inference.convert
         async with asyncio.TaskGroup() as tasks:
-            while await room.acquire() and isinstance(data := await self._context.read(), bytes):
+            while await room.acquire() and (data := await read_message(self._context)) is not None:
                 question = await convert(read_request, len(data), memoryview(data), True)
+                del data
                 tasks.create_task(self._answer(question)).add_done_callback(
                     lambda _: room.release()
                 )
@@ -126,9 +129,9 @@ class _Stream:
     async def _send(self, answer: Answer) -> None:
         await self._write(answer.data)
 
-    async def _write(self, message: bytes) -> None:
+    async def _write(self, message: bytes | memoryview) -> None:
         async with self._writing:
-            await self._context.write(message)
+            await self._context.write(bytes(message))
 
 
 def _caller(context: Context) -> Caller:

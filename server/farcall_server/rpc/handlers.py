@@ -1,6 +1,7 @@
 """Turns a class of coroutines into a gRPC service, and farcall's errors into statuses."""
 
 import asyncio
+import ctypes
 import logging
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
@@ -22,6 +23,8 @@ Method: TypeAlias = Callable[[Any, Context], Awaitable[Any]]
 FIRST_MESSAGE_WAIT = 30.0
 # An upload holds room in the store, so one that stalls must end.
 CHUNK_WAIT = 120.0
+# From this size, the copies that gRPC made of a message are worth giving back to the system.
+_TRIMMED_SIZE = 8 << 20
 
 _STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode} | {0: grpc.StatusCode.INTERNAL}
 HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
@@ -40,7 +43,8 @@ def service_handler(
 ) -> grpc.GenericRpcHandler:
     """Methods are named as in the service's descriptor. The `unparsed` ones read and write bytes.
 
-    Every method that reads a stream is one of those. The others' messages are plain ones.
+    Every method that reads a stream is one of those. The others' messages are plain ones. An
+    unparsed method reads even a single request itself, since gRPC would hold it to the call's end.
     """
     handlers = {}
     for method in service.methods:
@@ -52,7 +56,7 @@ def service_handler(
                 codecs["response_serializer"] = GetMessageClass(
                     method.output_type
                 ).SerializeToString
-        kind = HANDLER_KINDS[method.client_streaming, method.server_streaming]
+        kind = HANDLER_KINDS[method.name in unparsed, method.server_streaming]
         handlers[method.name] = kind(_with_status(function), **codecs)
     return grpc.method_handlers_generic_handler(name or service.full_name, handlers)
 
@@ -103,7 +107,23 @@ def time_left(context: Context) -> float | None:
 async def next_message(context: Context, seconds: float) -> bytes | None:
     try:
         async with asyncio.timeout(seconds):
-            message = await context.read()
+            message = await read_message(context)
     except TimeoutError:
         raise Timeout(f"the client sent nothing for {seconds:g} s") from None
-    return message if isinstance(message, bytes) else None
+    return message
+
+
+async def only_message(context: Context) -> bytes:
+    if (message := await read_message(context)) is None:
+        raise InvalidArgument("the call ended without a request")
+    return message
+
+
+async def read_message(context: Context) -> bytes | None:
+    """None at the stream's end."""
+    if not isinstance(message := await context.read(), bytes):
+        return None
+    if len(message) >= _TRIMMED_SIZE:
+        # gRPC has held it twice in small pieces, whose pages glibc's malloc keeps.
+        await asyncio.to_thread(ctypes.CDLL(None).malloc_trim, 0)
+    return message

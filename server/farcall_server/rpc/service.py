@@ -30,6 +30,7 @@ from farcall_server.rpc.handlers import (
     FIRST_MESSAGE_WAIT,
     Context,
     next_message,
+    only_message,
     time_left,
 )
 from farcall_server.rpc.security import bears_token
@@ -135,11 +136,13 @@ class FarcallService:
     async def OfferLink(self, request: pb.OfferLinkRequest, context: Context) -> DirectOffer:
         return self._links.offer_worker(self._sessions.find(request.session_id), request)
 
-    async def Invoke(self, data: bytes, context: Context) -> bytes:
+    async def Invoke(self, requests: object, context: Context) -> bytes:
+        data = await only_message(context)
         state, peer, answers = self._state, context.peer(), []
         request, bulk, load = await state.convert(
             read_invoke, len(data), memoryview(data), copies=COPIES
         )
+        del data
 
         async def take(reply: Reply, payload: memoryview | None, rest: Bulk) -> None:
             check_message_size(reply.payload.size)
@@ -151,7 +154,7 @@ class FarcallService:
             if (seconds := time_left(context)) is not None:
                 request.timeout = seconds
             call = ModelCall(self._models, request, state.journal.unary_recorder(), peer)
-            call.bulk = bulk
+            call.bulk, bulk = bulk, None
             await call.run((), take)
         else:
             check_load(load)

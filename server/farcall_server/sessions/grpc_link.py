@@ -6,6 +6,7 @@ import time
 import grpc
 
 from farcall_protos.v1.session_pb2 import ServerFrame
+from farcall_server.rpc.handlers import read_message
 from farcall_server.sessions.session import Session
 from farcall_session.failures import failure_from
 from farcall_session.frames import CHUNK_SIZE, chunk_header
@@ -52,7 +53,7 @@ class GrpcLink:
 
     async def _read(self) -> None:
         try:
-            while isinstance(frame := await self._stream.read(), bytes):
+            while (frame := await read_message(self._stream)) is not None:
                 self._read_at = time.monotonic()
                 if (rest := self._session.receive(self, frame)) is not None:
                     del frame
@@ -62,7 +63,11 @@ class GrpcLink:
 
     async def _write(self) -> None:
         outbox, write = self._session.outbox, self._stream.write
+        freeing = self._session.supervisor.staging.freeing
         while not self._ended:
+            if freeing:
+                await asyncio.wait(freeing)
+                continue
             if not outbox.unsent:
                 self._more = self._loop.create_future()
                 await self._more

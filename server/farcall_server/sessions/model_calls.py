@@ -13,8 +13,8 @@ from farcall_server.models.repeats import RepeatedCall, Result
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
 from farcall_server.workers.calls import Pieces, copy_bytes, join_bytes
+from farcall_server.workers.space import FrontSpace
 from farcall_server.workers.supervisor import Supervisor
-from farcall_session.arena import FRONT_HALF, Allocator
 from farcall_session.failures import refusal
 from farcall_session.frames import MAX_FRAME_SIZE
 from farcall_session.holes import padded
@@ -39,7 +39,7 @@ class ModelCalls:
         self._own = own
         self._outbox = outbox
         self._max_memory = state.settings.max_session_memory
-        self._space = Allocator(own.replies, FRONT_HALF, own.warm_size)
+        self._space = FrontSpace(own.replies, own.warm_size)
         self._running: dict[int, ModelCall] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self.unbegun = 0  # calls that a repeat would overtake
@@ -65,7 +65,7 @@ class ModelCalls:
             call = ModelCall(self._models, request, self._own.recorder, self)
         except Error as error:
             return self.fail(job, error)
-        call.bulk = job.bulk
+        call.bulk, job.bulk = job.bulk, None
         if job.stopped is not None:
             call.cancel(job.stopped[0])
         self._running[request.id] = call
@@ -103,6 +103,7 @@ class ModelCalls:
 
     def close(self) -> None:
         self._closed = True
+        self._space.close()
         for call in self._running.values():
             call.cancel(Cancelled("the session has ended"))
         for request_id in list(self.jobs):

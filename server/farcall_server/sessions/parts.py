@@ -1,6 +1,7 @@
 """A client's large frame, cut into parts that each take the front only a moment."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from google.protobuf.message import DecodeError
 from farcall_protos.v1.session_pb2 import ClientFrame, Request
 from farcall_server.bounds import AT_ONCE
 from farcall_server.bulk import COPIES, Bulk, take_bulk
+from farcall_server.workers.calls import used_up
 from farcall_server.workers.converters import Converters
 from farcall_session.frames import CHUNK_SIZE, check_entries
 from farcall_vm.errors import InvalidArgument
@@ -31,7 +33,8 @@ async def parts_of(
     """One for each turn of the event loop. A converter parses a frame that is still bytes."""
     parts: Iterable[_Part]
     if isinstance(frame, bytes):
-        parts = await converters.run(len(frame), _read, memoryview(frame), copies=COPIES)
+        parts = used_up(await converters.run(len(frame), _read, memoryview(frame), copies=COPIES))
+        del frame
     else:
         parts = _cut(frame)
     for part in parts:
@@ -77,8 +80,8 @@ def _part(bulk: Bulk = None, **fields: object) -> _Part:
     return _Part(memoryview(ClientFrame(**fields).SerializeToString()), bulk)  # type: ignore[arg-type]
 
 
-def _read(data: memoryview) -> list[_Part]:
+def _read(data: memoryview) -> deque[_Part]:
     try:
-        return list(_cut(ClientFrame.FromString(data)))  # type: ignore[arg-type]
+        return deque(_cut(ClientFrame.FromString(data)))  # type: ignore[arg-type]
     except DecodeError:
         raise InvalidArgument("a frame is not a ClientFrame message") from None

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -154,13 +154,13 @@ class Session:
             return None
         try:
             if len(data) > LARGEST_PARSED:
-                return self._take_in_parts(link, data)
+                return self._take_in_parts(link, parts_of(data, self._state.converters))
             if self._transfer is not None and (chunk := bare_chunk(data)) is not None:
                 self._take_chunk(chunk)
             elif (layout := self._layouts.find(data)) is None or not self._relay(layout, data):
                 frame = ClientFrame.FromString(data)
                 if len(data) > AT_ONCE and count_entries(frame) > AT_ONCE:
-                    return self._take_in_parts(link, frame)
+                    return self._take_in_parts(link, parts_of(frame, self._state.converters))
                 if layout is None:
                     self._layouts.learn(frame, data)
                 self._take_frame(frame, data, link.shares_memory)
@@ -239,10 +239,10 @@ class Session:
         self._apply_window()
         return True
 
-    async def _take_in_parts(self, link: Link, frame: ClientFrame | bytes) -> None:
+    async def _take_in_parts(self, link: Link, parts: AsyncIterator[tuple[bytes, Bulk]]) -> None:
         """Other clients have their turns between the parts."""
         try:
-            async for data, bulk in parts_of(frame, self._state.converters):
+            async for data, bulk in parts:
                 if link is not self.link:
                     return
                 self._take_frame(ClientFrame.FromString(data), data, link.shares_memory, bulk)

@@ -17,7 +17,7 @@ from farcall_server.state import ServerState
 from farcall_server.stateless.messages import read_head
 from farcall_server.stateless.workers import Key, WarmWorker, WarmWorkers
 from farcall_server.store import Chunks
-from farcall_server.workers.calls import Pieces, copy_bytes, join_bytes
+from farcall_server.workers.calls import Pieces, copy_bytes, join_bytes, used_up
 from farcall_session.failures import failure_from
 from farcall_session.frames import CHUNK_SIZE, PROTOCOL_VERSION, READ_SIZE, bare_chunk, chunk_header
 from farcall_vm.errors import Error, InvalidArgument, Unavailable
@@ -60,7 +60,7 @@ class StatelessCall:
             request.ClearField("payload")
         with ExitStack() as unqueued:
             unqueued.enter_context(self._state.holding(request.payload.size + len(bulk or b"")))
-            chunks = _used_up(await _gathered(self._chunks(request.payload.size)))
+            chunks = used_up(await _gathered(self._chunks(request.payload.size)))
             if request.call.HasField("model"):
                 return await self._call_model(request, bulk, chunks, head.client_secret)
             is_load = request.HasField("load")
@@ -178,12 +178,6 @@ async def _gathered(chunks: Chunks) -> deque[bytes | memoryview]:
             gathered.append(chunk)
     gathered.append(bytes(small))
     return gathered
-
-
-def _used_up(chunks: deque[bytes | memoryview]) -> Pieces:
-    """Lets go of each chunk once it has been copied."""
-    while chunks:
-        yield chunks.popleft()
 
 
 async def _load_holding(worker: WarmWorker, load: Load, held: ExitStack) -> None:

@@ -7,7 +7,7 @@ from farcall_protos.v1.session_pb2 import Load, Reply, Request
 from farcall_protos.v1.stateless_pb2 import StatelessRequest
 from farcall_protos.v1.values_pb2 import NDArray, Value, Values
 from farcall_server.bounds import M
-from farcall_server.bulk import LARGEST_PARSED, Bulk, as_field, take_bulk
+from farcall_server.bulk import LARGEST_PARSED, Bulk, as_field, peel, take_bulk
 from farcall_server.workers.effort import ON_THE_LOOP, Effort
 from farcall_vm.errors import InvalidArgument
 
@@ -46,6 +46,9 @@ def write_invoked(
     values: Values, bulk: Bulk, payload: memoryview | None, effort: Effort
 ) -> list[bytes | memoryview]:
     """The pieces of an `InvokeResponse`, with the payload's tensors inside it."""
+    if bulk is not None and payload is None:
+        contents = peel(bulk, {Reply.VALUES_FIELD_NUMBER})[2]
+        return as_field(InvokeResponse.RESULT_FIELD_NUMBER, contents)
     if bulk is not None:
         effort.spend(len(bulk))
         values = Reply.FromString(bulk).values  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
 from farcall_server.bulk import Bulk
 from farcall_server.state import ServerState
 from farcall_server.workers.quota import Quota
-from farcall_session.arena import Allocator
+from farcall_server.workers.space import FrontSpace
 from farcall_session.layouts import Layout
 from farcall_vm.errors import Error
 
@@ -27,6 +27,7 @@ class Job:
     bulk: Bulk = None
     is_release = False
     staged_at: int | None = None  # where the front has put its payload
+    stays_warm = True  # whether those pages are kept for the next
     timer: asyncio.TimerHandle | None = None
     stopped: tuple[Error, int] | None = None  # why, and since when
     streaming = False  # whether a value has come
@@ -58,7 +59,7 @@ class RepeatedJob(Job):
 class Backlog:
     """Jobs by id, within the limits on a queue. Their staged payloads lie in `space`."""
 
-    def __init__(self, state: ServerState, space: Allocator) -> None:
+    def __init__(self, state: ServerState, space: FrontSpace) -> None:
         self.jobs: dict[int, Job] = {}
         self.quota = Quota(state.description.limits)
         self.payload_bytes = 0  # the part of the quota's bytes that lies in shared memory
@@ -90,5 +91,5 @@ class Backlog:
         if job.timer is not None:
             job.timer.cancel()
         if job.staged_at is not None:
-            self._space.free(job.staged_at)
+            self._space.free(job.staged_at, job.stays_warm)
         return job

@@ -3,15 +3,18 @@
 import asyncio
 import io
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeAlias
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import TypeAlias, TypeVar
 
 from farcall_protos.v1.session_pb2 import Credit, Reply, Request
 from farcall_server.bulk import LARGEST_PARSED, Bulk, split_reply
+from farcall_server.workers.space import LARGE_PAYLOAD
 from farcall_server.workers.supervisor import Supervisor
 from farcall_session.failures import error_from
 from farcall_session.frames import CHUNK_SIZE, MAX_FRAME_SIZE
 from farcall_vm.errors import Cancelled, Error, ResourceExhausted
+
+T = TypeVar("T")
 
 # Given each reply that is no failure, under the caller's id. The payload is valid until it returns.
 Take: TypeAlias = Callable[[Reply, memoryview | None, Bulk], Awaitable[None]]
@@ -23,6 +26,7 @@ class WorkerCall:
     """One request to a worker, with its replies, cancel and credits. It takes the request over."""
 
     bulk: Bulk = None  # of the request; set it before the call is run
+    stays_warm = True  # whether the pages of a large payload are kept for the next
 
     def __init__(self, supervisor: Supervisor, request: Request) -> None:
         self.callers_id = request.id or 1
@@ -44,6 +48,8 @@ class WorkerCall:
                 while not replies:
                     self._arrival = asyncio.get_running_loop().create_future()
                     await self._arrival
+                if (freeing := self._supervisor.staging.freeing) and self._is_large:
+                    await asyncio.wait(freeing)
                 reply, contents, bulk = replies.popleft()
                 if reply.HasField("failure"):
                     raise error_from(reply.failure.kind, reply.failure.message)
@@ -70,6 +76,10 @@ class WorkerCall:
             if self._in_worker:
                 self._supervisor.grant([Credit(id=self._id, total=total)])
 
+    @property
+    def _is_large(self) -> bool:
+        return self._request.payload.size >= LARGE_PAYLOAD
+
     async def _start(self, payload: Pieces) -> None:
         """The id is taken after the copy, since a worker must get its ids in order."""
         supervisor, request, offset = self._supervisor, self._request, None
@@ -82,9 +92,9 @@ class WorkerCall:
                 raise self._stopped
             self._id = request.id = next(supervisor.ids)
             job = supervisor.admit(request, request.ByteSize(), self._receive, bulk=self.bulk)
-            job.staged_at, offset = offset, None
+            job.staged_at, job.stays_warm, offset = offset, self.stays_warm, None
         finally:
-            if offset is not None and not supervisor.closed:
+            if offset is not None:
                 supervisor.staging.free(offset)
         self._in_worker = True
         supervisor.dispatch(job)
@@ -101,6 +111,8 @@ class WorkerCall:
         if self._abandoned:
             return self._release(reply)
         contents = None
+        if self.bulk is not None and not reply.HasField("failure"):
+            self.bulk = None  # So that the request and its result are not held at once.
         if reply.HasField("payload"):
             contents = self._supervisor.replies.view(reply.payload.offset, reply.payload.size)
         bulk = split_reply(frame)[1] if len(frame) > LARGEST_PARSED else None
@@ -111,6 +123,12 @@ class WorkerCall:
     def _release(self, reply: Reply) -> None:
         if reply.HasField("payload"):
             self._supervisor.release(reply.payload.offset)
+
+
+def used_up(items: deque[T]) -> Iterator[T]:
+    """Lets go of each once it has been dealt with."""
+    while items:
+        yield items.popleft()
 
 
 async def copy_bytes(destination: memoryview, source: Pieces) -> None:

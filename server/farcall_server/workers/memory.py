@@ -1,10 +1,12 @@
 """The memory that the front shares with its workers. None of it has a name, so none can leak."""
 
 import os
+import threading
 from collections.abc import Iterable
 
 import psutil
 
+from farcall_server.workers.space import LARGE_PAYLOAD
 from farcall_session.arena import ARENA_SIZE, Arena
 from farcall_vm.errors import ResourceExhausted
 from farcall_vm.memory_files import create_memory_file, fix_size
@@ -29,6 +31,20 @@ def create_arenas(*names: str) -> tuple[list[int], list[Arena]]:
         for descriptor in descriptors:
             os.close(descriptor)
         raise no_room(error) from None
+
+
+def close_arenas(descriptors: list[int], arenas: list[Arena]) -> None:
+    """Unmapping takes time for each page, and so does being the last to close."""
+
+    def close() -> None:
+        for arena in arenas:
+            arena.close()
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    if sum(map(bytes_in_use, descriptors)) < LARGE_PAYLOAD:
+        return close()
+    threading.Thread(target=close, daemon=True).start()
 
 
 def no_room(error: OSError) -> ResourceExhausted:

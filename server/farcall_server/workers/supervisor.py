@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import os
 import secrets
 import time
 from collections import OrderedDict
@@ -32,12 +31,13 @@ from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
 from farcall_server.workers.files import Blobs
 from farcall_server.workers.gauges import MOST_SHOWN, Gauge, started_last
 from farcall_server.workers.loads import Loads
-from farcall_server.workers.memory import bytes_in_use, create_arenas, no_room
+from farcall_server.workers.memory import bytes_in_use, close_arenas, create_arenas, no_room
 from farcall_server.workers.process import WorkerProcess
 from farcall_server.workers.questions import read_log_line
 from farcall_server.workers.quota import check_timeout, timed_out
+from farcall_server.workers.space import FrontSpace
 from farcall_server.workers.watch import check_reply, enforce_life, enforce_memory, enforce_time
-from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, warm_size
+from farcall_session.arena import WORKER_HALF, Allocator, warm_size
 from farcall_session.failures import blame, failure_from, refusal
 from farcall_session.frames import EVERY_ID
 from farcall_session.holes import unpadded
@@ -79,7 +79,7 @@ class Supervisor:
         self.losses: OrderedDict[int, DirectOffer.Loss] = OrderedDict()  # by generation
         self.descriptors, (self.requests, self.replies) = create_arenas("requests", "replies")
         self.warm_size = warm_size(state.settings.max_session_memory)
-        self.staging = Allocator(self.requests, FRONT_HALF, self.warm_size)
+        self.staging = FrontSpace(self.requests, self.warm_size)
         self.backlog = Backlog(state, self.staging)
         self._layouts = (
             ReadLayouts(room=_MODELS_ROOM) if self.is_model else ReadLayouts(LARGEST_LAYOUT)
@@ -257,10 +257,9 @@ class Supervisor:
         for job in list(self.backlog.jobs.values()):
             self.fail(job, reason) if reason else self.backlog.remove(job.request.id)
         self.loads.clear()
-        for arena in (self.requests, self.replies):
-            arena.close()
-        while self.descriptors:
-            os.close(self.descriptors.pop())
+        self.staging.close()
+        descriptors, self.descriptors = self.descriptors, []
+        close_arenas(descriptors, [self.requests, self.replies])
 
     def _worker_setup(self) -> WorkerSetup:
         state = self._state

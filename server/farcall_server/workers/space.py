@@ -1,0 +1,43 @@
+"""The front's share of shared memory, which it gives back without holding up its event loop."""
+
+import asyncio
+
+from farcall_session.arena import FRONT_HALF, Allocator, Arena
+from farcall_session.frames import CHUNK_SIZE
+
+# Giving back this much takes a few milliseconds.
+LARGE_PAYLOAD = 8 << 20
+
+
+class FrontSpace(Allocator):
+    """An allocator of the front's half. It frees a large range a chunk at a time."""
+
+    def __init__(self, arena: Arena, warm: int) -> None:
+        super().__init__(arena, FRONT_HALF, warm)
+        # A reply waits for these, or its caller's next call could be refused for their pages.
+        self.freeing: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    def free(self, offset: int, stays_warm: bool = True) -> None:
+        if self._closed:
+            return
+        size = self._sizes[offset]
+        start = max(offset, self._warm_end) if stays_warm else offset
+        if offset + size - start < LARGE_PAYLOAD:
+            return super().free(offset)
+        self.used -= size
+        self.freeing.add(task := asyncio.create_task(self._free(offset, start, size)))
+        task.add_done_callback(self.freeing.discard)
+
+    def close(self) -> None:
+        """What is left goes with the arena."""
+        self._closed = True
+        for task in self.freeing:
+            task.cancel()
+
+    async def _free(self, offset: int, start: int, size: int) -> None:
+        for position in range(start, offset + size, CHUNK_SIZE):
+            self._arena.discard(position, min(position + CHUNK_SIZE, offset + size))
+            await asyncio.sleep(0)
+        self.used += size
+        super().free(offset)
