@@ -31,7 +31,7 @@ def _parse_size(text: str | int) -> int:
     number, prefix, is_binary = match.groups()
     power = "kmgtpe".index(prefix.lower()) + 1 if prefix else 0
     size = Fraction(number) * (1024 if is_binary else 1000) ** power
-    if not prefix and "." in number:  # 10.000 may mean ten thousand.
+    if not prefix and "." in number and size < 1000:  # 10.000 may mean ten thousand.
         raise typer.BadParameter(f"{text!r} has a fraction, and so needs a unit such as MB")
     return int(size)
 

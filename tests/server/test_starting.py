@@ -68,6 +68,7 @@ def test_a_taken_port_is_one_line(server, tmp_path):
 
 def test_a_size_is_read_whole_or_refused():
     sizes = {"7": 7, "2b": 2, "500MB": 500 * 10**6, "1.5 GiB": 3 << 29, "4k": 4000, ".5Ki": 512}
+    sizes |= {str(4e9): 4 * 10**9, str(10**9 / 3): 333_333_333}
     assert {text: _parse_size(text) for text in sizes} == sizes
     for text in ("1,5GB", "10,000,000,000", "10.000", "1e9", "1GB 2", "-1", "1 000", "8Mbit", ""):
         with pytest.raises(typer.BadParameter, match=re.escape(repr(text))):
