@@ -77,6 +77,10 @@ def test_what_only_resembles_too_large_a_number_is_read():
     assert parse_object(memoryview(text), Effort())["x"] == [1e308, 0, "1e400", np.inf]
 
 
+def test_a_body_saved_on_windows_is_read():
+    assert parse_object(memoryview('{"x":\r\n1}\r\n'.encode("utf-8-sig")), Effort()) == {"x": 1}
+
+
 def test_every_kind_of_result_is_written_whole():
     value = {
         1: {-(2**70)},

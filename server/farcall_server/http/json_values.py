@@ -2,6 +2,7 @@
 
 import json
 import math
+from codecs import BOM_UTF8
 from collections import deque
 from itertools import chain
 from typing import Any
@@ -26,8 +27,9 @@ _DIGITS_ALIKE = bytes.maketrans(b"123456789E", b"000000000e")
 def parse_object(text: memoryview, effort: Effort) -> dict[str, Any]:
     """The parser refuses what is nested more than about 200 deep. No text is an empty object."""
     effort.spend(len(text))
+    data = bytes(text[len(BOM_UTF8) :] if text[: len(BOM_UTF8)] == BOM_UTF8 else text) or b"{}"
     try:
-        value = jiter.from_json(data := bytes(text) or b"{}", catch_duplicate_keys=True)
+        value = jiter.from_json(data, catch_duplicate_keys=True)
     except ValueError as error:
         reason = str(error).replace("recursion limit exceeded", "it is nested too deeply")
         if reason.startswith(prefix := "Detected duplicate key "):
