@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -84,6 +85,7 @@ class Store:
         self._unchecked = set(self._sizes)
         self._holds: Counter[str] = Counter()
         self._arriving = 0
+        self._prepared: dict[tuple[str, int], int] = {}  # sizes, by name and inode
         # Asks a holder that can do without its blobs to let go, and says whether one did.
         self.reclaim: Callable[[], bool] = lambda: False
         self.size = sum(self._sizes.values())
@@ -194,20 +196,32 @@ class Store:
 
     def make_room(self, size: int = 0) -> bool:
         """Evict until `size` more bytes fit within the limit, and say whether they do."""
-        prepared = sum(entry_size for _, entry_size, _ in _cache_entries(self.cache_folder))
+        prepared = sum(self._measure_prepared().values())
         excess = self.size + prepared + self._arriving + size - self._capacity
         return excess <= 0 or self._evict(excess)
 
+    def _measure_prepared(self) -> dict[tuple[str, int], int]:
+        """Every upload and load asks, so an entry, which never changes, is walked only once."""
+        known, self._prepared = self._prepared, {}
+        with suppress(FileNotFoundError), os.scandir(self.cache_folder) as entries:
+            for entry in entries:
+                size = known.get(key := (entry.name, entry.inode()))
+                if size is None or entry.name.startswith("draft-"):
+                    size = _size_on_disk(Path(entry))
+                self._prepared[key] = size
+        return self._prepared
+
     def _evict(self, amount: int) -> bool:
         """Free that many bytes, or none. Prepared kernels go first: they need no upload."""
-        prepared = sorted(_cache_entries(self.cache_folder))
+        folder, prepared = self.cache_folder, self._measure_prepared()
         unheld = [digest for digest in self._sizes if digest not in self._holds]
-        if amount > self.size_of(unheld) + sum(size for _, size, _ in prepared):
+        if amount > self.size_of(unheld) + sum(prepared.values()):
             return False
-        for _, size, path in prepared:
+        for key in sorted(prepared, key=lambda key: _last_used(f"{folder}/{key[0]}")):
             if amount > 0:
+                path = folder / key[0]
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
-                amount -= size
+                amount -= prepared.pop(key)
         for digest in unheld:
             if amount > 0:
                 amount -= self._remove(digest)
@@ -248,11 +262,15 @@ def is_intact(path: Path) -> bool:
         return False
 
 
-def _cache_entries(folder: Path) -> Iterable[tuple[int, int, Path]]:
-    """When each entry was last used, its size and its path."""
-    for path in folder.glob("*"):
-        try:
-            size = sum(part.stat().st_size for part in (path, *path.rglob("*")))
-            yield path.stat().st_mtime_ns, size, path
-        except FileNotFoundError:  # A worker has just moved it into place.
-            continue
+def _size_on_disk(path: Path) -> int:
+    try:
+        return sum(part.stat().st_size for part in (path, *path.rglob("*")))
+    except FileNotFoundError:  # A worker has just moved it into place.
+        return 0
+
+
+def _last_used(path: str) -> int:
+    try:
+        return os.stat(path).st_mtime_ns
+    except FileNotFoundError:
+        return 0

@@ -114,6 +114,26 @@ def test_unused_blobs_make_way_on_a_disk_smaller_than_the_limit(tmp_path, monkey
         assert files_in(tmp_path / "blobs") == kept
 
 
+def test_prepared_kernels_are_walked_once_and_the_oldest_goes_first(tmp_path, monkeypatch):
+    def prepare(name, used_at):
+        (entry := store.cache_folder / name).mkdir(exist_ok=True)
+        (entry / "model").write_bytes(bytes(MIB))
+        os.utime(entry, (used_at, used_at))
+
+    walked, walk = [], Path.rglob
+    monkeypatch.setattr(Path, "rglob", lambda path, *a: walked.append(path.name) or walk(path, *a))
+    with closing(Store(tmp_path, 7 * MIB // 2, MIB)) as store:
+        (store.cache_folder / "draft-1").mkdir()
+        for used_at, name in enumerate("abc"):
+            prepare(name, used_at)
+            assert store.make_room()
+        os.utime(store.cache_folder / "a", (5, 5))
+        prepare("draft-1", 9)
+        assert store.make_room()
+        assert sorted(os.listdir(store.cache_folder)) == ["a", "c", "draft-1"]
+    assert [name for name in walked if name != "draft-1"] == ["a", "b", "c"]
+
+
 def test_the_least_recently_used_blob_goes_first(strict):
     a, b, c = (holding(np.full(7 * MIB, n, np.uint8)) for n in (4, 5, 6))
     with strict.connect() as session, grpc.insecure_channel(strict.address) as channel:
