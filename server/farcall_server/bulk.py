@@ -22,6 +22,8 @@ COPIES = 4
 VARINT, BYTES = 0, 2  # protobuf's wire types
 _FIXED_SIZES = {1: 8, 5: 4}
 _MOST_FIELDS = 64
+# Each entry of a map is a field, and a reply counts its batches in one.
+_MOST_OF_A_REPLY = 16_384
 _OUTCOMES = {Reply.DESCRIPTOR.fields_by_name[name].number for name in (
     "values", "loaded", "timings", "profile", "printed"
 )}  # fmt: skip
@@ -58,19 +60,21 @@ def _number_of(operation: str) -> int:
 def split_reply(frame: bytes) -> tuple[Reply, memoryview]:
     """The head and the bulk of a worker's large frame. The head's outcome is empty."""
     others, _, whole = peel(memoryview(frame), {ServerFrame.REPLIES_FIELD_NUMBER})
-    head, bulk, _ = peel(whole, _OUTCOMES)
+    head, bulk, _ = peel(whole, _OUTCOMES, _MOST_OF_A_REPLY)
     if others or not bulk:
         raise DecodeError
     tag = bulk[: read_varint(bulk, 0)[1]]
     return Reply.FromString(b"".join([head, tag, b"\0"])), bulk
 
 
-def peel(data: memoryview, numbers: Container[int]) -> tuple[bytes, memoryview, memoryview]:
+def peel(
+    data: memoryview, numbers: Container[int], most_fields: int = _MOST_FIELDS
+) -> tuple[bytes, memoryview, memoryview]:
     """A message without one of these fields, that field, and its contents. The rest is small."""
     others: list[memoryview] = []
     field, contents, position = data[:0], data[:0], 0
     try:
-        for _ in range(_MOST_FIELDS):
+        for _ in range(most_fields):
             if position == len(data):
                 if sum(map(len, others)) > LARGEST_PARSED:
                     break

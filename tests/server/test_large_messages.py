@@ -17,14 +17,15 @@ from farcall.client import load_request
 from farcall.transport.channels import method_of
 from farcall_protos.v1 import service_pb2 as pb
 from farcall_protos.v1.models_pb2 import ModelSpec
-from farcall_protos.v1.session_pb2 import ClientFrame, Failure, Load
+from farcall_protos.v1.session_pb2 import ClientFrame, Failure, Load, Reply, ServerFrame
 from farcall_server.bounds import AT_ONCE, MAX_BLOBS, MAX_ITEMS, MAX_MACHINES, MAX_PLAIN_SIZE
-from farcall_server.bulk import LARGEST_PARSED, peel
+from farcall_server.bulk import LARGEST_PARSED, peel, split_reply
 from farcall_session.frames import CHUNK_SIZE, FrameSplitter, with_length
 from farcall_vm.wire.values import decode_values, encode_values
 from tests.support.raw_session import RawSession
 from tests.support.served import identity
-from tests.support.servers import TRANSPORTS, Server
+from tests.support.servers import TRANSPORTS, Server, wait_until
+from tests.support.workbench import WORKBENCH
 
 LOAD = load_request(identity, None, "float32")
 TENSOR = np.arange(300_000)
@@ -63,6 +64,14 @@ def test_peeling_a_field_agrees_with_protobuf(messages, junk):
         return
     whole = pb.UploadBlobRequest.FromString(data + junk)
     assert found == (whole.blob, whole.chunk)
+
+
+def test_a_large_reply_may_count_batches_of_many_sizes():
+    reply = Reply(id=3, linked_batches=dict.fromkeys(range(1, 1000), 1))
+    encode_values([LARGE], reply.values)
+    head, bulk = split_reply(ServerFrame(replies=[reply]).SerializeToString())
+    assert not head.values.table
+    assert Reply.FromString(head.SerializeToString() + bulk) == reply
 
 
 @pytest.mark.parametrize("step", [4099, 1 << 16, CHUNK_SIZE + 5, 8 * CHUNK_SIZE])
@@ -123,6 +132,20 @@ def test_a_frame_of_many_calls_is_answered_in_order(channel, size):
     assert (cancelled.id, cancelled.failure.kind) == (len(texts), Failure.CANCELLED)
     replies.remove(cancelled)
     assert [decode_values(reply.values)[0] for reply in replies] == texts[:-1]
+
+
+@pytest.mark.slow
+def test_a_closed_session_takes_all_of_its_calls_from_a_model(server, channel):
+    def queued():
+        return {each.spec.name: each.queued_calls for each in server.status().models}["bench"]
+
+    with server.connect() as session:
+        session.publish("bench", WORKBENCH)
+    call, count = {"model": {"name": "bench"}, "function": "spin"}, 2 * AT_ONCE + 1
+    with RawSession(channel) as raw:
+        raw.send(ClientFrame(requests=[{"id": n + 1, "call": call} for n in range(count)]))
+        wait_until(lambda: queued() == count)
+    wait_until(lambda: queued() == 0)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from functools import partial
 
 from farcall_protos.v1.session_pb2 import Credit, Reply, Request, ServerFrame
 from farcall_protos.v1.values_pb2 import Extent
+from farcall_server.bounds import AT_ONCE
 from farcall_server.bulk import Bulk, as_field
 from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
@@ -104,8 +105,7 @@ class ModelCalls:
     def close(self) -> None:
         self._closed = True
         self._space.close()
-        for call in self._running.values():
-            call.cancel(Cancelled("the session has ended"))
+        _cancel_all(list(self._running.values()), Cancelled("the session has ended"))
         for request_id in list(self.jobs):
             self.backlog.remove(request_id)
 
@@ -168,3 +168,11 @@ class ModelCalls:
     def _check_open(self) -> None:
         if self._closed:
             raise Cancelled("the session has ended")
+
+
+def _cancel_all(calls: list[ModelCall], reason: Error) -> None:
+    """Some in each turn of the event loop. The newest go first, or workers would start them."""
+    for _ in range(min(len(calls), AT_ONCE)):
+        calls.pop().cancel(reason)
+    if calls:
+        asyncio.get_running_loop().call_soon(_cancel_all, calls, reason)
