@@ -85,6 +85,19 @@ def test_sessions_fit_a_small_address_space_and_leak_nothing(ailing):
     wait_until(lambda: not any("requests" in os.path.realpath(d) for d in descriptors.iterdir()))
 
 
+def test_a_large_frame_is_refused_when_no_converter_can_start(ailing):
+    front = psutil.Process(ailing.process.pid)
+    soft, hard = front.rlimit(psutil.RLIMIT_NOFILE)
+    with grpc.insecure_channel(ailing.address) as channel, RawSession(channel) as raw:
+        front.rlimit(psutil.RLIMIT_NOFILE, (1, hard))
+        try:
+            with pytest.raises(grpc.RpcError, match="ulimit -n") as refusal:
+                raw.ask(id=1, call={"arguments": {"table": [{"text": "x" * (3 << 20)}]}})
+        finally:
+            front.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
+    assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
 def test_running_out_of_descriptors_at_any_step_is_a_refusal_and_leaks_none(ailing):
     front = psutil.Process(ailing.process.pid)
     soft, hard = front.rlimit(psutil.RLIMIT_NOFILE)

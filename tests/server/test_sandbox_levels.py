@@ -16,6 +16,7 @@ from farcall_server.in_worker.sandbox import kernel, seccomp
 from farcall_server.scratch import remove_tree
 from farcall_vm.importers.onnx_model import import_model
 from tests.support.onnx_models import OPENVINO, dense_layer, random_floats
+from tests.support.served import identity
 from tests.support.servers import CAN_CONFINE, Server, starting_with, wait_until
 from tests.support.workbench import holding
 
@@ -80,6 +81,14 @@ def test_workers_are_confined_by_default_and_get_no_secrets(plain):
         assert filters_of(worker_of(plain)) > filters_of(Path("/proc/self"))
         variables = (worker_of(plain) / "environ").read_text()
         assert "PATH=" in variables and "hidden" not in variables
+
+
+def test_converters_are_confined(plain):
+    with plain.connect(transport="grpc") as session:
+        echo, before = session.load(identity), set(plain.descendants())
+        assert echo(bytes(3 << 20)) == bytes(3 << 20)
+        (converter,) = set(plain.descendants()) - before
+        assert filters_of(Path(f"/proc/{converter.pid}")) > filters_of(Path("/proc/self"))
 
 
 @pytest.mark.parametrize("target", ["llvm", OPENVINO])

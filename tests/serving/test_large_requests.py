@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from farcall_protos.v1.kserve_pb2 import ModelInferRequest, ModelInferResponse
 from farcall_server.kserve.messages import read_request
+from farcall_server.workers.converter_messages import pack, unpack_answer
 from farcall_server.workers.effort import ON_THE_LOOP, Effort, TooMuch
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.wire.values import decode_values
@@ -61,6 +63,16 @@ def test_finding_raw_inputs_agrees_with_protobuf(before, after, cut):
     if question.problem is None:
         found = decode_values(question.request.call.arguments)
         assert [each.tobytes() for each in found] == list(parsed.raw_input_contents)
+
+
+def test_a_converters_answer_can_make_the_front_call_nothing(tmp_path):
+    class Intruder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "canary"),)
+
+    with pytest.raises(pickle.UnpicklingError, match="mkdir"):
+        unpack_answer(pack(Intruder())[1:])
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture(scope="module")

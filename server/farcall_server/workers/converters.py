@@ -7,15 +7,15 @@ import asyncio
 import socket
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 
 from farcall_server.settings import Settings
-from farcall_server.workers.converter_messages import NUMBER, pack, unpack
-from farcall_server.workers.memory import INTERPRETER_MEMORY, private_memory
+from farcall_server.workers.converter_messages import NUMBER, pack, unpack_answer
+from farcall_server.workers.memory import INTERPRETER_MEMORY, no_room, private_memory
 from farcall_server.workers.pulse import Pulse
 from farcall_server.workers.spawner import Spawner
 from farcall_server.workers.template_messages import Command
@@ -95,10 +95,15 @@ class _Converter:
         self._loop = asyncio.get_running_loop()
         self._pulse: Pulse | None = None
         self._death: Error = Unavailable("the process that converted the message has died")
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(False)
-        with theirs:
-            self._number = spawner.start(self, [theirs.fileno()], Command.START_CONVERTER)
+        try:
+            with ExitStack() as ours:
+                self._socket, theirs = socket.socketpair()
+                ours.enter_context(self._socket).setblocking(False)
+                with theirs:
+                    self._number = spawner.start(self, [theirs.fileno()], Command.START_CONVERTER)
+                ours.pop_all()
+        except OSError as error:
+            raise no_room(error) from None
 
     def started(self, pid: int) -> None:
         self._pulse = Pulse(pid, self._settings, lambda: None)  # At work, it is never quiet.
@@ -160,12 +165,14 @@ class _Converter:
         (count,) = NUMBER.unpack(await self._read(NUMBER.size))
         sizes = NUMBER.iter_unpack(await self._read(count * NUMBER.size))
         parts = [await self._read(size) for (size,) in sizes]
-        return unpack(parts), sum(map(len, parts))
+        return unpack_answer(parts), sum(map(len, parts))
 
     async def _read(self, size: int) -> memoryview:
         rest = buffer = np.empty(size, np.uint8).data
         while rest:
-            if not (count := await self._loop.sock_recv_into(self._socket, rest)):
+            if size > CHUNK_SIZE:  # A converter that keeps up would never make this wait.
+                await asyncio.sleep(0)
+            if not (count := await self._loop.sock_recv_into(self._socket, rest[:CHUNK_SIZE])):
                 raise ConnectionResetError
             rest = rest[count:]
         return buffer
