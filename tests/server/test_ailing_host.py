@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import grpc
@@ -96,6 +97,22 @@ def test_a_large_frame_is_refused_when_no_converter_can_start(ailing):
         finally:
             front.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_workers_are_still_watched_after_a_spell_without_descriptors(ailing):
+    front = psutil.Process(ailing.process.pid)
+    soft, hard = front.rlimit(psutil.RLIMIT_NOFILE)
+    with ailing.connect(transport="grpc") as session:
+        vm = session.load(WORKBENCH)
+        worker, running = psutil.Process(vm["test.pid"]()), vm["spin"].submit()
+        wait_until(lambda: worker.status() == psutil.STATUS_RUNNING)
+        front.rlimit(psutil.RLIMIT_NOFILE, (1, hard))
+        try:
+            time.sleep(0.5)
+        finally:
+            front.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
+        worker.suspend()
+        assert "stopped by a signal" in str(running.exception(10))
 
 
 def test_running_out_of_descriptors_at_any_step_is_a_refusal_and_leaks_none(ailing):

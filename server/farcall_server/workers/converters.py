@@ -7,15 +7,14 @@ import asyncio
 import socket
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 
 from farcall_server.settings import Settings
 from farcall_server.workers.converter_messages import NUMBER, pack, unpack_answer
-from farcall_server.workers.memory import INTERPRETER_MEMORY, no_room, private_memory
+from farcall_server.workers.memory import INTERPRETER_MEMORY, memory_beyond, no_room
 from farcall_server.workers.pulse import Pulse
 from farcall_server.workers.spawner import Spawner
 from farcall_server.workers.template_messages import Command
@@ -134,11 +133,8 @@ class _Converter:
 
     def _watch(self, deadline: float) -> None:
         """From outside, since a parser that is refused memory may hang."""
-        memory, limit = 0, self._max_memory
-        pulse = self._pulse if self.is_alive else None
-        with suppress(psutil.Error):
-            if pulse is not None:
-                memory = private_memory(psutil.Process(pulse.pid)) - self._spawner.ready.base_memory
+        pulse, limit = self._pulse if self.is_alive else None, self._max_memory
+        memory = memory_beyond(self._spawner.ready.base_memory, pulse.pid if pulse else 0)
         if memory > limit + INTERPRETER_MEMORY:
             self._death = ResourceExhausted(
                 f"converting the message passed the limit of {limit:,} bytes of memory "

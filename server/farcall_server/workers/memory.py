@@ -66,3 +66,11 @@ def in_transit(descriptors: Iterable[int], warm_size: int) -> int:
 def private_memory(process: psutil.Process) -> int:
     usage = process.memory_info()
     return usage.rss - usage.shared
+
+
+def memory_beyond(base: int, pid: int) -> int:
+    """A child's private memory. It is 0 without a child, or without a descriptor to read it by."""
+    try:
+        return max(0, private_memory(psutil.Process(pid)) - base) if pid else 0
+    except (OSError, psutil.Error):
+        return 0

@@ -14,13 +14,11 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from farcall_protos.v1.worker_pb2 import WorkerQuestion
 from farcall_server.state import ServerState
 from farcall_server.workers.confinement import WorkerFolder
 from farcall_server.workers.files import Blobs, create_folder, link_folder, remove_later
-from farcall_server.workers.memory import INTERPRETER_MEMORY, private_memory
+from farcall_server.workers.memory import INTERPRETER_MEMORY, memory_beyond
 from farcall_server.workers.pulse import Pulse
 from farcall_server.workers.questions import Answer, Questions
 from farcall_server.workers.scratch_watch import MAX_SCRATCH_SIZE, Writer
@@ -157,8 +155,4 @@ class _Preparer:
         self._state.spawner.kill(self._number)
 
     def _memory(self) -> int:
-        with suppress(psutil.Error):
-            if self._pid:
-                base = self._state.spawner.ready.base_memory
-                return private_memory(psutil.Process(self._pid)) - base
-        return 0
+        return memory_beyond(self._state.spawner.ready.base_memory, self._pid)

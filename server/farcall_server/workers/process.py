@@ -6,16 +6,14 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-
-import psutil
+from contextlib import ExitStack
 
 from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSetup
 from farcall_server.state import ServerState
 from farcall_server.workers.confinement import WorkerFolder
 from farcall_server.workers.files import Blobs, create_folder, remove_later
 from farcall_server.workers.gauges import GAUGES_SIZE, split_gauges
-from farcall_server.workers.memory import create_memory, private_memory
+from farcall_server.workers.memory import create_memory, memory_beyond
 from farcall_server.workers.pipe import Pipe
 from farcall_server.workers.prepared_kernels import PreparedKernels
 from farcall_server.workers.pulse import Pulse
@@ -53,7 +51,6 @@ class WorkerProcess:
         self._prepared: PreparedKernels | None = None
         self._on_question = on_question
         self._on_death = on_death
-        self._process: psutil.Process | None = None
         self._killed_for: Error | None = None
         with ExitStack() as theirs:
             calls, their_calls = socket.socketpair()
@@ -86,10 +83,7 @@ class WorkerProcess:
         self._control.write_with(control.SerializeToString(), connection.fileno())
 
     def private_memory(self) -> int:
-        with suppress(psutil.Error):
-            if self._process is not None:
-                return max(0, private_memory(self._process) - self._spawner.ready.base_memory)
-        return 0
+        return memory_beyond(self._spawner.ready.base_memory, self.pid)
 
     def kill(self, reason: Error) -> None:
         if self._killed_for is None:
@@ -100,8 +94,6 @@ class WorkerProcess:
         self.pid = pid
         if self._folder is not None:
             self._writers[self._folder.scratch] = Writer(pid, self.kill)
-        with suppress(psutil.Error):
-            self._process = psutil.Process(pid)
 
     def ended(self, exit_code: int, reason: Error | None = None) -> None:
         # Replies that it wrote before it died still count.
