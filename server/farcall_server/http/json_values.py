@@ -27,7 +27,7 @@ _DIGITS_ALIKE = bytes.maketrans(b"123456789E", b"000000000e")
 def parse_object(text: memoryview, effort: Effort) -> dict[str, Any]:
     """The parser refuses what is nested more than about 200 deep. No text is an empty object."""
     effort.spend(len(text))
-    data = bytes(text[len(BOM_UTF8) :] if text[: len(BOM_UTF8)] == BOM_UTF8 else text) or b"{}"
+    data = bytes(text).removeprefix(BOM_UTF8) or b"{}"
     try:
         value = jiter.from_json(data, catch_duplicate_keys=True)
     except ValueError as error:
