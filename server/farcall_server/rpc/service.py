@@ -154,7 +154,7 @@ class FarcallService:
             if (seconds := time_left(context)) is not None:
                 request.timeout = seconds
             call = ModelCall(self._models, request, state.journal.unary_recorder(), peer)
-            call.bulk, bulk = bulk, None
+            call.bulk = bulk
             await call.run((), take)
         else:
             check_load(load)

@@ -66,7 +66,7 @@ class ModelCalls:
             call = ModelCall(self._models, request, self._own.recorder, self)
         except Error as error:
             return self.fail(job, error)
-        call.bulk, job.bulk = job.bulk, None
+        call.bulk = job.bulk
         if job.stopped is not None:
             call.cancel(job.stopped[0])
         self._running[request.id] = call

@@ -25,7 +25,7 @@ Pieces: TypeAlias = Iterable[bytes | memoryview]
 class WorkerCall:
     """One request to a worker, with its replies, cancel and credits. It takes the request over."""
 
-    bulk: Bulk = None  # of the request; set it before the call is run
+    bulk: Bulk = None  # of the request; set it before the call is run, whose last reply releases it
     stays_warm = True  # whether the pages of a large payload are kept for the next
 
     def __init__(self, supervisor: Supervisor, request: Request) -> None:
@@ -111,8 +111,8 @@ class WorkerCall:
         if self._abandoned:
             return self._release(reply)
         contents = None
-        if self.bulk is not None and not reply.HasField("failure"):
-            self.bulk = None  # So that the request and its result are not held at once.
+        if self.bulk is not None and not reply.more:
+            self.bulk.release()  # For all who hold it, or it would lie beside the result.
         if reply.HasField("payload"):
             contents = self._supervisor.replies.view(reply.payload.offset, reply.payload.size)
         bulk = split_reply(frame)[1] if len(frame) > LARGEST_PARSED else None
