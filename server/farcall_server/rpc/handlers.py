@@ -125,5 +125,6 @@ async def read_message(context: Context) -> bytes | None:
         return None
     if len(message) >= _TRIMMED_SIZE:
         # gRPC has held it twice in small pieces, whose pages glibc's malloc keeps.
-        await asyncio.to_thread(ctypes.CDLL(None).malloc_trim, 0)
+        with suppress(AttributeError):  # musl has no such function.
+            await asyncio.to_thread(ctypes.CDLL(None).malloc_trim, 0)
     return message
