@@ -8,6 +8,8 @@ one, which is left to the clients and the server's front.
 
 import itertools
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -105,20 +107,34 @@ def offer(clients: list[Start], feeds: list[Feed], rate: float) -> tuple[float, 
     return count / total, answers / BLOCK_SECONDS, failures
 
 
+def rate_beside_a_busy_core(patient: list[Any], feeds: list[Feed]) -> float:
+    """What a model loses when the spare core is used at all, as a flood of calls uses it."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            return drive(patient, feeds)[0]
+        finally:
+            neighbour.kill()
+
+
 def measure(
     report: Report, name: str, clients: list[Start], patient: list[Any], feeds: list[Feed]
 ) -> None:
     """Each block follows a measure of the capacity, since a machine's speed drifts."""
-    capacities = []
+    capacities, crowded = [], []
     found: dict[int, list[tuple[float, float]]] = {load: [] for load in LOADS}
     failures: dict[int, list[float]] = {load: [] for load in LOADS}
     for _ in range(BLOCKS):
         capacities.append(capacity := drive(patient, feeds)[0])
+        if not name.startswith("waiting"):
+            crowded.append(rate_beside_a_busy_core(patient, feeds) / capacity)
         for load in LOADS:
             offered, answered, seconds = offer(clients, feeds, load * capacity)
             found[load].append((offered / capacity, answered / capacity))
             failures[load] += seconds
     report.figures.append(Figure(f"{name}: capacity a second", float(np.median(capacities))))
+    if crowded:
+        share = float(np.median(crowded))
+        report.figures.append(Figure(f"{name}: share of it beside a busy core", share))
     for load in LOADS:
         offered, answered = np.median(found[load], axis=0).tolist()
         report.timings[f"{name}, {load}x: refusals"] = Timing.of(failures[load])

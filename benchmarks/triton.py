@@ -26,6 +26,8 @@ from farcall_protos.v1.service_pb2 import DescribeRequest
 
 AT_ONCE = 16
 BARE = "bare grpc.aio"
+# With a delay, both servers wait until their batches are full.
+DELAYED, DELAY = "minilm-delayed", 0.02
 OWN = "farcall's client"
 X = np.arange(16, dtype=np.float32)
 
@@ -96,7 +98,12 @@ def run() -> Report:
         own = stack.enter_context(farcall.connect(process.address))
         own.publish("tiny", ADD_ONE)
         own.publish("minilm", path, max_batch=MAX_BATCH)
-        models = {"tiny": (ADD_ONE_MODEL, 0), "minilm": (onnx.load(path), MAX_BATCH)}
+        own.publish(DELAYED, path, max_batch=MAX_BATCH, max_delay=DELAY)
+        models = {
+            "tiny": (ADD_ONE_MODEL, 0, 0.0),
+            "minilm": (minilm := onnx.load(path), MAX_BATCH, 0.0),
+            DELAYED: (minilm, MAX_BATCH, DELAY),
+        }
         theirs = start_triton(stack, models, own.targets[0].attrs["num-cores"])
         about = call_once(
             process.address, Credentials(None, None), "Describe", DescribeRequest(), 10
@@ -105,15 +112,20 @@ def run() -> Report:
             "farcall": {"grpc": process.address, "http": f"127.0.0.1:{about.http_port}"},
             "Triton": dict(zip(("grpc", "http"), theirs, strict=True)),
         }
-        time_tiny_calls(report, stack, addresses | {BARE: {"grpc": start_bare(stack)}}, own)
+        with_bare = addresses | {BARE: {"grpc": start_bare(stack)}}
+        time_tiny_calls(report, stack, with_bare, own)
 
         contenders = {
             f"{server}, {model}, {AT_ONCE} at once": (
                 [triton_client(stack, "grpc", at["grpc"], model) for _ in range(AT_ONCE)],
                 inputs,
             )
-            for model, inputs in (("tiny", [{"x": X}]), ("minilm", feeds))
-            for server, at in addresses.items()
+            for model, inputs, servers in (
+                ("tiny", [{"x": X}], with_bare),
+                ("minilm", feeds, addresses),
+                (DELAYED, feeds, addresses),
+            )
+            for server, at in servers.items()
         }
         sessions = [stack.enter_context(farcall.connect(process.address)) for _ in range(AT_ONCE)]
         contenders[f"{OWN}, minilm, {AT_ONCE} at once"] = (
@@ -128,7 +140,9 @@ def run() -> Report:
         rates = compare(report, contenders, blocks=7, block_seconds=1.0)
         for who, model, wanted in (
             ("farcall", "tiny", 0.8),
+            (BARE, "tiny", None),
             ("farcall", "minilm", 1),
+            ("farcall", DELAYED, 1),
             (OWN, "minilm", 1),
         ):
             name = f"{model}, {AT_ONCE} at once"

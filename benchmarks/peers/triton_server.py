@@ -16,15 +16,15 @@ _TYPES = {onnx.TensorProto.FLOAT: "TYPE_FP32", onnx.TensorProto.INT64: "TYPE_INT
 
 
 def start_triton(
-    stack: ExitStack, models: dict[str, tuple[onnx.ModelProto, int]], threads: int
+    stack: ExitStack, models: dict[str, tuple[onnx.ModelProto, int, float]], threads: int
 ) -> tuple[str, str]:
-    """The gRPC and HTTP addresses of a server of these models, each with its largest batch or 0."""
+    """A server's gRPC and HTTP addresses. Each model has its largest batch or 0, and its delay."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    for name, (model, max_batch) in models.items():
+    for name, (model, max_batch, delay) in models.items():
         (version := folder / "models" / name / "1").mkdir(parents=True)
         onnx.save(model, version / "model.onnx")
         shutil.copy(Path(__file__).with_name("triton_model.py"), version / "model.py")
-        (version.parent / "config.pbtxt").write_text(_config(model, max_batch, threads))
+        (version.parent / "config.pbtxt").write_text(_config(model, max_batch, delay, threads))
     command = ["tritonserver", f"--model-repository={folder}/models", "--allow-metrics=false"]
     command += ["--disable-auto-complete-config", "--exit-timeout-secs=1"]
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
@@ -44,7 +44,7 @@ def start_triton(
     raise RuntimeError(f"Triton ended as it began:\n{(folder / 'log').read_text()[-2000:]}")
 
 
-def _config(model: onnx.ModelProto, max_batch: int, threads: int) -> str:
+def _config(model: onnx.ModelProto, max_batch: int, delay: float, threads: int) -> str:
     lines = ['backend: "python"', f"max_batch_size: {max_batch}"]
     for kind, values in (("input", model.graph.input), ("output", model.graph.output[:1])):
         for value in values:
@@ -54,4 +54,6 @@ def _config(model: onnx.ModelProto, max_batch: int, threads: int) -> str:
             lines.append(f"{kind} {{ {fields} }}")
     lines.append("instance_group { kind: KIND_CPU }")
     lines.append(f'parameters {{ key: "threads" value {{ string_value: "{threads}" }} }}')
-    return "\n".join(lines + ["dynamic_batching {}"] * bool(max_batch))
+    if max_batch:
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {round(delay * 1e6)} }}")
+    return "\n".join(lines)
