@@ -3,9 +3,12 @@
 import sys
 import time
 import warnings
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +22,12 @@ from tests.support.relay import Relay
 
 Feed = dict[str, Any]
 
-LOWERED = "OpenVINO bfloat16"
+PEER, LOWERED = "in process", "OpenVINO bfloat16"
 AT_MOST = {"unix": 1.05, "tcp": 1.05, LOWERED: 0.8}
 # Spent in many short blocks, since a shared host changes speed from second to second.
 CONTENDER_SECONDS = 15
+# Two loads of one model differ by several percent for as long as they live.
+COPIES = 5
 
 
 def minilm(batch: int = 1) -> tuple[Path, Feed]:
@@ -73,29 +78,42 @@ def compare_loads(
 def compare_calls(
     report: Report, name: str, server: farcall.Session, path: Path, feed: Feed, seconds: float
 ) -> None:
-    blocks = round(CONTENDER_SECONDS / (seconds + 0.1))
+    blocks = round(CONTENDER_SECONDS / COPIES / (seconds + 0.1))
+    found = defaultdict(list)
+    for _ in range(COPIES):
+        with ExitStack() as stack:
+            contenders = load_contenders(stack, server, path, feed)
+            timings = alternate(contenders, blocks=blocks, block_seconds=seconds, pause=0.1)
+        for way, timing in timings.items():
+            found[way].append(timing)
+    peers = found.pop(PEER)
+    report.timings[f"{name}, {PEER}"] = sorted(peers, key=attrgetter("median"))[COPIES // 2]
+    for way, timings in found.items():
+        report.timings[f"{name}, {way}"] = sorted(timings, key=attrgetter("median"))[COPIES // 2]
+        ratios = [ours.median / peer.median for ours, peer in zip(timings, peers, strict=True)]
+        figure = Figure(f"{name}, {way} / {PEER}", float(np.median(ratios)), AT_MOST.get(way))
+        report.figures.append(figure)
+
+
+def load_contenders(
+    stack: ExitStack, server: farcall.Session, path: Path, feed: Feed
+) -> dict[str, Callable[[], object]]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = server.targets[0].attrs["num-cores"]
     peer = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     (expected,) = peer.run(None, feed)
-    exe = farcall.load(path)
-    with ExitStack() as stack:
-        machines = {}
-        for transport in ("grpc", "tcp", "unix"):
-            session = farcall.connect(server.address, server.token, transport=transport)
-            machines[transport] = vm = stack.enter_context(session).load(exe)
-            np.testing.assert_allclose(vm(**feed), expected, 0, 1e-5)
-        try:
-            machines[LOWERED] = vm = session.load(exe, "llvm -libs=openvino", precision="bfloat16")
-            assert np.linalg.norm(vm(**feed) - expected) < 0.05 * np.linalg.norm(expected)
-        except (farcall.InvalidArgument, farcall.NotFound) as refusal:
-            print(f"{name}: no bfloat16 row: {refusal}", file=sys.stderr)
-        in_process = f"{name}, in process"
-        contenders = {f"{name}, {way}": partial(vm, **feed) for way, vm in machines.items()}
-        contenders[in_process] = partial(peer.run, None, feed)
-        report.timings |= alternate(contenders, blocks=blocks, block_seconds=seconds, pause=0.1)
-    for way in machines:
-        report.ratio(f"{name}, {way}", in_process, at_most=AT_MOST.get(way))
+    exe, machines = farcall.load(path), {}
+    for transport in ("grpc", "tcp", "unix"):
+        session = farcall.connect(server.address, server.token, transport=transport)
+        machines[transport] = vm = stack.enter_context(session).load(exe)
+        np.testing.assert_allclose(vm(**feed), expected, 0, 1e-5)
+    try:
+        machines[LOWERED] = vm = session.load(exe, "llvm -libs=openvino", precision="bfloat16")
+        assert np.linalg.norm(vm(**feed) - expected) < 0.05 * np.linalg.norm(expected)
+    except (farcall.InvalidArgument, farcall.NotFound) as refusal:
+        print(f"no bfloat16 row: {refusal}", file=sys.stderr)
+    contenders = {way: partial(vm, **feed) for way, vm in machines.items()}
+    return contenders | {PEER: partial(peer.run, None, feed)}
 
 
 def time_stopping(report: Report, server: farcall.Session) -> None:

@@ -41,13 +41,13 @@ class Lane:
         self._lock = lock
         self._deliver = deliver
         self._watchful = watchful
-        self._unacknowledged = 0  # bytes
+        self.unacknowledged = 0  # bytes
         self._last_release = 0  # its id
 
     def transmit(self, pending: Pending) -> None:
         if (link := self.link) is not None:
             pending.sent = True
-            self._unacknowledged = 0
+            self.unacknowledged = 0
             if pending.is_release:
                 self._last_release = pending.id
             if self.reader is None and self.waiting == 1 and _may_read_own(pending, link):
@@ -148,10 +148,10 @@ class Lane:
 
     def _count(self, size: int) -> None:
         self.received += 1
-        self._unacknowledged += size + REPLY_OVERHEAD
-        if self._unacknowledged >= ACKNOWLEDGE_SIZE:
+        self.unacknowledged += size + REPLY_OVERHEAD
+        if self.unacknowledged >= ACKNOWLEDGE_SIZE:
             with self._lock:
-                self._unacknowledged = 0
+                self.unacknowledged = 0
                 if self.link is not None:
                     self.link.write(ClientFrame(acknowledged=self.received))
 

@@ -81,7 +81,7 @@ class RoutedConnection(Connection):
                     self._last_id = pending.id = self._last_id + 1
                     self._pending[pending.id], pending.lane, pending.sent = pending, lane, True
                     link.write_request(pending, lane.received)
-                    lane.reader, lane.waiting = pending, 1
+                    lane.reader, lane.waiting, lane.unacknowledged = pending, 1, 0
                     self._relayed = relayed = int(lane is self._front and not pending.for_model)
             if link is None:
                 pending.caller = 0

@@ -43,6 +43,7 @@ class DirectReplies:
         self._gauges = gauges
         self._outbox: Outbox[Result] = Outbox(self._release)
         self._socket: socket.socket | None = None
+        self._is_tcp = False
         self._borrowed: Result | None = None
         self._abandoned = False
         self._results = 0
@@ -83,7 +84,7 @@ class DirectReplies:
     def await_delivery(self) -> None:
         """Wait until the client's host has it all. TCP may drop the rest when this process ends."""
         with suppress(OSError, ValueError):  # The socket has been closed.
-            while (connection := self._socket) is not None and connection.family != socket.AF_UNIX:
+            while (connection := self._socket) is not None and self._is_tcp:
                 if not any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4))):
                     return
                 time.sleep(_DELIVERY_PAUSE)
@@ -118,7 +119,7 @@ class DirectReplies:
             connection.sendall(with_length(greeting))
             with self._lock:
                 self._outbox.rewind()
-            self._socket = connection
+            self._socket, self._is_tcp = connection, connection.family != socket.AF_UNIX
             self._flush()
 
     def detach(self) -> None:
@@ -144,7 +145,7 @@ class DirectReplies:
                     frame, result = outbox.take()
                     tensors = None if result is None else result.tensors
                 connection.sendall(with_length(frame))
-                if result is not None and connection.family != socket.AF_UNIX:
+                if result is not None and self._is_tcp:
                     self._send_payload(connection, result, tensors)
         except OSError:  # Whoever reads sees the end too.
             self._socket = None

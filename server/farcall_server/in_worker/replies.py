@@ -41,8 +41,9 @@ class ReplySpace:
         if payload is not None and payload.parts:
             _check_size(frame.ByteSize(), MAX_FRAME_SIZE, "less its large tensors")
             _check_size(payload.size, self._max_memory, "in all (--max-session-memory)")
-            with self._freed:
-                self._freed.wait_for(lambda: self._space.used <= self._limit)
+            if self._space.used > self._limit:
+                with self._freed:
+                    self._freed.wait_for(lambda: self._space.used <= self._limit)
             if (beyond := self._space.used + payload.size - self._warm_size) > 0:
                 self._check_room(payload.size, beyond)
             extent = task.reply.payload
