@@ -24,9 +24,11 @@ class Exchange:
     """A request with its payload, and the reply being written for it.
 
     A call that came in a known `layout` has its arguments in `holes`, and shares its `request`
-    with the others of that layout. Its reply may be `encoded` without a `frame`.
+    with the others of that layout. Its reply may be `encoded` without a `frame`, and if it
+    `is_direct`, also with a payload.
     """
 
+    is_direct = False
     layout: Layout | None = None
     holes: tuple[Any, ...]
     encoded: bytes | None = None
@@ -36,6 +38,7 @@ class Exchange:
     # Asked before each call of a linked model. While a call is paused there, its reply is empty.
     pause: Callable[[ModelCall], bool] | None = None
     paused_at: ModelCall | None = None
+    outgoing_at = 0  # in shared memory
     _exported: list[Handle]
 
     def __init__(

@@ -65,6 +65,11 @@ class Hole(NamedTuple):
     is_empty: bool = False
 
 
+IN_PAYLOAD = Hole(lambda _: b"", lambda _: None, True)
+# Stands for a payload's offset until that is known. No id is as large, so it is found first.
+NOT_PLACED = padded(EXTREMES[1])
+
+
 def hole_for(value: Any) -> Hole:
     if isinstance(value, np.ndarray):
         read = partial(np.ndarray, value.shape, value.dtype)  # type: ignore[arg-type]
@@ -84,7 +89,7 @@ def hole_for(value: Any) -> Hole:
 def fill(entry: Value, extreme: int) -> None:
     """Give the entry one of two values that differ in each byte of its hole."""
     match entry.WhichOneof("kind"):
-        case "tensor":
+        case "tensor" if entry.tensor.data:
             entry.tensor.data = bytes([extreme]) * len(entry.tensor.data)
         case "handle":
             entry.handle.id = EXTREMES[extreme]

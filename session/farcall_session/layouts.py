@@ -17,9 +17,11 @@ import numpy as np
 
 from farcall_protos.v1.session_pb2 import ClientFrame, Request, ServerFrame
 from farcall_protos.v1.values_pb2 import Handle, Value, Values
-from farcall_session.holes import EXTREMES, Kinds, fill, hole_for, kinds_of
+from farcall_session.frames import ACKNOWLEDGE_SIZE
+from farcall_session.holes import EXTREMES, IN_PAYLOAD, Kinds, fill, hole_for, kinds_of
 from farcall_vm.dtypes import STRING
 from farcall_vm.errors import Error
+from farcall_vm.wire.tensors import Payload
 from farcall_vm.wire.values import decode_values
 
 Frame: TypeAlias = ClientFrame | ServerFrame
@@ -37,7 +39,7 @@ class Layout:
     A call's are its id, its values and the frame's `acknowledged`. A reply's are its id, its
     `busy_ns` and its values. `template % holes` writes a frame, and `holes.unpack` reads one.
     A call that `is_placed` in a model's queue also has its timeout before the values, and its
-    client and arrival after them.
+    client and arrival after them. A reply with a payload has the payload's offset after its id.
     """
 
     def __init__(self, frame: Frame, table: Sequence[Value], values: Sequence[Any]) -> None:
@@ -46,12 +48,18 @@ class Layout:
         self.kinds = kinds_of(values)
         self.arrays = [at for at, value in enumerate(values) if type(value) is np.ndarray]
         self._handles = [at for at, value in enumerate(values) if type(value) is Handle]
-        kinds = [hole_for(value) for value in values]
+        # The tensors that lie in the payload, by position: shape, dtype and offset.
+        self.large = {
+            at: (values[at].shape, values[at].dtype, entry.tensor.payload.offset)
+            for at, entry in enumerate(table)
+            if entry.tensor.HasField("payload")
+        }
+        kinds = [IN_PAYLOAD if at in self.large else hole_for(v) for at, v in enumerate(values)]
         self.writers = [hole.write for hole in kinds]
         self._readers = [hole.read for hole in kinds]
         is_call = isinstance(frame, ClientFrame)
         self.is_placed = isinstance(frame, ClientFrame) and frame.requests[0].HasField("place")
-        self._first = 1 if is_call and not self.is_placed else 2
+        self._first = 1 if is_call and not self.is_placed else 2 + bool(self.large)
         # The holes are where two frames differ that have no byte of theirs in common.
         low, high = _filled(frame, table, 0), _filled(frame, table, 1)
         edges = np.flatnonzero(np.diff(low != high, prepend=False, append=False)).tolist()
@@ -77,9 +85,10 @@ class Layout:
         else:
             self.reply = frame.replies[0]
             self.is_tuple = bool(self.reply.values.roots)
+            self.payload_size = self.reply.payload.size
 
     def values(self, holes: tuple[Any, ...], resolve: Callable[[Handle], object]) -> list[Any]:
-        """Its arrays are read-only."""
+        """Its arrays are read-only, or None if they are `large`."""
         values = list(map(call, self._readers, holes[self._first :]))
         for at in self._handles:
             values[at] = resolve(values[at])
@@ -96,8 +105,12 @@ class Layout:
         return layout
 
     @classmethod
-    def of(cls, frame: Frame) -> Self | None:
-        """None for a frame that holds anything else, such as a list, a string or a payload."""
+    def of(cls, frame: Frame, payloads: bool = False) -> Self | None:
+        """None for a frame that holds anything else, such as a list or a string.
+
+        With `payloads`, a reply may have one that is too small to be acknowledged at once.
+        """
+        payload_size = 0
         if frame.ByteSize() > LARGEST_FRAME:
             return None
         plain: Frame
@@ -123,19 +136,23 @@ class Layout:
         elif isinstance(frame, ServerFrame) and len(frame.replies) == 1:
             reply, plain = frame.replies[0], ServerFrame()
             plain.replies.add(id=reply.id, busy_ns=reply.busy_ns)
+            if payloads and 0 < reply.payload.size < ACKNOWLEDGE_SIZE:
+                plain.replies[0].payload.CopyFrom(reply.payload)
+                payload_size = reply.payload.size
             source, message = reply.values, plain.replies[0].values
         else:
             return None
         if source.table:
             message.CopyFrom(source)
         try:
-            values = _flatten(message, isinstance(frame, ServerFrame)) if plain == frame else None
+            is_result = isinstance(frame, ServerFrame)
+            values = _flatten(message, is_result, payload_size) if plain == frame else None
         except (Error, IndexError):  # Whoever decodes the frame reports that.
             return None
         return None if values is None else cls(plain, message.table[: len(values)], values)
 
 
-def _flatten(message: Values, is_result: bool) -> list[Any] | None:
+def _flatten(message: Values, is_result: bool, payload_size: int) -> list[Any] | None:
     """Give each value, or each field of a result that is a tuple, an entry of its own, in order."""
     table = message.table
     positions: Sequence[int] = message.roots or range(len(table))
@@ -153,8 +170,16 @@ def _flatten(message: Values, is_result: bool) -> list[Any] | None:
     ):
         return None
     flat = Values(table=entries)
-    values = decode_values(flat, None, lambda handle: handle)
+    values = decode_values(flat, memoryview(bytes(payload_size)), lambda handle: handle)
     if kinds_of(values) is None or any(getattr(each, "dtype", 0) is STRING for each in values):
+        return None
+    # They must lie as the next result's will, which they do not if one tensor came twice.
+    payload = Payload()
+    for entry, value in zip(entries, values, strict=True):
+        is_large = entry.tensor.HasField("payload")
+        if is_large and entry.tensor.payload.offset != payload.append(value):
+            return None
+    if payload.size != payload_size:
         return None
     if is_tuple:
         flat.table.add(adt={"fields": range(len(values))})
@@ -173,7 +198,10 @@ def _filled(frame: Frame, table: Sequence[Value], extreme: int) -> Any:
             (request.timeout,) = struct.unpack("<d", eight)
             request.place.client = request.place.arrived_ns = int.from_bytes(eight)
     else:
-        frame.replies[0].id = frame.replies[0].busy_ns = EXTREMES[extreme]
+        (reply,) = frame.replies
+        reply.id = reply.busy_ns = EXTREMES[extreme]
+        if reply.HasField("payload"):
+            reply.payload.offset = EXTREMES[extreme]
     for entry in table:
         fill(entry, extreme)
     return np.frombuffer(frame.SerializeToString(), np.uint8)
@@ -187,7 +215,8 @@ def _struct(fixed: list[str], holes: list[str]) -> struct.Struct:
 class WrittenLayouts:
     """A sender's layouts, by a key of its own. One is made when its key comes a second time."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, payloads: bool = False) -> None:
+        self._payloads = payloads
         self.by_key: dict[Hashable, Layout | None] = {}
         self._seen: set[Hashable] = set()
 
@@ -199,7 +228,7 @@ class WrittenLayouts:
         if key not in self._seen:
             self._seen.add(key)
         elif key not in self.by_key:
-            layout = Layout.of(frame)
+            layout = Layout.of(frame, self._payloads)
             # The kinds differ where encoding converts a tensor, as from the other byte order.
             self.by_key[key] = layout if layout is not None and layout.kinds == kinds else None
 
@@ -207,8 +236,11 @@ class WrittenLayouts:
 class ReadLayouts:
     """A receiver's layouts, learnt from frames that their sender wrote from one."""
 
-    def __init__(self, largest: int = LARGEST_FRAME, room: float = math.inf) -> None:
-        """Both are in bytes of frames: of one, and of all."""
+    def __init__(
+        self, largest: int = LARGEST_FRAME, room: float = math.inf, *, payloads: bool = False
+    ) -> None:
+        """The first two are in bytes of frames: of one, and of all."""
+        self._payloads = payloads
         self._largest = largest
         self._room = room
         self._by_length: dict[int, list[Layout]] = {}
@@ -222,7 +254,8 @@ class ReadLayouts:
     def learn(self, frame: Frame, data: bytes) -> None:
         """Call this with each frame that `find` did not know."""
         is_padded = len(data) <= self._largest and frame.ByteSize() < len(data)
-        if is_padded and (layout := Layout.of(frame)) and layout.rest.size == len(data):
+        layout = Layout.of(frame, self._payloads) if is_padded else None
+        if layout is not None and layout.rest.size == len(data):
             # A copy, since the threads of a local session share this.
             sizes = [size for size, layouts in self._by_length.copy().items() for _ in layouts]
             if len(sizes) >= _MOST_LAYOUTS or sum(sizes) + len(data) > self._room:

@@ -5,10 +5,11 @@ from operator import call
 from typing import Any
 
 from farcall_session.exchange import Exchange
-from farcall_session.holes import kinds_of, padded
+from farcall_session.holes import NOT_PLACED, kinds_of, padded
 from farcall_session.layouts import Layout, WrittenLayouts
 from farcall_session.operations import arguments_for, check_keywords, with_handles
 from farcall_vm.kernels.library.text import PRINT
+from farcall_vm.wire.tensors import Payload
 
 _MOST_PLANS = 256
 _BRIEF_NS = 500_000
@@ -25,7 +26,7 @@ class Plan:
         self._resolve = workspace.handles.resolve
         self._keeps = request.HasField("keep")
         self._prints = request.prints and PRINT in machine.executable.function_indexes
-        self._results = WrittenLayouts()
+        self._results = WrittenLayouts(payloads=exchange.is_direct)
         self._run, self._brief_ns = None, 0
         self.is_brief = False  # Nobody would have had time to stop its last call.
         # A layout does not say what a handle stands for, and a number's value may be checked.
@@ -75,10 +76,18 @@ def write_result(
     layout = layouts.by_key.get(key)
     if layout is not None and not (len(layout.arrays) > 1 and _has_twins(values, layout)):
         filling = map(call, layout.writers, values)
-        exchange.encoded = layout.template % (padded_id, padded(busy_ns), *filling)
+        if not layout.large:
+            exchange.encoded = layout.template % (padded_id, padded(busy_ns), *filling)
+            return
+        exchange.encoded = layout.template % (padded_id, NOT_PLACED, padded(busy_ns), *filling)
+        exchange.outgoing = payload = Payload()
+        for at in layout.large:
+            payload.append(values[at])
         return
     exchange.write([result], exchange.reply if is_begun else exchange.begin_reply())
     if kinds is not None:
+        if exchange.outgoing is not None and exchange.outgoing.parts:
+            exchange.reply.payload.size = exchange.outgoing.size
         layouts.learn(key, kinds, exchange.frame)
 
 

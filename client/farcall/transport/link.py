@@ -6,7 +6,7 @@ from collections import deque
 from farcall.transport.pending import Pending, Repeated
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Reply, ServerFrame
 from farcall_session.failures import error_from
-from farcall_session.layouts import ReadLayouts
+from farcall_session.layouts import Layout, ReadLayouts
 from farcall_vm.errors import Error
 
 
@@ -66,10 +66,13 @@ class Link(ABC):
     def _parse(self, data: bytes) -> ServerFrame | None:
         """None for a frame of a known layout, whose reply has then arrived."""
         if (layout := self._layouts.find(data)) is not None:
-            self.arrived.append((Repeated(layout, data), None, len(data)))
+            self._take_repeated(layout, data)
             return None
         self._layouts.learn(frame := ServerFrame.FromString(data), data)
         return frame
+
+    def _take_repeated(self, layout: Layout, data: bytes) -> None:
+        self.arrived.append((Repeated(layout, data), None, len(data)))
 
     def _take_verdict(self, frame: ServerFrame) -> None:
         if frame.HasField("failure"):

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from operator import call
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+
 from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
 from farcall_protos.v1.values_pb2 import Handle
 from farcall_session.holes import padded, unpadded
 from farcall_session.layouts import Layout
+from farcall_vm.dtypes import Array
 from farcall_vm.errors import Error
 from farcall_vm.wire.tensors import Payload
 
@@ -75,16 +78,28 @@ class Repeat(Pending):
 class Repeated:
     """The reply in a frame of a known layout: a call's result."""
 
-    __slots__ = ("_holes", "_layout", "id")
+    __slots__ = ("_holes", "_large", "_layout", "id")
     more = False
 
     def __init__(self, layout: Layout, data: bytes) -> None:
         self._layout, self._holes = layout, layout.holes.unpack(data)
         self.id = unpadded(self._holes[0])
 
+    @property
+    def offset(self) -> int:
+        """Of its payload, if it has one."""
+        return unpadded(self._holes[1])
+
+    def keep(self, payload: memoryview) -> None:
+        """Take its large tensors, as copies unless the payload is writable and so its own."""
+        self._large = {}
+        for at, (shape, dtype, offset) in self._layout.large.items():
+            array: Array = np.ndarray(shape, dtype, payload, offset)
+            self._large[at] = array.copy() if payload.readonly else array
+
     def value(self, adopt: Callable[[Handle], object]) -> Any:
         layout = self._layout
         values = layout.values(self._holes, adopt)
         for at in layout.arrays:
-            values[at] = values[at].copy()
+            values[at] = self._large[at] if values[at] is None else values[at].copy()
         return tuple(values) if layout.is_tuple else values[0]

@@ -12,10 +12,11 @@ from contextlib import suppress
 import numpy as np
 
 from farcall.transport.link import Link
-from farcall.transport.pending import Pending
+from farcall.transport.pending import Pending, Repeated
 from farcall.transport.shared_memory import SharedMemory
 from farcall_protos.v1.session_pb2 import ClientFrame, LocalOffer, Opened, Reply, ServerFrame
 from farcall_session.frames import READ_SIZE, FrameSplitter, payload_bytes, with_length
+from farcall_session.layouts import Layout, ReadLayouts
 from farcall_session.sockets import Spinner
 
 FOREVER = 1e6
@@ -50,6 +51,7 @@ class SocketLink(Link):
 
     def __init__(self, connection: socket.socket, memory: SharedMemory | None) -> None:
         super().__init__()
+        self._layouts = ReadLayouts(payloads=True)
         self.memory = memory
         self.opened: Opened | None = None  # a worker's greeting
         # Two objects for one socket, since each has one timeout for reading and writing.
@@ -60,7 +62,7 @@ class SocketLink(Link):
             (readable := select.poll()).register(connection, select.POLLIN)
             self._spinner = Spinner(readable.poll)
         self._splitter = FrameSplitter()
-        self._transfer: tuple[Reply, memoryview] | None = None  # a payload on its way in
+        self._transfer: tuple[Reply | Repeated, memoryview] | None = None  # a payload on its way in
         self._filled = 0
         # What the socket had no room for, with the id of the request if it has a payload.
         self._unsent: deque[tuple[int, deque[bytes | memoryview]]] = deque()
@@ -113,7 +115,11 @@ class SocketLink(Link):
     def read_eagerly(self, seconds: float) -> bool:
         if self._spinner is not None:
             self._spinner.spin()
-        return self.read(seconds)
+        # A repeated call's payload is small, and comes right behind its frame.
+        while (has_come := self.read(seconds)) and self._transfer and not self.ended:
+            if type(self._transfer[0]) is not Repeated:
+                break
+        return has_come
 
     def close(self) -> None:
         self.closed = True
@@ -135,7 +141,7 @@ class SocketLink(Link):
                 self._filled += splitter.move_into(payload[self._filled :])
                 if self._filled < len(payload):
                     return
-                self.arrived.append((reply, payload, len(payload)))
+                self._take_payload(reply, payload)
                 self._transfer, self._filled = None, 0
             if (data := splitter.next()) is None:
                 return
@@ -149,11 +155,28 @@ class SocketLink(Link):
                 self.arrived.append((reply, None, size // len(replies)))
                 if self._unsent and reply.HasField("failure"):
                     self._withdraw(reply.id)  # It was refused before it had all been sent.
-            elif self.memory is None:
-                self._transfer = reply, np.empty(reply.payload.size, np.uint8).data
             else:
-                payload = self.memory.replies.view(reply.payload.offset, reply.payload.size)
-                self.arrived.append((reply, payload.toreadonly(), len(payload)))
+                self._find_payload(reply, reply.payload.offset, reply.payload.size)
+
+    def _take_repeated(self, layout: Layout, data: bytes) -> None:
+        reply = Repeated(layout, data)
+        if layout.large:
+            self._find_payload(reply, reply.offset, layout.payload_size)
+        else:
+            self.arrived.append((reply, None, len(data)))
+
+    def _find_payload(self, reply: Reply | Repeated, offset: int, size: int) -> None:
+        if self.memory is None:
+            self._transfer = reply, np.empty(size, np.uint8).data
+        else:
+            self._take_payload(reply, self.memory.replies.view(offset, size).toreadonly())
+
+    def _take_payload(self, reply: Reply | Repeated, payload: memoryview) -> None:
+        if type(reply) is Repeated:
+            reply.keep(payload)
+            self.arrived.append((reply, None, len(payload)))
+        else:
+            self.arrived.append((reply, payload, len(payload)))
 
     def _send(self, data: bytes) -> None:
         sent = 0 if self._unsent else self._send_now(data)

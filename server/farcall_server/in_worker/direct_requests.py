@@ -27,6 +27,7 @@ from farcall_vm.errors import Cancelled, Error, InvalidArgument
 class _DirectTask(Task):
     """A task, with what it holds of the queue's limits."""
 
+    is_direct = True
     size: int
     is_release = False
     staged_at: int | None = None  # where the worker has put its payload
@@ -210,7 +211,7 @@ class DirectRequests:
         replies, recorder, result = self._replies, self._recorder, None
         if not replies.is_light:
             replies.await_room()
-        if (frame := task.encoded) is None:
+        if (frame := task.encoded) is None or task.outgoing is not None:
             frame, result = self._encode(task)
         self._gauges[Gauge.SENDING] = 1
         if task.encoded or not task.reply.more:
@@ -230,7 +231,7 @@ class DirectRequests:
         if payload is None or not payload.parts:
             self._unstage(staged_at)
             return frame, None
-        offset = task.reply.payload.offset if self._shares_memory else None
+        offset = task.outgoing_at if self._shares_memory else None
         self._host.borrower = self._replies.stop_borrowing
         return frame, Result(payload, offset, partial(self._unstage, staged_at))
 

@@ -9,6 +9,7 @@ from farcall_server.workers.memory import in_transit, private_memory
 from farcall_session.arena import WORKER_HALF, Allocator, Arena, warm_size
 from farcall_session.executor import Task
 from farcall_session.frames import MAX_FRAME_SIZE
+from farcall_session.holes import NOT_PLACED, padded
 from farcall_vm.errors import ResourceExhausted
 from farcall_vm.wire.tensors import Payload
 
@@ -35,20 +36,23 @@ class ReplySpace:
 
     def encode(self, task: Task, *, place: bool) -> bytes:
         """The frame of a task's reply. With `place`, its payload is copied in."""
-        if task.encoded is not None:
-            return task.encoded
-        frame, payload = task.frame, task.outgoing
+        payload = task.outgoing
         if payload is not None and payload.parts:
-            _check_size(frame.ByteSize(), MAX_FRAME_SIZE, "less its large tensors")
+            if task.encoded is None:
+                _check_size(task.frame.ByteSize(), MAX_FRAME_SIZE, "less its large tensors")
             _check_size(payload.size, self._max_memory, "in all (--max-session-memory)")
             if self._space.used > self._limit:
                 with self._freed:
                     self._freed.wait_for(lambda: self._space.used <= self._limit)
             if (beyond := self._space.used + payload.size - self._warm_size) > 0:
                 self._check_room(payload.size, beyond)
-            extent = task.reply.payload
-            extent.offset, extent.size = self.place(payload) if place else 0, payload.size
-        data = frame.SerializeToString()
+            task.outgoing_at = offset = self.place(payload) if place else 0
+            if task.encoded is not None:
+                return task.encoded.replace(NOT_PLACED, padded(offset), 1)
+            task.reply.payload.offset, task.reply.payload.size = offset, payload.size
+        elif task.encoded is not None:
+            return task.encoded
+        data = task.frame.SerializeToString()
         if len(data) > MAX_FRAME_SIZE:
             _check_size(len(data), MAX_FRAME_SIZE + 64, "less its large tensors")
         return data
