@@ -170,7 +170,8 @@ def _flatten(message: Values, is_result: bool, payload_size: int) -> list[Any] |
     ):
         return None
     flat = Values(table=entries)
-    values = decode_values(flat, memoryview(bytes(payload_size)), lambda handle: handle)
+    blank = memoryview(bytes(payload_size)) if payload_size else None
+    values = decode_values(flat, blank, lambda handle: handle)
     if kinds_of(values) is None or any(getattr(each, "dtype", 0) is STRING for each in values):
         return None
     # They must lie as the next result's will, which they do not if one tensor came twice.

@@ -4,6 +4,7 @@ import os
 import select
 import socket
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterable
@@ -115,10 +116,12 @@ class SocketLink(Link):
     def read_eagerly(self, seconds: float) -> bool:
         if self._spinner is not None:
             self._spinner.spin()
+        has_come = self.read(seconds)
         # A repeated call's payload is small, and comes right behind its frame.
-        while (has_come := self.read(seconds)) and self._transfer and not self.ended:
-            if type(self._transfer[0]) is not Repeated:
-                break
+        if (transfer := self._transfer) and type(transfer[0]) is Repeated and not self.arrived:
+            until = time.monotonic() + seconds  # The caller may have been stopped meanwhile.
+            while has_come and self._transfer is transfer and not self.ended:
+                has_come = time.monotonic() < until and self.read(seconds)
         return has_come
 
     def close(self) -> None:
