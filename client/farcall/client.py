@@ -149,7 +149,7 @@ class Client:
         return find_version(by_name, wanted, lambda status: status.version)
 
     def put(self, value: Any, target: TargetLike | None) -> Any:
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | np.generic):
             value = from_dlpack(value)
         elif isinstance(value, np.generic) and not isinstance(value, str | bytes):
             value = np.asarray(value)

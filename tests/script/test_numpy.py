@@ -9,7 +9,7 @@ import pytest
 
 from farcall import InvalidArgument, script
 from farcall_vm.kernels.library import LIBRARY, elementwise
-from farcall_vm.script.spellings import GATHERED, METHODS, kernel_of
+from farcall_vm.script.spellings import GATHERED, METHODS, NOT_NUMPYS, kernel_of
 from tests.support.scripts import agrees, run_cell
 
 _rng = np.random.default_rng(0)
@@ -136,7 +136,7 @@ def positional(signature):
 def numpy_signatures():
     functions = {
         name: operator.attrgetter(name)(np)
-        for name in LIBRARY.keys() - {"ufunc", *GATHERED}
+        for name in LIBRARY.keys() - {*NOT_NUMPYS, *GATHERED}
         if callable(vars(np).get(name)) or name.startswith(("linalg.", "fft."))
     }
     draws = vars(np.random.RandomState) | vars(np.random.Generator)

@@ -55,7 +55,7 @@ def _generate(run: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
 def _admit(values: list[Any]) -> Sequence[Any]:
     """All at once, since they may share an object."""
     for position, value in enumerate(values):
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | np.generic):
             values[position] = from_dlpack(value)
     if FLAT.issuperset(map(type, values)):
         return [rebuild(value, frozen) for value in values]

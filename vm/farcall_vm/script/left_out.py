@@ -25,6 +25,7 @@ LEFT_OUT = {
     "numpy would call back into the script; write a loop or a comprehension": """
         apply_along_axis apply_over_axes fromfunction frompyfunc mask_indices piecewise vectorize
     """,
+    "a server's numpy may lack it; use np.min and np.max, or np.argsort": "minmax top_k",
     "it has a successor: np.result_type, np.isin or np.trapezoid": "common_type in1d trapz",
 }
 

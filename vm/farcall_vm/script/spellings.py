@@ -16,6 +16,9 @@ from farcall_vm.kernels.library import LIBRARY, special
 from farcall_vm.kernels.library.elementwise import UFUNCS
 from farcall_vm.kernels.registry import PackedFunction
 
+# Kernels of our own. What numpy has, or comes to have, by such a name means something else.
+NOT_NUMPYS = {"ufunc", "top_k", "softmax", "log_softmax", "cast", "fill", "flatten", "slice"}
+
 OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
     ast.Sub: "sub",
@@ -109,7 +112,8 @@ def _kernels_by_id() -> dict[int, str]:
         for name in LIBRARY
         if name.startswith(("linalg.", "fft.")) or callable(vars(np).get(name))
     }
-    del numpy_names["ufunc"]
+    for name in NOT_NUMPYS:
+        numpy_names.pop(name, None)
     functions = [
         *((operator.attrgetter(name)(np), k) for name, k in (numpy_names | _SYNONYMS).items()),
         *((getattr(math, name[5:]), name) for name in LIBRARY if name.startswith("math.")),
