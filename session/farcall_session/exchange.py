@@ -84,7 +84,7 @@ class Exchange:
     def fail(self, error: BaseException) -> Reply:
         """Replace the reply, and take back the handles that the client will now never see."""
         for handle in vars(self).get("_exported", ()):
-            self.workspace.handles.release(handle)
+            self.workspace.handles.release(handle.generation, handle.id)
         reply = self.begin_reply()
         reply.failure.CopyFrom(failure_from(error))
         return reply

@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.wire.tensors import Payload, raw_bytes
@@ -29,7 +29,9 @@ EVERY_ID = 2**64 - 1
 TICKET_SIZE = 32
 
 LENGTH = struct.Struct("<I")
-_CHUNK_TAG = 15 << 3 | 2
+_CHUNK_TAG, _RELEASED_TAG = 15 << 3 | 2, 8 << 3 | 2
+# Handles in a frame's `released`, whose length then takes one byte.
+MOST_RELEASED = 7
 
 
 def chunk_header(size: int, tag: int = _CHUNK_TAG) -> bytes:
@@ -73,6 +75,18 @@ def bare_chunk(frame: bytes) -> memoryview | None:
             if frame[:start] == chunk_header(len(frame) - start):
                 return memoryview(frame)[start:]
     return None
+
+
+def with_released(numbers: Sequence[int], frame: bytes) -> bytes:
+    """A client's frame with its `released` in front, where it leaves the layout as it is."""
+    return struct.pack(f"<BB{len(numbers)}Q", _RELEASED_TAG, 8 * len(numbers), *numbers) + frame
+
+
+def split_released(frame: bytes) -> tuple[Sequence[int], bytes]:
+    """The inverse of `with_released`. Any other frame is left whole, for protobuf to judge."""
+    if len(frame) < 2 or frame[0] != _RELEASED_TAG or frame[1] & 0x8F or frame[1] + 2 > len(frame):
+        return (), frame
+    return struct.unpack_from(f"<{frame[1] >> 3}Q", frame, 2), frame[2 + frame[1] :]
 
 
 def check_entries(count: int) -> None:

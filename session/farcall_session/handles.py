@@ -61,8 +61,8 @@ class HandleTable:
             raise NotFound(f"handle {handle.id} is stale: its value has been freed")
         return self._by_id[handle.id].value
 
-    def release(self, handle: Handle) -> None:
-        if handle.generation == self._generation and (entry := self._by_id.get(handle.id)):
+    def release(self, generation: int, handle_id: int) -> None:
+        if generation == self._generation and (entry := self._by_id.get(handle_id)):
             entry.references -= 1
             if not entry.references:
                 del self._by_id[entry.id], self._by_object[id(entry.value)]

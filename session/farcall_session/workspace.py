@@ -109,7 +109,7 @@ class Workspace:
 
     def release(self, release: Release) -> None:
         for handle in release.handles:
-            self.handles.release(handle)
+            self.handles.release(handle.generation, handle.id)
         # A machine is not closed here: a kept closure or a suspended stream may still run on it.
         known = [n for n in set(release.machines) if n in self._machines or n in self._to_restore]
         for number in known:

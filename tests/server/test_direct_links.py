@@ -318,3 +318,20 @@ def test_a_direct_port_that_the_server_has_another_use_for_gives_way(use):
         assert server.describe().direct_port not in (0, port)
         with server.connect(transport="tcp") as session:
             assert session.load(WORKBENCH)(1) == 2
+
+
+@pytest.mark.slow
+def test_releases_that_ride_with_calls_count_once_however_the_link_breaks(distant):
+    rng = random.Random(0)
+    with direct_relay(distant, round_trip=0.002) as relay, distant.connect() as session:
+        assert session.transport == "tcp"
+        vm = session.load(WORKBENCH)
+        echo, kept = vm["echo"].options(keep=True), session.put(X)
+        for turn in range(150):
+            cut = threading.Timer(rng.uniform(0, 0.003), relay.cut if turn % 5 == 4 else int)
+            cut.start()
+            echo(kept)
+            cut.join()
+        assert np.array_equal(kept.numpy(), X)
+        del kept
+        assert distant.status_of(vm).handles == 0

@@ -13,11 +13,13 @@ from hypothesis.extra import numpy as arrays
 import farcall
 from farcall_protos.v1.session_pb2 import ClientFrame
 from farcall_protos.v1.values_pb2 import Handle
+from farcall_session.frames import MOST_RELEASED, split_released, with_released
 from farcall_session.holes import kinds_of, padded, unpadded
 from farcall_session.layouts import Layout, ReadLayouts
 from farcall_vm.wire.values import decode_values, encode_values
 from tests.support.ctrl_c import ended_by_ctrl_c
 from tests.support.onnx_models import counting_loop, parse
+from tests.support.servers import wait_until
 from tests.support.workbench import WORKBENCH, holding
 
 # A layout is made at the second call, and the server's at the third and fourth.
@@ -178,6 +180,36 @@ def test_repeated_results_are_released_once_each(remote, server):
     assert server.status_of(vm).handles == 1
     del twins
     assert server.status_of(vm).handles == 0
+
+
+@pytest.mark.parametrize("count", [1, MOST_RELEASED, MOST_RELEASED + 1])
+def test_a_repeat_releases_what_was_dropped_before_it_and_no_more(remote, server, count):
+    vm, connection = remote.load(WORKBENCH), remote._client.connection
+    echo, kept = vm["echo"].options(keep=True), remote.put(np.ones(2))
+    requests = []
+    for _ in range(3 * TIMES):
+        twins = [echo(kept) for _ in range(count)]
+        before = connection._last_id
+        del twins
+        assert vm["echo"](1) == 1
+        requests.append(connection._last_id - before)
+    assert min(requests) == (1 if remote.transport != "grpc" and count <= MOST_RELEASED else 2)
+    assert (kept.numpy().tolist(), server.status_of(vm).handles) == ([1, 1], 1)
+    pid = vm["test.pid"]()
+    del kept  # No call follows, so it goes by itself.
+    wait_until(lambda: [s.handles for s in server.status().sessions if s.worker_pid == pid] == [0])
+
+
+@given(st.lists(st.integers(0, 2**64 - 1), max_size=2 * MOST_RELEASED), st.integers(0, 9))
+def test_a_frame_with_its_releases_in_front_is_an_ordinary_one(released, acknowledged):
+    rest = ClientFrame(acknowledged=acknowledged).SerializeToString()
+    frame = with_released(released, rest)
+    assert ClientFrame.FromString(frame) == ClientFrame(
+        released=released, acknowledged=acknowledged
+    )
+    if len(released) % 2 == 0:
+        assert split_released(frame) == (tuple(released), rest)
+    assert split_released(frame[: len(frame) - len(rest) - 1])[0] == ()
 
 
 def test_keywords_and_one_array_twice(session):

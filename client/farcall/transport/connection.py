@@ -92,6 +92,7 @@ class Connection(ABC):
         self._garbage: deque[Handle | int] = deque()
         self._wake_ups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._will_release = False  # The timers' thread knows of the garbage.
+        self._has_collected = False  # since that thread last looked
         self._next_deadline = math.inf
 
     def send(self, pending: Pending, *, detach: bool = False) -> None:
@@ -154,6 +155,7 @@ class Connection(ABC):
     def release_soon(self, garbage: Handle | int) -> None:
         """Let go of a handle or a machine. A finaliser may call this."""
         self._garbage.append(garbage)
+        self._has_collected = True
         if not self._will_release:
             self._will_release = True
             self._wake_ups.put(True)
@@ -318,8 +320,11 @@ class Connection(ABC):
             if self._next_deadline <= now:
                 self._expire(now)
             if release_at <= now:
-                self._will_release, release_at = False, math.inf
-                self.flush_releases()
+                # While garbage keeps coming it looks again by itself, and no caller has to wake it.
+                self._will_release, release_at = self._has_collected, math.inf
+                self._has_collected = False
+                if self._garbage:
+                    self.flush_releases()
             if self._will_release:
                 release_at = min(release_at, now + _RELEASE_DELAY)
             sleep = max(min(self._next_deadline, release_at, probe_at) - now, _SHORTEST_SLEEP)

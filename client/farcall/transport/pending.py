@@ -9,6 +9,7 @@ import numpy as np
 
 from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
 from farcall_protos.v1.values_pb2 import Handle
+from farcall_session.frames import with_released
 from farcall_session.holes import padded, unpadded
 from farcall_session.layouts import Layout
 from farcall_vm.dtypes import Array
@@ -42,6 +43,7 @@ class Pending:
     stopped: Error | None = None
     for_model = False
     is_release = False
+    released: Sequence[int] = ()  # what a `Repeat` carries for its frame's field of that name
     caller = 0  # the thread that is there to read the reply
     lane: "Lane | None" = None
     staged: "tuple[SharedMemory, int] | None" = None  # where its payload lies
@@ -72,7 +74,8 @@ class Repeat(Pending):
         self._filling = tuple(map(call, layout.writers, args))
 
     def encode(self, acknowledged: int) -> bytes:
-        return self.layout.template % (padded(self.id), *self._filling, padded(acknowledged))
+        frame = self.layout.template % (padded(self.id), *self._filling, padded(acknowledged))
+        return with_released(self.released, frame) if self.released else frame
 
 
 class Repeated:

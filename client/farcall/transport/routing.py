@@ -2,6 +2,7 @@
 
 import math
 import threading
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from farcall.transport.lane import OWN_READ_WAIT, Lane
 from farcall.transport.pending import Pending, Repeat, Repeated
 from farcall.transport.shared_memory import SharedMemory
 from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit
+from farcall_protos.v1.values_pb2 import Handle
 from farcall_session.failures import failure_from
+from farcall_session.frames import MOST_RELEASED
 from farcall_session.holes import padded
 from farcall_vm.errors import Error
 
@@ -35,17 +38,18 @@ class RoutedConnection(Connection):
         if (link := usual.link) is not None and not link.callers_read:
             return super().send_and_read(pending)
         pending.caller = threading.get_ident()
-        is_alone = not (self._pending or self._garbage)
-        if type(pending) is Repeat and is_alone and pending.deadline == math.inf:
-            return self._repeat_alone(pending, self._front if pending.for_model else usual)
+        if type(pending) is Repeat and not self._pending and pending.deadline == math.inf:
+            lane = self._front if pending.for_model else usual
+            if not self._garbage or (lane is not self._front and self._is_garbage_light()):
+                return self._repeat_alone(pending, lane)
         self.prepare_to_wait()
         try:
             if self._garbage and not pending.for_model:
                 with self.lock:
                     usual.reserve(pending)
             self.send(pending)
-            if (lane := pending.lane) is not None and lane.reader is pending:
-                lane.read_own(pending)
+            if pending.lane is not None and pending.lane.reader is pending:
+                pending.lane.read_own(pending)
         finally:
             pending.caller = 0
             usual.stop_reading(pending)
@@ -69,6 +73,20 @@ class RoutedConnection(Connection):
         direct = self._direct
         return direct if direct is not None and direct.in_use else self._front
 
+    def _is_garbage_light(self) -> bool:
+        """Whether it is only a few handles, which a call's own frame can release."""
+        return len(self._garbage) <= MOST_RELEASED and int not in map(type, self._garbage.copy())
+
+    def _take_light_garbage(self) -> list[int]:
+        numbers: list[int] = []
+        with suppress(IndexError):  # Another thread may take it too, or add to it.
+            while self._garbage and len(numbers) < 2 * MOST_RELEASED:
+                if isinstance(garbage := self._garbage.popleft(), int):
+                    self.release_soon(garbage)
+                    break
+                numbers += garbage.generation, garbage.id
+        return numbers
+
     def _repeat_alone(self, pending: Repeat, lane: Lane) -> Repeated | None:
         """The same for a repeated call with no other under way, where each step of Python shows."""
         link = None
@@ -80,6 +98,8 @@ class RoutedConnection(Connection):
                 else:
                     self._last_id = pending.id = self._last_id + 1
                     self._pending[pending.id], pending.lane, pending.sent = pending, lane, True
+                    if self._garbage and lane is not self._front:
+                        pending.released = self._take_light_garbage()
                     link.write_request(pending, lane.received)
                     lane.reader, lane.waiting, lane.unacknowledged = pending, 1, 0
                     self._relayed = relayed = int(lane is self._front and not pending.for_model)
@@ -222,6 +242,10 @@ class RoutedConnection(Connection):
         self._leave_lane(pending)
 
     def _leave_lane(self, pending: Pending) -> None:
+        if (numbers := pending.released) and not pending.sent:
+            pending.released = ()
+            for generation, handle_id in zip(numbers[::2], numbers[1::2], strict=True):
+                self.release_soon(Handle(generation=generation, id=handle_id))
         if (lane := pending.lane) is not None:
             lane.waiting -= 1
             if lane is self._front:

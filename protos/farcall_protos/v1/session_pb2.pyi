@@ -1238,6 +1238,7 @@ class ClientFrame(_message.Message):
     OPEN_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     ABANDON_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
     acknowledged: _builtins.int
     """How many of the session's replies have arrived whole. The server keeps the others."""
@@ -1254,6 +1255,12 @@ class ClientFrame(_message.Message):
     def cancellations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cancellation]: ...
     @_builtins.property
     def open(self) -> Global___Open: ...
+    @_builtins.property
+    def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Handles to release as the frame arrives, each as its generation and its id. Only for a direct
+        link, beside a request without a payload, and while no other request is unanswered.
+        """
+
     def __init__(
         self,
         *,
@@ -1264,11 +1271,12 @@ class ClientFrame(_message.Message):
         open: Global___Open | None = ...,
         close: _builtins.bool = ...,
         abandon: _builtins.bool = ...,
+        released: _abc.Iterable[_builtins.int] | None = ...,
         chunk: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["open", b"open"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "acknowledged", b"acknowledged", "cancellations", b"cancellations", "chunk", b"chunk", "close", b"close", "credits", b"credits", "open", b"open", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "acknowledged", b"acknowledged", "cancellations", b"cancellations", "chunk", b"chunk", "close", b"close", "credits", b"credits", "open", b"open", "released", b"released", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,6 +36,7 @@ class DirectLink:
         self._newest: socket.socket | None = None
         self._arrivals: queue.SimpleQueue[tuple[socket.socket | None, int]] = queue.SimpleQueue()
         self._reading = threading.Lock()
+        self._readable = select.epoll()  # where the standby thread waits
         self._standby = threading.Thread(target=self._stand_by, name="standby", daemon=True)
 
     def replace(self, connection: socket.socket | None, acknowledged: int) -> None:
@@ -64,23 +65,29 @@ class DirectLink:
             tune_tcp(connection)
         self._requests.begin(shares_memory=connection.family == socket.AF_UNIX)
         greeting = ServerFrame(opened=Opened(last_request=self._requests.last_id))
-        readable = select.poll()
-        readable.register(connection, select.POLLIN)
         try:
             self._replies.attach(connection, acknowledged, greeting.SerializeToString())
         except Error as error:
             self._replies.say_last(connection, _failure_frame(error))
             return
-        self._socket = connection
+        self._readable.register(connection, select.EPOLLIN)
+        self._socket, self._poller.announce = connection, self._mute
         self._poller.add(connection.fileno(), self._read)
         while self._socket is connection:
-            readable.poll()
+            self._readable.poll()
             if time.monotonic() - self._poller.left_at < _STANDBY_DELAY:
                 time.sleep(_STANDBY_DELAY)
             else:
                 self._read()
                 self._poller.wake()
+        self._readable.unregister(connection)
         self._replies.detach()
+
+    def _mute(self, is_main_reading: bool) -> None:
+        """Keep a request from waking the standby thread too. The socket's end still does."""
+        with self._reading:
+            if self._socket is not None:
+                self._readable.modify(self._socket, 0 if is_main_reading else select.EPOLLIN)
 
     def _read(self) -> None:
         with self._reading:

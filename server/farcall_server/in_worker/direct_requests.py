@@ -4,6 +4,7 @@ import math
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +18,13 @@ from farcall_server.workers.quota import Quota, check_timeout
 from farcall_session.arena import CLIENT_HALF, Allocator, Arena, warm_size
 from farcall_session.executor import Executor, Task
 from farcall_session.failures import refusal
-from farcall_session.frames import MAX_FRAME_ENTRIES, READ_SIZE, FrameSplitter, check_entries
+from farcall_session.frames import (
+    MAX_FRAME_ENTRIES,
+    READ_SIZE,
+    FrameSplitter,
+    check_entries,
+    split_released,
+)
 from farcall_session.holes import unpadded
 from farcall_session.layouts import ReadLayouts
 from farcall_session.workspace import Workspace
@@ -99,6 +106,10 @@ class DirectRequests:
             if (message := splitter.feed(data)) is None:
                 return
         while True:
+            if message is not None:
+                released, message = split_released(message)
+                if released:
+                    self._release(released)
             if message is None:
                 pass
             elif (layout := self._layouts.find(message)) is None:
@@ -123,6 +134,7 @@ class DirectRequests:
         if size > MAX_FRAME_ENTRIES:
             check_entries(len(requests) + len(frame.credits))
         self._replies.acknowledge(frame.acknowledged)
+        self._release(frame.released)
         for request in requests:
             if self._transfer is not None:
                 raise InvalidArgument(f"request {request.id} came in the middle of a payload")
@@ -144,6 +156,10 @@ class DirectRequests:
                 self._executor.submit(task)
         for credit in frame.credits:
             self._executor.grant(credit.id, credit.total)
+
+    def _release(self, numbers: Sequence[int]) -> None:
+        for at in range(1, len(numbers), 2):
+            self._workspace.handles.release(numbers[at - 1], numbers[at])
 
     def _admit(self, task: _DirectTask, has_timeout: bool, payload_size: int = 0) -> bool:
         """Count the task, or else send its refusal."""

@@ -9,12 +9,17 @@ from contextlib import suppress
 
 from farcall_session.sockets import Spinner
 
+# Seconds. After a shorter absence, two more system calls would show.
+_LONG_ABSENCE = 0.0005
+
 
 class Poller:
     """The sockets that the main thread reads between tasks. Other threads may add and wake."""
 
     def __init__(self) -> None:
         self.left_at = math.inf  # when the main thread last stopped waiting here
+        # After a long absence: told True as the main thread comes back, and False as it leaves.
+        self.announce: Callable[[bool], None] | None = None
         self._epoll = select.epoll()
         self._spinner = Spinner(self._epoll.poll)
         self._readers: dict[int, Callable[[], None]] = {}
@@ -35,7 +40,10 @@ class Poller:
 
     def wait(self, seconds: float | None) -> None:
         """Wait until something comes, or for that long, and have it read."""
+        announce = self.announce if time.monotonic() - self.left_at > _LONG_ABSENCE else None
         self.left_at = math.inf
+        if announce:
+            announce(True)
         if seconds:  # epoll would round a batch's delay up to a millisecond.
             select.select([self._epoll], [], [], seconds)
             seconds = 0
@@ -43,6 +51,8 @@ class Poller:
         self.left_at = time.monotonic()
         for descriptor, _ in events:
             self._readers[descriptor]()
+        if announce:
+            announce(False)
 
     def _silence(self) -> None:
         os.read(self._alarm, 4096)
