@@ -33,7 +33,7 @@ from farcall.transport.channels import method_of
 from farcall_protos.v1 import service_pb2 as pb
 from farcall_protos.v1.kserve_pb2 import ModelInferRequest
 from farcall_protos.v1.models_pb2 import ModelSpec
-from farcall_protos.v1.session_pb2 import ClientFrame, Load
+from farcall_protos.v1.session_pb2 import ClientFrame, Failure, Load, Request
 from farcall_server.bounds import MAX_BLOBS, MAX_MACHINES
 from farcall_session.frames import MAX_FRAME_ENTRIES
 from farcall_vm.wire.values import encode_values
@@ -109,20 +109,31 @@ class Sender:
         method_of(self.channel, "UploadBlob")(iter([message]))
         return LARGEST
 
-    def full_frame(self, size: int) -> int:
-        frame, call = (
-            ClientFrame(),
-            {"function": "echo", "arguments": {"table": [{"text": "x" * size}]}},
-        )
+    def full_frame(self, outcomes: set[int], **request: object) -> int:
+        """`outcomes` are the kinds of failure that are due, where 0 stands for none."""
+        frame, like = ClientFrame(), Request(**request)
         for number in range(1, MAX_FRAME_ENTRIES + 1):
-            frame.requests.add(id=number, call=call)
+            like.id = number
+            frame.requests.append(like)
         with RawSession(self.channel, restore=[Load(digest=WORKBENCH.digest)]) as session:
             session.send(frame)
             for count, reply in enumerate(islice(session.replies(), MAX_FRAME_ENTRIES), 1):
-                assert reply.HasField("values"), reply
+                assert reply.failure.kind in outcomes, reply
                 if count % 1024 == 0:
                     session.send(ClientFrame(acknowledged=count))
+        assert count == MAX_FRAME_ENTRIES
         return frame.ByteSize()
+
+    def echoes(self, size: int) -> int:
+        arguments = {"table": [{"text": "x" * size}]}
+        return self.full_frame({0}, call={"function": "echo", "arguments": arguments})
+
+    def queue(self) -> int:
+        """All wait behind the first, until they time out together."""
+        with self.server.connect() as session:
+            session.publish("bench", WORKBENCH)
+        call = {"model": {"name": "bench"}, "function": "spin"}
+        return self.full_frame({Failure.TIMEOUT, Failure.RESOURCE_EXHAUSTED}, call=call, timeout=5)
 
     def cancel(self) -> int:
         with RawSession(self.channel) as session:
@@ -163,8 +174,9 @@ CASES: dict[str, Callable[[Sender], int]] = {
     "gRPC session, a tensor of 2 GiB": lambda s: s.session(
         "grpc", np.zeros(2048 * MIB, np.uint8), of_model=False
     ),
-    "gRPC session, 65,536 tiny calls": lambda s: s.full_frame(1),
-    "gRPC session, 65,536 calls of 4 kB": lambda s: s.full_frame(4000),
+    "gRPC session, 65,536 tiny calls": lambda s: s.echoes(1),
+    "gRPC session, 65,536 calls of 4 kB": lambda s: s.echoes(4000),
+    "gRPC session, 65,536 calls queued for a model": Sender.queue,
     "Unix session, 255 MiB of bytes": lambda s: s.session("unix", bytes(LARGEST), of_model=True),
     "Unix session, a tensor of 2 GiB": lambda s: s.session(
         "unix", np.zeros(2048 * MIB, np.uint8), of_model=True

@@ -42,7 +42,7 @@ def read_flat(
 
     question = Question(model)
     question.form = FlatObject(as_events)
-    question.fill(read)
+    question.fill(read, effort)
     return question
 
 

@@ -129,7 +129,7 @@ def read_infer(
             raise InvalidArgument(f"{len(binary.rest)} bytes after the JSON belong to no input")
         return inputs
 
-    question.fill(read)
+    question.fill(read, effort)
     return question
 
 

@@ -153,7 +153,7 @@ class Inference:
         recorder = self._state.journal.unary_recorder(question.id)
         call = ModelCall(self.models, request, recorder, caller.client)
         call.bulk, question.bulk = question.bulk, None
-        call.stays_warm = False  # The answer is about to be held three times.
+        call.stays_warm = question.stays_warm
         if (problem := question.problem) is not None:
             call.cancel(error_from(problem.kind, problem.message))
         return call

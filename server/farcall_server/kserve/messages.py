@@ -136,7 +136,7 @@ def read_request(data: memoryview, in_stream: bool, effort: Effort) -> Question:
             lambda each: _read(each[0], contents[each[1]] if contents else None, effort),
         )
 
-    question.fill(read)
+    question.fill(read, effort)
     return question
 
 

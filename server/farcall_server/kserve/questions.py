@@ -10,6 +10,7 @@ from farcall_server.bulk import Bulk, take_bulk
 from farcall_server.kserve.interface import Interface
 from farcall_server.workers.calls import used_up
 from farcall_server.workers.effort import Effort, TooMuch
+from farcall_server.workers.space import LARGEST_KEPT_WARM
 from farcall_session.failures import failure_from
 from farcall_session.frames import payload_bytes
 from farcall_vm.errors import InvalidArgument, NotFound, ResourceExhausted
@@ -42,6 +43,7 @@ class Question:
     timeout: float | None = None  # in seconds, where the message itself has one
     problem: Failure | None = None  # with its inputs, which the call then reports
     bulk: Bulk = None
+    stays_warm = True
     form: Form
 
     def __init__(self, model: str) -> None:
@@ -49,7 +51,7 @@ class Question:
         self.request.call.model.name = model
         self._payload: deque[bytes | memoryview] = deque()
 
-    def fill(self, read: Callable[[], dict[str, Any]]) -> None:
+    def fill(self, read: Callable[[], dict[str, Any]], effort: Effort) -> None:
         """Make the arguments from the inputs that `read` gives by name."""
         request, payload = self.request, Payload()
         try:
@@ -70,6 +72,8 @@ class Question:
             return
         if payload.parts:
             request.payload.size = payload.size
+            # Beside a converter's work, fresh pages cost little.
+            self.stays_warm = effort.is_bounded and payload.size <= LARGEST_KEPT_WARM
             is_split = len(payload.parts) > _MOST_PIECES
             self._payload.extend([payload.to_buffer()] if is_split else payload_bytes(payload))
 

@@ -8,7 +8,8 @@ from farcall_server.kserve.descriptions import Descriptions
 from farcall_server.kserve.inference import Answer, Caller, Inference
 from farcall_server.kserve.messages import Response, add_id, find_plan, read_request
 from farcall_server.kserve.questions import Question
-from farcall_server.rpc.handlers import Context, only_message, read_message, time_left
+from farcall_server.rpc.handlers import time_left
+from farcall_server.rpc.reading import Context, only_message, read_message
 from farcall_session.failures import failure_from
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]

@@ -14,7 +14,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from farcall_protos.v1 import kserve_pb2, service_pb2
 from farcall_server.bounds import parse_plain
 from farcall_server.kserve.service import PUBLIC_PACKAGE
-from farcall_server.rpc.handlers import Context, service_handler
+from farcall_server.rpc.handlers import service_handler
+from farcall_server.rpc.reading import Context, read_message
 
 
 def enable_reflection(server: grpc.aio.Server) -> None:
@@ -43,8 +44,10 @@ class _Reflection:
     def __init__(self, servicer: Any) -> None:
         self._servicer = servicer
 
-    async def ServerReflectionInfo(self, messages: AsyncIterator[bytes], context: Context) -> None:
-        kind = reflection_pb2.ServerReflectionRequest
-        requests = (parse_plain(kind, message) async for message in messages)
-        async for response in self._servicer.ServerReflectionInfo(requests, context):
+    async def ServerReflectionInfo(self, messages: object, context: Context) -> None:
+        async def requests() -> AsyncIterator[reflection_pb2.ServerReflectionRequest]:
+            while (message := await read_message(context)) is not None:
+                yield parse_plain(reflection_pb2.ServerReflectionRequest, message)
+
+        async for response in self._servicer.ServerReflectionInfo(requests(), context):
             await context.write(response.SerializeToString())

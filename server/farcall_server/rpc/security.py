@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from farcall_server.rpc.handlers import HANDLER_KINDS, Context
+from farcall_server.rpc.reading import Context
 from farcall_server.settings import Settings
 from farcall_vm.errors import InvalidArgument
 
@@ -42,7 +42,7 @@ class TokenGuard(grpc.aio.ServerInterceptor):
         ):
             return await continuation(handler_call_details)
         # As a stream, whatever the method, so that no message is read first.
-        return HANDLER_KINDS[True, True](_refuse)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
 
 
 async def _refuse(requests: object, context: Context) -> None:

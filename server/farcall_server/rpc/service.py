@@ -25,13 +25,13 @@ from farcall_server.bounds import (
 from farcall_server.bulk import COPIES, Bulk, peel
 from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
-from farcall_server.rpc.handlers import (
+from farcall_server.rpc.handlers import time_left
+from farcall_server.rpc.reading import (
     CHUNK_WAIT,
     FIRST_MESSAGE_WAIT,
     Context,
     next_message,
     only_message,
-    time_left,
 )
 from farcall_server.rpc.security import bears_token
 from farcall_server.sessions.grpc_link import GrpcLink

@@ -6,7 +6,7 @@ import time
 import grpc
 
 from farcall_protos.v1.session_pb2 import ServerFrame
-from farcall_server.rpc.handlers import read_message
+from farcall_server.rpc.reading import read_message
 from farcall_server.sessions.session import Session
 from farcall_session.failures import failure_from
 from farcall_session.frames import CHUNK_SIZE, chunk_header
@@ -77,10 +77,10 @@ class GrpcLink:
                 await write(frame)
                 self._session.note_answer(time.monotonic() - self._read_at)
                 continue
+            contents = self._session.supervisor.replies.view(payload.offset, payload.size)
             if len(frame) > CHUNK_SIZE:  # Joining it to its first chunk would copy it.
                 await write(frame)
                 frame = b""
-            contents = self._session.supervisor.replies.view(payload.offset, payload.size)
             for start in range(0, len(contents), CHUNK_SIZE):
                 chunk = contents[start : start + CHUNK_SIZE]
                 await write(b"".join([frame, chunk_header(len(chunk)), chunk]))

@@ -137,7 +137,8 @@ class ModelCalls:
     async def _relay(self, reply: Reply, payload: memoryview | None, bulk: Bulk) -> None:
         self._check_outbox()
         if payload is not None:
-            reply.payload.offset = await self._copy_in(payload)
+            chunks = self._running[reply.id].read_once(reply.payload.offset, payload)
+            reply.payload.offset = await self._copy_in(chunks, len(payload))
         if bulk is None:
             return self._deliver(reply)
         pieces = as_field(ServerFrame.REPLIES_FIELD_NUMBER, reply.SerializeToString(), bulk)
@@ -149,14 +150,18 @@ class ModelCalls:
         job = self.jobs[reply.id] if reply.more else self.backlog.remove(reply.id)
         job.receive(reply, frame or ServerFrame(replies=[reply]).SerializeToString())
 
-    async def _copy_in(self, payload: memoryview) -> int:
-        if self._space.used + len(payload) > self._max_memory:
+    async def _copy_in(self, payload: Pieces, size: int) -> int:
+        if self._space.used + size > self._max_memory:
             raise ResourceExhausted(
-                f"a result of {len(payload):,} bytes, after {self._space.used:,} that are unread, "
+                f"a result of {size:,} bytes, after {self._space.used:,} that are unread, "
                 f"passes the session's limit of {self._max_memory:,} (--max-session-memory)"
             )
-        offset = self._space.allocate(len(payload))
-        await copy_bytes(self._own.replies.view(offset, len(payload)), [payload])
+        offset = self._space.allocate(size)
+        try:
+            await copy_bytes(self._own.replies.view(offset, size), payload)
+        except Error:  # There are no addresses to map it at.
+            self._space.free(offset)
+            raise
         self._check_open()
         return offset
 

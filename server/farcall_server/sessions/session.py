@@ -138,8 +138,8 @@ class Session:
         link, self.link = self.link, None
         if self._expiry is not None:
             self._expiry.cancel()
-        self._model_calls.close()
         self.supervisor.close()
+        self._model_calls.close()
         self._on_close(self)
         log.info("session closed", extra={"session": self.number, "reason": str(error or "")})
         if link is not None:

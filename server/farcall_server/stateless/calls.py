@@ -12,7 +12,7 @@ from farcall_server.bounds import MAX_ITEMS, check_blob_count, check_limit, pars
 from farcall_server.bulk import COPIES, Bulk, as_field
 from farcall_server.models.calls import ModelCall
 from farcall_server.models.catalog import Catalog
-from farcall_server.rpc.handlers import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
+from farcall_server.rpc.reading import CHUNK_WAIT, FIRST_MESSAGE_WAIT, Context, next_message
 from farcall_server.state import ServerState
 from farcall_server.stateless.messages import read_head
 from farcall_server.stateless.workers import Key, WarmWorker, WarmWorkers

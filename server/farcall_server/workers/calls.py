@@ -26,7 +26,7 @@ class WorkerCall:
     """One request to a worker, with its replies, cancel and credits. It takes the request over."""
 
     bulk: Bulk = None  # of the request; set it before the call is run, whose last reply releases it
-    stays_warm = True  # whether the pages of a large payload are kept for the next
+    stays_warm = True  # whether large payloads, either way, leave their pages for the next
 
     def __init__(self, supervisor: Supervisor, request: Request) -> None:
         self.callers_id = request.id or 1
@@ -56,6 +56,9 @@ class WorkerCall:
                 reply.id, offset = self.callers_id, reply.payload.offset
                 try:
                     await take(reply, contents, bulk)
+                    if not self.stays_warm and contents and len(contents) >= LARGE_PAYLOAD:
+                        for _ in self.read_once(offset, contents):
+                            await asyncio.sleep(0)
                 finally:
                     if contents is not None:
                         self._supervisor.release(offset)
@@ -75,6 +78,15 @@ class WorkerCall:
             call.stream.credit = total  # for a worker that is yet to be given the request
             if self._in_worker:
                 self._supervisor.grant([Credit(id=self._id, total=total)])
+
+    def read_once(self, offset: int, contents: memoryview) -> Iterator[memoryview]:
+        """A reply's payload in chunks, each of which is lost once the next is asked for."""
+        supervisor = self._supervisor
+        warm_end = supervisor.warm_size if self.stays_warm else 0
+        for start in range(offset, offset + len(contents), CHUNK_SIZE):
+            yield (chunk := contents[start - offset : start - offset + CHUNK_SIZE])
+            if start >= warm_end and not supervisor.closed:
+                supervisor.replies.discard(start, start + len(chunk))
 
     @property
     def _is_large(self) -> bool:
@@ -113,6 +125,7 @@ class WorkerCall:
         contents = None
         if self.bulk is not None and not reply.more:
             self.bulk.release()  # For all who hold it, or it would lie beside the result.
+            self.stays_warm = False
         if reply.HasField("payload"):
             contents = self._supervisor.replies.view(reply.payload.offset, reply.payload.size)
         bulk = split_reply(frame)[1] if len(frame) > LARGEST_PARSED else None

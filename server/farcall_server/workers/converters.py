@@ -14,8 +14,9 @@ import numpy as np
 
 from farcall_server.settings import Settings
 from farcall_server.workers.converter_messages import NUMBER, pack, unpack_answer
-from farcall_server.workers.memory import INTERPRETER_MEMORY, memory_beyond, no_room
+from farcall_server.workers.memory import INTERPRETER_MEMORY, memory_beyond, no_room, trim_heap
 from farcall_server.workers.pulse import Pulse
+from farcall_server.workers.space import LARGE_PAYLOAD
 from farcall_server.workers.spawner import Spawner
 from farcall_server.workers.template_messages import Command
 from farcall_session.failures import error_from
@@ -47,6 +48,8 @@ class Converters:
         The limit on its memory does not count that many `copies` of the bytes.
         """
         question, limit = (function, *args), self._settings.max_session_memory + copies * size
+        if size >= LARGE_PAYLOAD:  # What gRPC has held would lie beside the answer.
+            asyncio.get_running_loop().run_in_executor(None, trim_heap)
         async with self._turns[bisect_left(_SIZE_CLASSES, size)]:
             try:
                 result, failure = await self._ask(self._take(), question, limit)

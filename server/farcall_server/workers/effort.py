@@ -28,6 +28,10 @@ class Effort:
     def __init__(self, allowed: float = math.inf) -> None:
         self._left = allowed
 
+    @property
+    def is_bounded(self) -> bool:
+        return self._left < math.inf
+
     def spend(self, amount: int) -> None:
         self._left -= amount
         if self._left < 0:

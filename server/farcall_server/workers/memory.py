@@ -1,8 +1,10 @@
 """The memory that the front shares with its workers. None of it has a name, so none can leak."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 
 import psutil
 
@@ -45,6 +47,12 @@ def close_arenas(descriptors: list[int], arenas: list[Arena]) -> None:
     if sum(map(bytes_in_use, descriptors)) < LARGE_PAYLOAD:
         return close()
     threading.Thread(target=close, daemon=True).start()
+
+
+def trim_heap() -> None:
+    """Give back the free pages that glibc's malloc keeps. Other threads run meanwhile."""
+    with suppress(AttributeError):  # musl has no such function.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def no_room(error: OSError) -> ResourceExhausted:

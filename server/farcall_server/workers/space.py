@@ -7,6 +7,8 @@ from farcall_session.frames import CHUNK_SIZE
 
 # Giving back this much takes a few milliseconds.
 LARGE_PAYLOAD = 8 << 20
+# Fresh pages are slow, so a message of up to this size leaves its pages for the next.
+LARGEST_KEPT_WARM = 32 << 20
 
 
 class FrontSpace(Allocator):

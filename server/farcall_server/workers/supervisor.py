@@ -254,10 +254,10 @@ class Supervisor:
             self.tally.add(worker.tally)
             worker.calls.close()
             worker.kill(Unavailable("the session has ended"))
+        self.staging.close()
         for job in list(self.backlog.jobs.values()):
             self.fail(job, reason) if reason else self.backlog.remove(job.request.id)
         self.loads.clear()
-        self.staging.close()
         descriptors, self.descriptors = self.descriptors, []
         close_arenas(descriptors, [self.requests, self.replies])
 
