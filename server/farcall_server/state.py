@@ -1,6 +1,7 @@
 """What all of a server's workers have in common."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -34,6 +35,9 @@ log = logging.getLogger(__name__)
 _WATCH_PERIOD = 0.05
 # Beyond one worker for each session and each model: those on their way in or out.
 _SPARE_WORKERS = 1024
+# A full collection of garbage walks every queued call, and takes some 40 ms for this many.
+_LONG_QUEUES = 8192
+_RARELY = 1000  # lesser collections between two full ones
 
 
 class ServerState:
@@ -132,12 +136,15 @@ class ServerState:
         self._log_writer.flush()
 
     async def _watch(self) -> None:
+        young, middle, old = gc.get_threshold()
         while True:
             await asyncio.sleep(_WATCH_PERIOD)
             self.locks.show_crowding()
             for supervisor in list(self.supervisors):
                 supervisor.watch()
             self._watch_template()
+            queued = sum(len(each.backlog.jobs) for each in self.supervisors)
+            gc.set_threshold(young, middle, old if queued < _LONG_QUEUES else _RARELY)
 
     def _watch_template(self) -> None:
         """Every worker would die with it, so one that is only stopped is made to go on."""

@@ -12,6 +12,8 @@ from farcall_session.failures import refusal
 from farcall_session.models.model_queue import BUSY
 from farcall_vm.errors import Cancelled, Error, Timeout
 
+_GAVE_UP = "the client gave up"
+
 
 class ModelCall(WorkerCall):
     """A call of the version that is served when it is made. It must be run, once.
@@ -60,8 +62,7 @@ class ModelCall(WorkerCall):
                 left = (self._timeout or 0) - (time.monotonic_ns() - self._arrived_ns) / 1e9
                 self.version.lines.note_refusal(self._request, self._client, left)
             gave_up = isinstance(error, asyncio.CancelledError)
-            reason = Cancelled("the client gave up") if gave_up else error
-            self._end(refusal(self.callers_id, reason))
+            self._end(refusal(self.callers_id, Cancelled(_GAVE_UP) if gave_up else error))
             raise
         self._end(reply)
         return reply

@@ -4,6 +4,7 @@ import asyncio
 import io
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from copy import copy
 from typing import TypeAlias, TypeVar
 
 from farcall_protos.v1.session_pb2 import Credit, Reply, Request
@@ -101,7 +102,7 @@ class WorkerCall:
                 offset = request.payload.offset = supervisor.staging.allocate(size)
                 await copy_bytes(supervisor.requests.view(offset, size), payload)
             if self._stopped is not None:
-                raise self._stopped
+                raise copy(self._stopped)  # Its traceback would hold this call in a cycle.
             self._id = request.id = next(supervisor.ids)
             job = supervisor.admit(request, request.ByteSize(), self._receive, bulk=self.bulk)
             job.staged_at, job.stays_warm, offset = offset, self.stays_warm, None
