@@ -4,12 +4,14 @@ import asyncio
 import errno
 import fcntl
 import hashlib
+import itertools
 import os
 import re
+import secrets
 import shutil
-import tempfile
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
@@ -85,12 +87,17 @@ class Store:
         self._unchecked = set(self._sizes)
         self._holds: Counter[str] = Counter()
         self._arriving = 0
+        # Deleting takes time for each file and each byte. This is the last that was asked for.
+        self._deleter = ThreadPoolExecutor(1, "farcall-delete")
+        self._deleting: Future[None] | None = None
         self._prepared: dict[tuple[str, int], int] = {}  # sizes, by name and inode
         # Asks a holder that can do without its blobs to let go, and says whether one did.
         self.reclaim: Callable[[], bool] = lambda: False
         self.size = sum(self._sizes.values())
 
     def close(self) -> None:
+        if self._deleting is not None:
+            self._deleting.result()
         remove_tree(self.scratch_folder)
         self._lock.close()
 
@@ -111,7 +118,8 @@ class Store:
         for digest in self._unchecked.intersection(digests):
             intact = await asyncio.to_thread(is_intact, self.blob_folder / digest)
             if not intact and digest in self._unchecked:
-                self._remove(digest)
+                self._forget(digest)
+                self._delete([digest])
             self._unchecked.discard(digest)
 
     async def add(self, digest: str, size: int, chunks: Chunks) -> None:
@@ -124,8 +132,14 @@ class Store:
                     f"fills its {self._capacity:,} (--max-store-size)"
                 )
         self._arriving += size
+        folder = self._incoming_folder / secrets.token_hex(16)
         try:
-            await self._receive(digest, size, chunks)
+            folder.mkdir()
+            await self._receive(folder / digest, size, chunks)
+            await self._await_deletions()  # An older copy may be among them.
+            with suppress(OSError):  # If one is left, it goes with the folder.
+                os.link(self.blob_folder / digest, folder / "replaced")
+            (folder / digest).replace(self.blob_folder / digest)
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             raise (ResourceExhausted if full else Unavailable)(
@@ -133,40 +147,39 @@ class Store:
             ) from None
         finally:
             self._arriving -= size
+            self._delete((), [folder])
         self.size += size - self._sizes.pop(digest, 0)
         self._sizes[digest] = size
         self._unchecked.discard(digest)
 
-    async def _receive(self, digest: str, size: int, chunks: Chunks) -> None:
+    async def _receive(self, path: Path, size: int, chunks: Chunks) -> None:
         hasher, received = hashlib.sha256(), 0
-        with tempfile.TemporaryDirectory(dir=self._incoming_folder) as folder:
-            partial = Path(folder) / digest
-            with partial.open("wb") as file:
+        with path.open("wb") as file:
 
-                def take(chunk: bytes | memoryview) -> None:
-                    hasher.update(chunk)
-                    file.write(chunk)
+            def take(chunk: bytes | memoryview) -> None:
+                hasher.update(chunk)
+                file.write(chunk)
 
-                if size:  # A full disk shows now, before the transfer.
-                    await self._reserve(file.fileno(), size)
-                async for chunk in chunks:
-                    received += len(chunk)
-                    if received > size:
-                        break
-                    await asyncio.to_thread(take, chunk)
-                if received != size:
-                    raise InvalidArgument(f"a blob of {size} bytes was announced; {received} came")
-                if hasher.hexdigest() != digest:
-                    raise InvalidArgument(
-                        f"the blob's SHA-256 is {hasher.hexdigest()}, not {digest}"
-                    )
-                file.flush()
-                await asyncio.to_thread(os.fsync, file.fileno())
-            partial.replace(self.blob_folder / digest)
+            if size:  # A full disk shows now, before the transfer.
+                await self._reserve(file.fileno(), size)
+            async for chunk in chunks:
+                received += len(chunk)
+                if received > size:
+                    break
+                await asyncio.to_thread(take, chunk)
+            if received != size:
+                raise InvalidArgument(f"a blob of {size} bytes was announced; {received} came")
+            if hasher.hexdigest() != path.name:
+                raise InvalidArgument(
+                    f"the blob's SHA-256 is {hasher.hexdigest()}, not {path.name}"
+                )
+            file.flush()
+            await asyncio.to_thread(os.fsync, file.fileno())
 
     async def _reserve(self, descriptor: int, size: int) -> None:
         """The disk may be smaller than the store's limit. What is unused then makes way too."""
         while True:
+            await self._await_deletions()
             try:
                 return await asyncio.to_thread(os.posix_fallocate, descriptor, 0, size)
             except OSError as error:
@@ -217,15 +230,32 @@ class Store:
         unheld = [digest for digest in self._sizes if digest not in self._holds]
         if amount > self.size_of(unheld) + sum(prepared.values()):
             return False
+        paths, digests = [], []
         for key in sorted(prepared, key=lambda key: _last_used(f"{folder}/{key[0]}")):
             if amount > 0:
                 path = folder / key[0]
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
+                with suppress(OSError):  # So that its name is free at once.
+                    path = path.rename(self._incoming_folder / secrets.token_hex(16))
+                paths.append(path)
                 amount -= prepared.pop(key)
         for digest in unheld:
             if amount > 0:
-                amount -= self._remove(digest)
+                digests.append(digest)
+                amount -= self._forget(digest)
+        self._delete(digests, paths)
         return True
+
+    def _delete(self, digests: Iterable[str], paths: Iterable[Path] = ()) -> None:
+        def delete() -> None:
+            for path in itertools.chain(paths, map(self.blob_folder.joinpath, digests)):
+                with suppress(OSError):
+                    remove_tree(path) if path.is_dir() else path.unlink()
+
+        self._deleting = self._deleter.submit(delete)
+
+    async def _await_deletions(self) -> None:
+        while self._deleting is not None and not self._deleting.done():
+            await asyncio.shield(asyncio.wrap_future(self._deleting))
 
     def _check_upload_size(self, size: int) -> None:
         if size > self._max_upload_size:
@@ -241,13 +271,12 @@ class Store:
         try:
             os.utime(f"{self.blob_folder}/{digest}")  # A Path would take several times as long.
         except FileNotFoundError:
-            self._remove(digest)
+            self._forget(digest)
             return False
         self._sizes.move_to_end(digest)
         return True
 
-    def _remove(self, digest: str) -> int:
-        (self.blob_folder / digest).unlink(missing_ok=True)
+    def _forget(self, digest: str) -> int:
         self._unchecked.discard(digest)
         size = self._sizes.pop(digest)
         self.size -= size

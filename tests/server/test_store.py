@@ -30,6 +30,14 @@ FROZEN_WEIGHTS = "9140e019602b8628f6f4a6aac3658bf206e332a92943eb113fb2b465fecc55
 MIB = 1 << 20
 
 
+async def added(store, data):
+    async def chunks():
+        yield data
+
+    await store.add(digest := hashlib.sha256(data).hexdigest(), len(data), chunks())
+    return digest
+
+
 def files_in(folder):
     return sorted(path.name for path in folder.rglob("*") if path.is_file())
 
@@ -82,8 +90,8 @@ def test_kill_during_an_upload_damage_and_a_full_disk(tmp_path):
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (MIB, MIB))
         with pytest.raises(farcall.ResourceExhausted, match="disk"):
             session.load(holding(np.zeros(MIB)))
+        wait_until(lambda: not os.listdir(tmp_path / "partial-uploads"))
         assert all(path.stat().st_size < MIB for path in tmp_path.rglob("*"))
-        assert not files_in(tmp_path / "partial-uploads")
         assert session.load(model)(1)[-1] == 10_000
 
 
@@ -96,11 +104,7 @@ def test_unused_blobs_make_way_on_a_disk_smaller_than_the_limit(tmp_path, monkey
             raise OSError(errno.ENOSPC, "No space left on device")
 
     def add(data):
-        async def chunks():
-            yield data
-
-        asyncio.run(store.add(digest := hashlib.sha256(data).hexdigest(), len(data), chunks()))
-        return digest
+        return asyncio.run(added(store, data))
 
     monkeypatch.setattr(shutil, "disk_usage", usage)
     monkeypatch.setattr(os, "posix_fallocate", reserve)
@@ -112,6 +116,31 @@ def test_unused_blobs_make_way_on_a_disk_smaller_than_the_limit(tmp_path, monkey
         with pytest.raises(farcall.ResourceExhausted, match="No space left"):
             add(bytes(2000))
         assert files_in(tmp_path / "blobs") == kept
+
+
+def test_eviction_waits_for_no_disk_and_spares_a_blob_that_comes_again(tmp_path, monkeypatch):
+    def slow_unlink(path):
+        assert go_on.wait(20)
+        os.unlink(path)
+
+    async def check():
+        digest = await added(store, b"a" * 1000)
+        monkeypatch.setattr(Path, "unlink", slow_unlink)
+
+        async def chunks():
+            assert store.make_room(1500)
+            assert await store.find_missing({digest: 1000}) == [digest]
+            assert files_in(store.blob_folder) == [digest]
+            asyncio.get_running_loop().call_later(0.1, go_on.set)
+            yield b"a" * 1000
+
+        await store.add(digest, 1000, chunks())
+        return digest
+
+    go_on = threading.Event()
+    with closing(Store(tmp_path, 3000, MIB)) as store:
+        digest = asyncio.run(check())
+    assert (files_in(tmp_path), store.size) == (sorted([digest, "farcall-store"]), 1000)
 
 
 def test_prepared_kernels_are_walked_once_and_the_oldest_goes_first(tmp_path, monkeypatch):
