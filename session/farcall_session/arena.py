@@ -4,10 +4,10 @@ import bisect
 import mmap
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
-from farcall_vm.memory_files import discard_pages, map_pages
+from farcall_vm.memory_files import discard_pages, map_pages, unmap_pages
 
 # A page costs nothing until it is written.
 ARENA_SIZE = 128 << 30
@@ -29,7 +29,8 @@ class Arena:
     Many Arm boards give a process only 512 GiB of addresses, which four whole arenas would fill.
     """
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, unmap: Callable[[int, int], None] = unmap_pages) -> None:
+        self._unmap = unmap
         self._descriptor = os.dup(descriptor)
         self._close = weakref.finalize(self, os.close, self._descriptor)
         self._close.atexit = False
@@ -57,7 +58,7 @@ class Arena:
     def _map(self, half: int, needed: int) -> memoryview:
         size = max(_SMALLEST_MAPPING, 1 << (needed - 1).bit_length())
         try:
-            return map_pages(self._descriptor, half * _HALF_SIZE, size)
+            return map_pages(self._descriptor, half * _HALF_SIZE, size, self._unmap)
         except OSError as error:
             raise ResourceExhausted(
                 f"cannot map {size:,} bytes for tensors in transit (ulimit -v): {error.strerror}"

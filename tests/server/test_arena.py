@@ -2,15 +2,19 @@
 
 import asyncio
 import os
+import threading
+from pathlib import Path
 
 import psutil
 import pytest
 
 import farcall
+from farcall_server.workers import memory
 from farcall_server.workers.memory import bytes_in_use
 from farcall_server.workers.space import LARGE_PAYLOAD, FrontSpace
 from farcall_session.arena import ARENA_SIZE, FRONT_HALF, Arena
-from farcall_vm.memory_files import create_memory_file, fix_size
+from farcall_vm.memory_files import create_memory_file, fix_size, unmap_pages
+from tests.support.servers import wait_until
 
 
 @pytest.fixture
@@ -58,6 +62,21 @@ def test_the_front_frees_in_turns_and_spares_what_comes_meanwhile(descriptor, st
         assert space.allocate(size) == first
 
     asyncio.run(check())
+
+
+def test_the_front_unmaps_much_memory_on_another_thread(monkeypatch):
+    def unmap(address, size):
+        unmap_pages(address, size)
+        sizes.setdefault(threading.get_ident(), []).append(size)
+
+    sizes = {}
+    monkeypatch.setattr(memory, "unmap_pages", unmap)
+    descriptors, (arena,) = memory.create_arenas("unmapped")
+    view = arena.view(0, 1 << 30)
+    memory.close_arenas(descriptors, [arena])
+    del view
+    wait_until(lambda: "farcall-unmapped" not in Path("/proc/self/maps").read_text())
+    assert sizes and threading.get_ident() not in sizes
 
 
 def test_no_holder_can_shrink_it_or_look_past_a_half(descriptor):

@@ -9,6 +9,7 @@ import functools
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 
 # From memfd.h, fcntl.h and falloc.h, the same on every architecture.
 _CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
@@ -30,14 +31,20 @@ def fix_size(descriptor: int, size: int) -> None:
     fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEALS)
 
 
-def map_pages(descriptor: int, start: int, size: int) -> memoryview:
+def unmap_pages(address: int, size: int) -> None:
+    _libc().munmap(ctypes.c_void_p(address), ctypes.c_size_t(size))
+
+
+def map_pages(
+    descriptor: int, start: int, size: int, unmap: Callable[[int, int], None] = unmap_pages
+) -> memoryview:
     """Shared and writable, until its last view dies. Unlike `mmap.mmap`, it takes no descriptor."""
     length, access = ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE
     address = _checked(
         _libc().mmap(None, length, access, mmap.MAP_SHARED, descriptor, ctypes.c_int64(start))
     )
     pages = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(pages, _libc().munmap, ctypes.c_void_p(address), length).atexit = False
+    weakref.finalize(pages, unmap, address, size).atexit = False
     return memoryview(pages).cast("B")
 
 

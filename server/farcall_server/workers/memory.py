@@ -1,5 +1,6 @@
 """The memory that the front shares with its workers. None of it has a name, so none can leak."""
 
+import _thread
 import ctypes
 import os
 import threading
@@ -11,10 +12,12 @@ import psutil
 from farcall_server.workers.space import LARGE_PAYLOAD
 from farcall_session.arena import ARENA_SIZE, Arena
 from farcall_vm.errors import ResourceExhausted
-from farcall_vm.memory_files import create_memory_file, fix_size
+from farcall_vm.memory_files import create_memory_file, fix_size, unmap_pages
 
 # What a process may use beyond its limit.
 INTERPRETER_MEMORY = 16 << 20
+# This takes some milliseconds, in which no other thread can map memory.
+_UNMAPPED_AT_ONCE = 64 << 20
 
 
 def create_memory(name: str, size: int) -> int:
@@ -28,15 +31,30 @@ def create_arenas(*names: str) -> tuple[list[int], list[Arena]]:
     try:
         for name in names:
             descriptors.append(create_memory(name, ARENA_SIZE))
-        return descriptors, list(map(Arena, descriptors))
+        return descriptors, [Arena(descriptor, _unmap) for descriptor in descriptors]
     except OSError as error:
         for descriptor in descriptors:
             os.close(descriptor)
         raise no_room(error) from None
 
 
+def _unmap(address: int, size: int) -> None:
+    """A mapping's last view may die on the event loop, and with it all of the file's pages."""
+
+    def unmap() -> None:
+        for start in range(0, size, _UNMAPPED_AT_ONCE):
+            unmap_pages(address + start, min(size - start, _UNMAPPED_AT_ONCE))
+
+    if size <= _UNMAPPED_AT_ONCE:
+        return unmap()
+    try:
+        _thread.start_new_thread(unmap, ())  # `threading` takes locks, as no finaliser may.
+    except RuntimeError:
+        unmap()
+
+
 def close_arenas(descriptors: list[int], arenas: list[Arena]) -> None:
-    """Unmapping takes time for each page, and so does being the last to close."""
+    """Being the last to close takes time for each page."""
 
     def close() -> None:
         for arena in arenas:
