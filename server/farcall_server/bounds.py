@@ -18,7 +18,7 @@ MAX_MACHINES = 8192
 # Of any other list: Targets, padded inputs, released machines.
 MAX_ITEMS = 4096
 # How many entries of a list the front takes before it lets other clients have a turn.
-AT_ONCE = 512
+AT_ONCE = 256
 
 
 def check_limit(count: int, limit: int, what: str) -> None:

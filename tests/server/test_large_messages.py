@@ -1,5 +1,6 @@
 """The front moves large messages without parsing them, and bounds the lists that it walks."""
 
+from contextlib import ExitStack
 from itertools import islice
 
 import grpc
@@ -167,6 +168,36 @@ def test_lists_and_plain_messages_have_limits(channel):
         with pytest.raises(grpc.RpcError, match=f"the limit of {limit:,}") as caught:
             action()
         assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.slow
+def test_a_result_past_the_warm_pages_reaches_a_models_caller_whole():
+    tensor = np.arange(6_000_001)  # Only 32 MiB of it lie in those.
+    with Server(max_session_memory=256 << 20) as server, server.connect() as session:
+        session.publish("echo", identity)
+        for _ in range(2):
+            np.testing.assert_array_equal(session.model("echo")(tensor), tensor)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["grpc", "unix"])
+def test_a_frame_with_no_room_to_wait_for_a_converter_comes_again(transport, capfd):
+    small = np.arange(3)
+    with Server(max_queued_bytes=1 << 20, kill_grace=60) as server, ExitStack() as stack:
+        sessions = [stack.enter_context(server.connect(transport=transport)) for _ in range(5)]
+        sessions[0].publish("echo", identity)
+        models, kept = [each.model("echo") for each in sessions], [s.put(small) for s in sessions]
+        (template,) = psutil.Process(server.process.pid).children()
+        template.suspend()  # So four converters never start, and the fifth frame has to wait.
+        try:
+            calls = [model.submit(LARGE) for model in models]
+            wait_until(lambda: "no room for a frame" in capfd.readouterr().err)
+        finally:
+            template.resume()
+        for call, handle in zip(calls, kept, strict=True):
+            with pytest.raises(farcall.ResourceExhausted, match="max-queued-bytes"):
+                call.result()
+            np.testing.assert_array_equal(handle.numpy(), small)
 
 
 @pytest.mark.slow

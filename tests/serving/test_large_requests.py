@@ -5,6 +5,8 @@ import os
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -17,6 +19,7 @@ from farcall_protos.v1.kserve_pb2 import ModelInferRequest, ModelInferResponse
 from farcall_server.kserve.messages import read_request
 from farcall_server.workers.converter_messages import pack, unpack_answer
 from farcall_server.workers.effort import ON_THE_LOOP, Effort, TooMuch
+from farcall_server.workers.space import LARGEST_KEPT_WARM
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.wire.values import decode_values
 from tests.support.http_client import Http
@@ -113,6 +116,21 @@ def test_the_front_does_a_small_part_of_the_work(echoing, kind):
         assert Http(echoing).call("echo", text).body == {"output0": numbers.tolist()}
     in_front, elsewhere = spent() - before
     assert in_front < elsewhere / 3
+
+
+@pytest.mark.slow
+def test_only_a_very_large_request_leaves_no_pages_behind(echoing):
+    def shared():
+        files = Path(f"/proc/{echoing.process.pid}/fd").iterdir()
+        with suppress(FileNotFoundError):  # A connection has just closed.
+            found = [path.stat() for path in files if "farcall-re" in os.readlink(path)]
+            return sum({each.st_ino: each.st_blocks * 512 for each in found}.values())
+        return shared()
+
+    data = np.random.default_rng(0).bytes(LARGEST_KEPT_WARM + 5)
+    for size, least, most in [(len(data) // 2, len(data), 2 * len(data)), (len(data), 0, 1 << 20)]:
+        assert infer(echoing, request("UINT8", size, data[:size])) == data[:size]
+        assert least <= shared() < most
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def service_handler(
     """Methods are named as in the service's descriptor. The `unparsed` ones read and write bytes.
 
     Every method that reads a stream is one of those. The others' messages are plain ones. gRPC is
-    told that all read streams, or it would copy a request on the event loop, and hold it to the end.
+    told that all read streams, or it would copy a request on the event loop and hold it too long.
     """
     handlers = {}
     for method in service.methods:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -10,10 +11,14 @@ from google.protobuf.message import DecodeError
 from farcall_protos.v1.session_pb2 import ClientFrame, Request
 from farcall_server.bounds import AT_ONCE
 from farcall_server.bulk import COPIES, Bulk, take_bulk
+from farcall_server.state import ServerState
 from farcall_server.workers.calls import used_up
-from farcall_server.workers.converters import Converters
 from farcall_session.frames import CHUNK_SIZE, check_entries
-from farcall_vm.errors import InvalidArgument
+from farcall_vm.errors import InvalidArgument, ResourceExhausted
+
+
+class NoRoom(Exception):
+    """A frame would have to wait for a converter, and the server's queues are full."""
 
 
 class _Part(NamedTuple):
@@ -28,12 +33,12 @@ def count_entries(frame: ClientFrame) -> int:
 
 
 async def parts_of(
-    frame: ClientFrame | bytes, converters: Converters
+    frame: ClientFrame | bytes, state: ServerState
 ) -> AsyncIterator[tuple[bytes, Bulk]]:
     """One for each turn of the event loop. A converter parses a frame that is still bytes."""
     parts: Iterable[_Part]
     if isinstance(frame, bytes):
-        parts = used_up(await converters.run(len(frame), _read, memoryview(frame), copies=COPIES))
+        parts = used_up(await _converted(frame, state))
         del frame
     else:
         parts = _cut(frame)
@@ -41,6 +46,16 @@ async def parts_of(
         if part.frame:
             yield bytes(part.frame), part.bulk
             await asyncio.sleep(0)
+
+
+async def _converted(frame: bytes, state: ServerState) -> deque[_Part]:
+    with ExitStack() as waiting:
+        if state.converters.are_busy(len(frame)):
+            try:
+                waiting.enter_context(state.holding(len(frame)))
+            except ResourceExhausted:
+                raise NoRoom from None
+        return await state.converters.run(len(frame), _read, memoryview(frame), copies=COPIES)
 
 
 def _cut(frame: ClientFrame) -> Iterator[_Part]:

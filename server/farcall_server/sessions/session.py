@@ -26,7 +26,7 @@ from farcall_server.bounds import AT_ONCE
 from farcall_server.bulk import LARGEST_PARSED, Bulk
 from farcall_server.models.catalog import Catalog
 from farcall_server.sessions.model_calls import ModelCalls
-from farcall_server.sessions.parts import count_entries, parts_of
+from farcall_server.sessions.parts import NoRoom, count_entries, parts_of
 from farcall_server.state import ServerState
 from farcall_server.workers.backlog import Job, RepeatedJob
 from farcall_server.workers.gauges import Gauge
@@ -53,6 +53,7 @@ from farcall_vm.errors import (
 log = logging.getLogger(__name__)
 
 _QUICK_ANSWER = 2e-3
+_PAUSE_FOR_ROOM = 0.5
 
 
 class Link(Protocol):
@@ -154,13 +155,13 @@ class Session:
             return None
         try:
             if len(data) > LARGEST_PARSED:
-                return self._take_in_parts(link, parts_of(data, self._state.converters))
+                return self._take_in_parts(link, parts_of(data, self._state))
             if self._transfer is not None and (chunk := bare_chunk(data)) is not None:
                 self._take_chunk(chunk)
             elif (layout := self._layouts.find(data)) is None or not self._relay(layout, data):
                 frame = ClientFrame.FromString(data)
                 if len(data) > AT_ONCE and count_entries(frame) > AT_ONCE:
-                    return self._take_in_parts(link, parts_of(frame, self._state.converters))
+                    return self._take_in_parts(link, parts_of(frame, self._state))
                 if layout is None:
                     self._layouts.learn(frame, data)
                 self._take_frame(frame, data, link.shares_memory)
@@ -246,9 +247,15 @@ class Session:
                 if link is not self.link:
                     return
                 self._take_frame(ClientFrame.FromString(data), data, link.shares_memory, bulk)
+            return
         except Error as error:
-            if link is self.link:
-                self.close(error)
+            return self.close(error) if link is self.link else None
+        except NoRoom:
+            log.warning("no room for a frame (--max-queued-bytes)", extra={"session": self.number})
+        # Its requests cannot be refused unread. After a broken link, the client sends them again.
+        await asyncio.sleep(_PAUSE_FOR_ROOM)
+        self.detach(link)
+        link.end(None)
 
     def _take_frame(
         self, frame: ClientFrame, data: bytes, shares_memory: bool, bulk: Bulk = None

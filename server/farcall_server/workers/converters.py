@@ -60,6 +60,10 @@ class Converters:
             raise error_from(failure.kind, failure.message)
         return result  # type: ignore[no-any-return]
 
+    def are_busy(self, size: int) -> bool:
+        """Whether a message of that size would have to wait."""
+        return self._turns[bisect_left(_SIZE_CLASSES, size)].locked()
+
     async def _ask(self, converter: "_Converter", question: object, limit: int) -> Any:
         is_reusable = False
         try:
