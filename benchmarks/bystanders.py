@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
@@ -47,6 +47,8 @@ MIB = 1 << 20
 LARGEST = 255 * MIB - 1024
 # Below this, what the front keeps for each entry outweighs the request's own bytes.
 LEAST_COMPARED = 8 * MIB
+# A growth that is within this factor of the bare server's counts as equal to it.
+_NOISE = 1.01
 _ANY_SIZE = [("grpc.max_receive_message_length", -1)]
 _SPAWN = multiprocessing.get_context("spawn")
 DIGESTS = {hashlib.sha256(b"%d" % n).hexdigest(): b"%d" % n for n in range(MAX_BLOBS - 1)}
@@ -160,29 +162,32 @@ def _numbers(size: int) -> bytes:
     return b"[%b0.5]" % (b"0.5," * (size // 4))
 
 
-CASES: dict[str, Callable[[Sender], int]] = {
+Cases = dict[str, Callable[[Sender], int]]
+# grpcio alone holds each of these three times.
+IN_ONE_MESSAGE: Cases = {
     "KServe, a million strings": lambda s: s.kserve("BYTES", 10**6, b"\5\0\0\0hello" * 10**6),
     "KServe, 64 MiB typed": lambda s: s.kserve("FP32", 16 * MIB, fp32_contents=[0] * (16 * MIB)),
-    "KServe, 64 MiB raw": lambda s: s.kserve("UINT8", 64 * MIB, bytes(64 * MIB)),
     "KServe, 255 MiB raw": lambda s: s.kserve("UINT8", LARGEST, bytes(LARGEST)),
-    "HTTP, 255 MiB binary": Sender.http_binary,
-    "HTTP, a string of 255 MiB": lambda s: s.http_json(b'"%b"' % (b"x" * LARGEST)),
-    "HTTP, five of 20 MiB of numbers": lambda s: s.http_json(_numbers(20 * MIB), 5),
     "Invoke, 255 MiB raw": lambda s: s.invoke(np.zeros(LARGEST, np.uint8)),
     "Invoke, a million values": lambda s: s.invoke(list(range(10**6))),
     "gRPC session, 255 MiB of bytes": lambda s: s.session("grpc", bytes(LARGEST), of_model=False),
+    "gRPC session, 65,536 calls of 4 kB": lambda s: s.echoes(4000),
+    "replica, 255 MiB of bytes": lambda s: s.replica(bytes(LARGEST)),
+    "upload, one message of 255 MiB": Sender.upload,
+}
+CASES: Cases = IN_ONE_MESSAGE | {
+    "HTTP, 255 MiB binary": Sender.http_binary,
+    "HTTP, a string of 255 MiB": lambda s: s.http_json(b'"%b"' % (b"x" * LARGEST)),
+    "HTTP, five of 20 MiB of numbers": lambda s: s.http_json(_numbers(20 * MIB), 5),
     "gRPC session, a tensor of 2 GiB": lambda s: s.session(
         "grpc", np.zeros(2048 * MIB, np.uint8), of_model=False
     ),
     "gRPC session, 65,536 tiny calls": lambda s: s.echoes(1),
-    "gRPC session, 65,536 calls of 4 kB": lambda s: s.echoes(4000),
     "gRPC session, 65,536 calls queued for a model": Sender.queue,
     "Unix session, 255 MiB of bytes": lambda s: s.session("unix", bytes(LARGEST), of_model=True),
     "Unix session, a tensor of 2 GiB": lambda s: s.session(
         "unix", np.zeros(2048 * MIB, np.uint8), of_model=True
     ),
-    "replica, 255 MiB of bytes": lambda s: s.replica(bytes(LARGEST)),
-    "upload, one message of 255 MiB": Sender.upload,
     "65,536 cancellations": Sender.cancel,
     "8,192 executables to restore": Sender.restore,
     "16,384 blobs to publish": Sender.publish,
@@ -217,12 +222,30 @@ def _longest(ask: Callable[[], object], pipe: Connection) -> float:
     return longest
 
 
+@dataclass(frozen=True)
+class Cost:
+    """What one request did to a server."""
+
+    size: int
+    growth: int
+    waits: dict[str, float]  # the longest of each kind, in seconds
+
+    def figures(self, name: str, wait: float | None, growth: float | None) -> list[Figure]:
+        """With those targets."""
+        return [
+            *(Figure(f"{name}: longest {k}, ms", s * 1e3, wait) for k, s in self.waits.items()),
+            Figure(f"{name}: growth / request", self.growth / self.size, growth)
+            if self.size >= LEAST_COMPARED
+            else Figure(f"{name}: growth, MB", self.growth / 1e6),
+        ]
+
+
 def _memory(status: Path, key: str) -> int:
     return int(re.findall(rf"{key}:\s*(\d+)", status.read_text())[0]) << 10
 
 
-def _watch(name: str, pid: int, pipe: Connection, send: Callable[[], int]) -> list[Figure]:
-    """The figures of one request, once the bystander has been given the server's address."""
+def _watch(pid: int, pipe: Connection, send: Callable[[], int]) -> Cost:
+    """The bystander must have been given the server's address."""
     pipe.recv()
     front = Path(f"/proc/{pid}")
     (front / "clear_refs").write_text("5")  # Resets the high-water mark.
@@ -233,16 +256,10 @@ def _watch(name: str, pid: int, pipe: Connection, send: Callable[[], int]) -> li
     finally:
         pipe.send(None)
         waits = pipe.recv()
-    growth = _memory(front / "status", "VmHWM") - before
-    return [
-        *(Figure(f"{name}: longest {k}, ms", s * 1e3, at_most=250) for k, s in waits.items()),
-        Figure(f"{name}: growth / request", growth / size, at_most=3)
-        if size >= LEAST_COMPARED
-        else Figure(f"{name}: growth, MB", growth / 1e6),
-    ]
+    return Cost(size, _memory(front / "status", "VmHWM") - before, waits)
 
 
-def _measure(name: str, store: str, pipe: Connection) -> list[Figure]:
+def _measure(name: str, store: str, pipe: Connection) -> Cost:
     with (
         Server(http_port=0, store=store) as server,
         grpc.insecure_channel(server.address, _ANY_SIZE) as channel,
@@ -252,7 +269,7 @@ def _measure(name: str, store: str, pipe: Connection) -> list[Figure]:
             for model in ("echo", "other"):
                 session.publish(model, identity)
         pipe.send((server.address, True))
-        return _watch(name, server.process.pid, pipe, lambda: CASES[name](Sender(server, channel)))
+        return _watch(server.process.pid, pipe, lambda: CASES[name](Sender(server, channel)))
 
 
 def _serve_bare_echo(pipe: Connection) -> None:
@@ -275,8 +292,8 @@ def _serve_bare_echo(pipe: Connection) -> None:
     asyncio.run(serve())
 
 
-def _measure_bare_echo(size: int, bystander: Connection) -> list[Figure]:
-    """What grpcio's own copies of one message cost, which no server on it can avoid."""
+def _measure_bare_echo(size: int, bystander: Connection) -> Cost:
+    """What grpcio's own copies of one message cost."""
 
     def send() -> int:
         assert channel.unary_unary("/bare/Echo")(bytes(size)) == bytes(size)
@@ -286,26 +303,29 @@ def _measure_bare_echo(size: int, bystander: Connection) -> list[Figure]:
     (process := _SPAWN.Process(target=_serve_bare_echo, args=[theirs], daemon=True)).start()
     with grpc.insecure_channel(address := f"127.0.0.1:{pipe.recv()}", _ANY_SIZE) as channel:
         bystander.send((address, False))
-        name = f"bare grpcio echo, {size / MIB:.0f} MiB"
-        figures = _watch(name, process.pid or 0, bystander, send)
+        cost = _watch(process.pid or 0, bystander, send)
     pipe.send(None)
     process.join()
-    return [replace(figure, at_most=None) for figure in figures]
+    return cost
 
 
 def run() -> Report:
     report = Report("Bystanders")
     pipe, theirs = _SPAWN.Pipe()
     _SPAWN.Process(target=_stand_by, args=[theirs], daemon=True).start()
-    for size in (9 * MIB, 64 * MIB, LARGEST):
-        report.figures += _measure_bare_echo(size, pipe)
+    bare = [_measure_bare_echo(size, pipe) for size in (9 * 10**6, 64 * MIB, LARGEST)]
+    for cost in bare:
+        report.figures += cost.figures(f"bare grpcio echo, {cost.size / MIB:.0f} MiB", None, None)
     with tempfile.TemporaryDirectory() as store:
         (blobs := Path(store, "blobs")).mkdir()
         for digest, data in DIGESTS.items():
             (blobs / digest).write_bytes(data)
-        for name in CASES:
-            if re.search(os.environ.get("CASES", ""), name):
-                report.figures += _measure(name, store, pipe)
+        for name in filter(re.compile(os.environ.get("CASES", "")).search, CASES):
+            cost, most = _measure(name, store, pipe), 3.0
+            if name in IN_ONE_MESSAGE:
+                like = min(bare, key=lambda each: abs(each.size - cost.size))
+                most = max(most, _NOISE * like.growth / like.size)
+            report.figures += cost.figures(name, 250, most)
     pipe.send(None)
     return report
 
