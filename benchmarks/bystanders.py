@@ -91,7 +91,7 @@ class Sender:
         request = pb.InvokeRequest(model={"name": "echo"})
         encode_values([value], request.arguments)
         result = method_of(self.channel, "Invoke")(request).result
-        assert result.table == request.arguments.table
+        assert result.SerializeToString() == request.arguments.SerializeToString()
         return request.ByteSize()
 
     def session(self, transport: str, value: object, *, of_model: bool) -> int:
