@@ -1,6 +1,8 @@
 """The front moves large messages without parsing them, and bounds the lists that it walks."""
 
-from contextlib import ExitStack
+import asyncio
+import socket
+from contextlib import ExitStack, closing
 from itertools import islice
 
 import grpc
@@ -21,6 +23,7 @@ from farcall_protos.v1.models_pb2 import ModelSpec
 from farcall_protos.v1.session_pb2 import ClientFrame, Failure, Load, Reply, ServerFrame
 from farcall_server.bounds import AT_ONCE, MAX_BLOBS, MAX_ITEMS, MAX_MACHINES, MAX_PLAIN_SIZE
 from farcall_server.bulk import LARGEST_PARSED, peel, split_reply
+from farcall_server.workers.pipe import Pipe
 from farcall_session.frames import CHUNK_SIZE, FrameSplitter, with_length
 from farcall_vm.wire.values import decode_values, encode_values
 from tests.support.raw_session import RawSession
@@ -82,6 +85,27 @@ def test_large_frames_come_whole_however_they_are_read(step):
     for start in range(0, len(data), step):
         found += splitter.frames(data[start : start + step])
     assert found == frames
+
+
+def test_a_pipe_sends_a_chunk_at_a_time_however_fast_it_is_read():
+    class Eager(socket.socket):
+        def send(self, data):
+            sent.append(bytes(data))
+            return len(data)
+
+    async def check():
+        ours, theirs = socket.socketpair()
+        drained = asyncio.Event()
+        with (
+            theirs,
+            closing(Pipe(Eager(fileno=ours.detach()), print, on_drained=drained.set)) as pipe,
+        ):
+            pipe.write(LARGE)
+            await drained.wait()
+
+    sent = []
+    asyncio.run(check())
+    assert b"".join(sent) == with_length(LARGE) and max(map(len, sent)) == CHUNK_SIZE
 
 
 @pytest.mark.slow

@@ -118,7 +118,8 @@ class Pipe:
 
     def _send_rest(self) -> None:
         piece = self._pieces.popleft()
-        self.unsent -= (sent := self._send(piece))
+        # One `send` goes on for as long as the reader keeps up.
+        self.unsent -= (sent := self._send(memoryview(piece)[:CHUNK_SIZE]))
         if sent < len(piece):
             self._pieces.appendleft(memoryview(piece)[sent:])
         if not self._pieces:
