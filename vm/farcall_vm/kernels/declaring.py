@@ -151,11 +151,20 @@ def tensor_kernel(name: str, **traits: Any) -> Callable[[F], F]:
     return decorate
 
 
-def numpy_kernels(names: str, stub: Function, **traits: Any) -> None:
-    """Offer numpy's functions of these names, with only the parameters that `stub` has."""
+def numpy_kernels(
+    names: str, stub: Function, on_cpu: Function | None = None, **traits: Any
+) -> None:
+    """Offer numpy's functions of these names, with only the parameters that `stub` has.
+
+    `on_cpu` is a faster way to the same result, which stands in for numpy's but not for CuPy's.
+    """
     signature = inspect.signature(stub)
     for name in names.split():
-        widens, find = name in _IN_FLOAT32, operator.attrgetter(name)
+        widens = name in _IN_FLOAT32
+
+        def find(xp: Any, name: str = name) -> Function:
+            return on_cpu if on_cpu and xp is np else operator.attrgetter(name)(xp)
+
         for spelling, widening in {EXACT * widens + name: False, name: widens}.items():
             _declare_tensors(
                 spelling, find, signature, widens=widening, reduces=_REDUCTIONS.get(name), **traits
