@@ -26,6 +26,7 @@ EXPRESSIONS = {
         ({v} // 2); ({v} ** 2); np.ones_like({v}); ({v} + {v}[:1]); (TABLE[:n] * {v})
         np.fmax({v}, {v}); np.clip({v}, -1, 2); {v}[({v} > 0) * -1]; {v}[TABLE[3 : n + 3]]
         np.full(n, {s}); np.array([{s}, {s}])[TABLE[:n] % 2]; np.flip({v}); box.swap({v})
+        {m}.T.ravel()[:n]; np.repeat({v}, 2)[n:]; (({v} > 0) * 1j + (TABLE[:n] < 2)).imag
     """,
     "m": """
         {x}; {x}; ({m} + {v}); ({m} * {s}); ({m} - {m}); ({v}[:, None] - {v}); {m}.copy(); {m}.T
@@ -50,7 +51,7 @@ STATEMENTS = """
     t = ({v}, {s}); {w}[: n // 2] = {w}[1::2]; {S} = {V}[{k}]; big = big * 3; z += 1
     t = [{s}, {V}]; box.s = {s}; alias.v = {v}; box.s += 1; table["s"] = {s}; table["v"] = {v}
     {V} = table["v"]; pair = Pair({v}, {s}); {V}, {S} = pair; box, other = other, box
-    {S} = depth(2) if {b} else {s}
+    {S} = depth(2) if {b} else {s}; t = {m}[{m} > {s}]; {w}[v0 > 0] = {v}[v0 > 0]
 """
 PRELUDE = """
 from collections import namedtuple

@@ -162,6 +162,7 @@ ENDLESS = {
     "numbers": "while n:\n  n = n % 7 + 1",
     "tensors": "while n:\n  a = np.sin(a) + 1",
     "products": "while n:\n  a = a @ a * 0",
+    "masks": "while n:\n  a[a > 0] = a[a > 0] * 1",
     # Minutes of work in one pass, which needs no memory.
     "one pass": "for _ in range(n):\n  n = np.sin(a[:, :, None, None] * a).sum()",
 }

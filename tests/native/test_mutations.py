@@ -31,6 +31,9 @@ LOOPS = [
     "for i in range(2):\n  v = np.flip(v)[m[i] % n - 1]\n  k = v.argmax()",
     "for i in range(2):\n  a = [k, i]\n  v = np.array(a) * np.full(2, n)",
     "for i in range(2):\n  m = (m[:, None] @ m.swapaxes(0, 1))[:, 0] % 3",
+    "for i in range(2):\n  m[m > k] = m[m > k][::-1] * i\n  v = v[v < n]",
+    "for i in range(2):\n  v = np.repeat(m.T, n, 0).reshape(n, -1)[i]\n  k = n**i",
+    "for i in range(2):\n  z = np.zeros(n, complex)\n  z[:] = v * 1j\n  v = (z * z).real",
     "v = np.outer(v, v)[k % n] * 2 + m.max(0)",
 ]
 CONSTANTS = [0, 1, 1, 2, 3, 4, 5, -1, -2, -5, 64, 255, 2**40, 2**62, 2**63 - 1, -(2**63)]

@@ -12,19 +12,12 @@ from tests.support.native import (
     assert_identical,
     assert_native,
     compiling_everything,
+    looped,
     machine_for,
 )
-from tests.support.scripts import run_cell
 
 RNG = np.random.default_rng(0)
 assert_close = partial(np.testing.assert_allclose, rtol=1e-12, strict=True)
-
-
-def looped(body):
-    """A function of `a` and `b` that does this twice, and gives `r` and both of them."""
-    lines = "".join(f"        {line}\n" for line in body.split("\n"))
-    text = f"def f(a, b):\n    r = 0\n    for i in range(2):\n{lines}    return r, a, b"
-    return run_cell(text)["f"]
 
 
 def assert_each_close(found, expected):

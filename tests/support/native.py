@@ -12,7 +12,7 @@ from farcall_vm.machine import VirtualMachine
 from farcall_vm.machine.hot.regions import Jit
 from farcall_vm.script.decorator import script
 from farcall_vm.target.target import Target
-from tests.support.scripts import run_plainly
+from tests.support.scripts import run_cell, run_plainly
 
 
 @contextmanager
@@ -49,6 +49,8 @@ def assert_identical(found, expected, where="the result"):
             assert_identical(*pair, f"{where}[{position}]")
     elif isinstance(expected, np.ndarray | np.generic):
         np.testing.assert_array_equal(found, expected, err_msg=where, strict=True)
+        if expected.dtype.kind == "c":
+            assert_identical((found.real, found.imag), (expected.real, expected.imag), where)
         if expected.dtype.kind == "f":
             signs = [np.signbit(each) & (each == 0) for each in (found, expected)]
             np.testing.assert_array_equal(*signs, err_msg=f"the signs of zeros in {where}")
@@ -100,3 +102,10 @@ def assert_native(function, *args, same=assert_identical, **options):
     trio = Trio(function, **options)
     assert trio.check(*args, same=same) == []
     assert trio.ran_natively
+
+
+def looped(body):
+    """A function of `a` and `b` that does this twice, and gives `r` and both of them."""
+    lines = "".join(f"        {line}\n" for line in body.split("\n"))
+    text = f"def f(a, b):\n    r = 0\n    for i in range(2):\n{lines}    return r, a, b"
+    return run_cell(text)["f"]

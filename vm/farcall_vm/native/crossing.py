@@ -11,6 +11,7 @@ import numpy as np
 from farcall_vm.kernels.library.control import ABSENT, is_absent
 from farcall_vm.native.ir import GREATEST, LEAST
 from farcall_vm.native.values import (
+    HALVES,
     LLVM_TYPES,
     MAX_MEMBERS,
     MAX_RANK,
@@ -33,11 +34,11 @@ MAX_RANGE = 2**61  # so that sums and differences of a range's bounds fit
 DTYPES = {np.dtype(kind): kind for kind in LLVM_TYPES if kind not in PYTHON_KINDS}
 _RANGE_ITERATOR, _ARRAY_ITERATOR = type(iter(range(0))), type(iter(np.zeros(1)))
 _POINTER_AT = ctypes.c_void_p.from_address
-_FORMATS = {"b": "q", "i": "q", "u": "Q", "f": "d"}
+_FORMATS = {"b": "q", "i": "q", "u": "Q", "f": "d", "c": "dd"}
 
 
 def word_format(kinds: Iterable[type]) -> str:
-    """For `struct`. Each word takes eight bytes."""
+    """For `struct`. Each word takes eight bytes, and a complex number two words."""
     return "".join([_FORMATS[SORTS[kind]] for kind in kinds])
 
 
@@ -83,6 +84,9 @@ class Arguments:
                     words += value.strides
         elif kind is int and not LEAST <= value <= GREATEST:
             key.append((Opaque, "an integer of more than 64 bits"))
+        elif kind in HALVES:
+            key.append((Scalar, kind))
+            words += value.real, value.imag
         elif kind in LLVM_TYPES:
             key.append((Scalar, kind))
             words.append(bool(value) if kind is np.bool_ else value)
@@ -158,7 +162,8 @@ class Results:
     def make(self, form: Form) -> Any:
         sort = form[0]
         if sort is Scalar:
-            return form[1](next(self._words))
+            word = next(self._words)
+            return form[1](complex(word, next(self._words)) if form[1] in HALVES else word)
         if sort is Array:
             return self._array(form[1], form[2])
         if sort is Opaque:

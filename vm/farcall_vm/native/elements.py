@@ -7,7 +7,7 @@ import numpy as np
 
 from farcall_vm.native.ir import Code, Word, double
 from farcall_vm.native.numpy_loops import call_loop
-from farcall_vm.native.values import LLVM_TYPES, SIZES, SORTS, Scalar
+from farcall_vm.native.values import HALVES, LLVM_TYPES, SIZES, SORTS, Scalar, Unsupported
 
 # Takes the code, the operands' kind and the operands.
 Emitter: TypeAlias = Callable[..., Word]
@@ -98,6 +98,14 @@ def _ordering(test: str) -> dict[str, Emitter]:
     return {sorts: _binary(name) for sorts, name in names.items()}
 
 
+def _by_halves(ufunc: np.ufunc) -> Emitter:
+    def emit(code: Code, kind: type, *words: Word) -> Word:
+        pairs = zip(*(halves(code, kind, word) for word in words), strict=True)
+        return paired(code, kind, *(compute(code, ufunc, p, HALVES[kind]).word for p in pairs))
+
+    return emit
+
+
 # By ufunc, and then by the sorts of operand that each emitter takes.
 _EMITTERS: dict[np.ufunc, dict[str, Emitter]] = {
     np.add: {"f": _binary("fadd"), "iu": _binary("add"), "b": _binary("or")},
@@ -140,6 +148,9 @@ _EMITTERS: dict[np.ufunc, dict[str, Emitter]] = {
     np.logical_xor: {"fiub": _logical("xor")},
     np.logical_not: {"fiub": lambda code, kind, a: code.negate(truth(code, kind, a))},
 }
+# Products of complex numbers stay with numpy's loops, which fuse their steps where they can.
+for _linear in (np.add, np.subtract, np.negative, np.positive):
+    _EMITTERS[_linear]["c"] = _by_halves(_linear)
 for _ufunc, _test in ((np.maximum, "ogt"), (np.minimum, "olt")):
     if _gives_second_zero(_ufunc):
         _EMITTERS[_ufunc]["f"] = _extreme(_test)
@@ -156,9 +167,26 @@ def compute(code: Code, ufunc: np.ufunc, operands: Sequence[Scalar], kind: type)
     kinds = [operand.kind for operand in operands]
     if emit := find_emitter(ufunc, kinds):
         return Scalar(kind, emit(code, kinds[0], *(operand.word for operand in operands)))
-    pointers = [*(spill(code, operand) for operand in operands), code.stack("i64")]
+    pointers = [*(spill(code, operand) for operand in operands), code.slot()]
     call_loop(code, ufunc, [*kinds, kind], pointers, [1], [0] * len(pointers))
     return Scalar(kind, read(code, pointers[-1], kind))
+
+
+def halves(code: Code, kind: type, word: Word) -> list[Scalar]:
+    """A complex number's real and imaginary parts."""
+    words = (code.pure(f"extractvalue {LLVM_TYPES[kind]} {word}, {at}") for at in (0, 1))
+    return [Scalar(HALVES[kind], half) for half in words]
+
+
+def paired(code: Code, kind: type, real: Word, imaginary: Word) -> Word:
+    whole, half = LLVM_TYPES[kind], LLVM_TYPES[HALVES[kind]]
+    first = code.pure(f"insertvalue {whole} poison, {half} {real}, 0")
+    return code.pure(f"insertvalue {whole} {first}, {half} {imaginary}, 1")
+
+
+def check_cast(source: type, kind: type) -> None:
+    if source in HALVES and kind not in HALVES:
+        raise Unsupported("it takes a complex number for a real one")
 
 
 def truth(code: Code, kind: type, word: Word) -> Word:
@@ -177,6 +205,15 @@ def cast(code: Code, source: type, word: Word, kind: type) -> Word:
     old, new = LLVM_TYPES[source], LLVM_TYPES[kind]
     if old == new and (isinstance(word, str) or SORTS[source] == SORTS[kind]):
         return word
+    check_cast(source, kind)
+    if half := HALVES.get(kind):
+        is_real = source not in HALVES
+        parts = (
+            [Scalar(source, word), constant(code, half, 0)]
+            if is_real
+            else halves(code, source, word)
+        )
+        return paired(code, kind, *(cast(code, part.kind, part.word, half) for part in parts))
     if SORTS[kind] == "b":
         return truth(code, source, word)
     if isinstance(word, int) and SORTS[kind] != "f":
@@ -208,11 +245,11 @@ def write(code: Code, pointer: str, kind: type, word: Word, marks: str = "") -> 
 
 
 def spill(code: Code, value: Scalar) -> str:
-    write(code, pointer := code.stack("i64"), value.kind, value.word)
+    write(code, pointer := code.slot(), value.kind, value.word)
     return pointer
 
 
 def constant(code: Code, kind: type, number: float) -> Scalar:
-    if SORTS[kind] != "f":
+    if SORTS[kind] in "biu":
         return Scalar(kind, int(number))
     return Scalar(kind, cast(code, float, double(number), kind))

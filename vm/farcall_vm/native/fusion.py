@@ -4,20 +4,23 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
 from farcall_vm.native import elements
 from farcall_vm.native.ir import Code, Word
-from farcall_vm.native.nests import PARAMETERS, Axis, Nest, calls_numpy, identity
+from farcall_vm.native.nests import PARAMETERS, SPACING, Axis, Nest, calls_numpy, identity
 from farcall_vm.native.path import Path, dense_strides
 from farcall_vm.native.runtime import Field, routine_address
 from farcall_vm.native.values import (
+    HALVES,
     SIZES,
     Array,
     Lazy,
     Operand,
     Scalar,
+    Unsupported,
     Value,
     members,
     nodes,
@@ -38,7 +41,7 @@ def force(path: Path, value: Operand) -> Array:
         _prepare(path, value)
         path.require(is_row_major(path.code, value), otherwise=NOT_ROW_MAJOR)
         array = path.allocate(value.kind, value.shape)
-        _run(path, value, array, value.shape)
+        _run(path, value, array, value.shape, is_new=True)
         value.stored = array
     stored: Array = settled(value)
     return stored
@@ -84,10 +87,12 @@ def is_row_major(code: Code, value: Operand, done: dict[Operand, Word] | None = 
     return done[value]
 
 
-def fill(path: Path, out: Array, value: Operand) -> None:
-    """Write memory that nothing else can see yet."""
-    _prepare(path, value)
-    _run(path, value, out, out.shape)
+def is_unread(value: Value, path: Path, *others: Value) -> TypeGuard[Lazy]:
+    """Whether it is not in memory yet, and nothing that lasts or is in `others` is made of it."""
+    if not isinstance(value, Lazy) or value.stored:
+        return False
+    users = (node for node in nodes(members([*path.lasting, *others])) if isinstance(node, Lazy))
+    return value not in others and not any(value in user.operands for user in users)
 
 
 def assign(path: Path, out: Array, value: Operand) -> None:
@@ -141,11 +146,6 @@ def may_clash(path: Path, out: Array, array: Array) -> Word:
     )
     if identical == 1:
         return 0
-    (low, high), (their_low, their_high) = _span(code, out), _span(code, array)
-    apart = code.any(
-        code.compare("sge", distance, code.sub(high, their_low)),
-        code.compare("sle", distance, code.sub(low, their_high)),
-    )
     interleaved: Word = 0
     if axes and out.strides[axes[-1]] != SIZES[out.kind]:  # as two columns of one matrix are
         period = code.greatest(code.magnitude(out.strides[axes[-1]]), 1)
@@ -157,7 +157,17 @@ def may_clash(path: Path, out: Array, array: Array) -> Word:
             code.compare("sge", phase, size),
             code.compare("sle", phase, code.sub(period, size)),
         )
-    return code.negate(code.any(identical, apart, interleaved))
+    return code.negate(code.any(identical, are_apart(code, out, array), interleaved))
+
+
+def are_apart(code: Code, a: Array, b: Array) -> Word:
+    """Whether one's memory ends before the other's starts."""
+    distance = code.sub(b.address, a.address)
+    (low, high), (their_low, their_high) = _span(code, a), _span(code, b)
+    return code.any(
+        code.compare("sge", distance, code.sub(high, their_low)),
+        code.compare("sle", distance, code.sub(low, their_high)),
+    )
 
 
 def _span(code: Code, array: Array) -> tuple[Word, Word]:
@@ -176,6 +186,8 @@ def reduce(
 ) -> Array | Scalar:
     """Gives an array that keeps the reduced axes with one element, or a number if none is left."""
     code, kind = path.code, value.kind
+    if kind in HALVES:
+        raise Unsupported("it is given complex numbers")
     _prepare(path, value)
     path.require(is_row_major(code, value), otherwise=NOT_ROW_MAJOR)
     path.size(value.shape)
@@ -248,6 +260,7 @@ def _run(
     reduced: Collection[int] = (),
     in_parts: bool = False,
     order_by: Array | None = None,
+    is_new: bool = False,
 ) -> Word:
     """Makes no check. Gives the number of results that a reduction `in_parts` has written."""
     code, tree = path.code, nodes([root])
@@ -272,9 +285,9 @@ def _run(
     path.credit(code.mul(code.quotient(size, 4), max(operations - 1, 0)))
     split = _splittable(code, axes, in_parts) if most * cost // 16 >= _WORTH_SHARING else None
 
-    nest = Nest(code, root, out, axes, split, reduction)
+    nest = Nest(code, root, out, axes, split, reduction, is_new)
     kernel = code.module.define(nest.code, PARAMETERS, "noinline" if most > 64 else "")
-    table = ("ptr", code.table(nest.arguments))
+    table = ("ptr", code.table(nest.arguments, SPACING))
     if split is None:
         code.call("void", kernel, table, ("i64", 0), ("i64", 0), ("i64", 0))
         return 1
@@ -299,6 +312,8 @@ def _run(
 def _cost(node: Value) -> int:
     if not isinstance(node, Lazy):
         return 0
+    if node.operation in (np.multiply, np.square):  # quick even where they call numpy
+        return 4 if node.kind in HALVES else 1
     return 32 if calls_numpy(node) else 5 if node.operation in _SLOW else 1
 
 

@@ -204,6 +204,10 @@ class Code:
         self._stack.append(f"{name} = alloca {kind}, i64 {count}, align {32 if count > 64 else 8}")
         return name
 
+    def slot(self) -> str:
+        """Stack memory for one number, which may be complex."""
+        return self.stack("i64", 2)
+
     def pointer(self, address: Word) -> str:
         return self.pure(f"inttoptr i64 {address} to ptr")
 
@@ -219,12 +223,12 @@ class Code:
     def store(self, pointer: str, word: Word, kind: str = "i64", marks: str = "") -> None:
         self.emit(f"store {kind} {word}, ptr {pointer}{marks}")
 
-    def table(self, words: Iterable[tuple[str, Word]]) -> str:
-        """Stack memory that holds the typed words, eight bytes apart."""
+    def table(self, words: Iterable[tuple[str, Word]], spacing: int = 8) -> str:
+        """Stack memory that holds the typed words, that many bytes apart."""
         entries = list(words)
-        memory = self.stack("i64", max(len(entries), 1))
+        memory = self.stack("i64", max(len(entries), 1) * spacing // 8)
         for position, (kind, word) in enumerate(entries):
-            self.store(self.offset(memory, 8 * position), word, kind)
+            self.store(self.offset(memory, spacing * position), word, kind)
         return memory
 
     def label(self) -> str:

@@ -11,6 +11,7 @@ from farcall_vm.native.ir import Word
 from farcall_vm.native.path import Unit, dense_strides
 from farcall_vm.native.runtime import Field
 from farcall_vm.native.values import (
+    HALVES,
     SORTS,
     Array,
     Cursor,
@@ -76,6 +77,9 @@ class Lifter:
         return Group(kind, tuple(items.values()), None if kind.identity is None else source)
 
     def _scalar(self, kind: type, may_fix: bool) -> Scalar:
+        if half := HALVES.get(kind):
+            parts = [self._scalar(half, False).word for _ in range(2)]
+            return Scalar(kind, elements.paired(self._code, kind, *parts))
         place = len(self.kinds)
         self.kinds.append(kind)
         if place in self._steady and (may_fix or self._is_constant):

@@ -30,6 +30,7 @@ from farcall_vm.native.values import (
 _BUFFERED, _UNBUFFERED = 1024, 32768  # elements in a chunk
 _UNPOLLED = 1 << 14  # elements, which take milliseconds at most
 _SHORT = 8  # numpy too adds fewer terms than this one by one
+SPACING = 16  # bytes, in the table of arguments
 PARAMETERS = "ptr noalias %arguments, i64 %start, i64 %stop, i64 %part"
 
 
@@ -64,7 +65,8 @@ class Nest:
     """`axes` are outermost first, and number `split` of them runs from %start to %stop.
 
     With a `reduction`, the output either holds its identity or lies outside all the reduced axes.
-    Where `split` is a reduced axis, each part writes its own element.
+    Where `split` is a reduced axis, each part writes its own element. An output that `is_new`
+    overlaps no input, so numpy's loop can write to it directly.
     """
 
     def __init__(
@@ -75,7 +77,9 @@ class Nest:
         axes: Sequence[Axis],
         split: int | None,
         reduction: np.ufunc | None,
+        is_new: bool,
     ) -> None:
+        self._is_new = is_new
         self.code = Code(caller.module)
         self.arguments: dict[tuple[str, Word], Word] = {}
         self._root, self._out, self._reduction, self._split = settled(root), out, reduction, split
@@ -107,7 +111,7 @@ class Nest:
         if isinstance(word, int) or word[0] != "%":
             return word
         if (kind, word) not in self.arguments:
-            place = self.code.offset("%arguments", 8 * len(self.arguments))
+            place = self.code.offset("%arguments", SPACING * len(self.arguments))
             self.arguments[kind, word] = self.code.load(place, kind)
         return self.arguments[kind, word]
 
@@ -171,10 +175,16 @@ class Nest:
             if isinstance(node, Lazy) and calls_numpy(node):
                 assert isinstance(node.operation, np.ufunc)
                 rows = [self._row(settled(operand), count) for operand in node.operands]
-                self._buffers[node] = self._buffer(node.kind)
-                pointers, strides = zip(*rows, (self._buffers[node], SIZES[node.kind]), strict=True)
+                if is_last := node is root and self._is_new:
+                    rows.append(self._row(out, count))
+                else:
+                    self._buffers[node] = self._buffer(node.kind)
+                    rows.append(self._row(node, count))
+                pointers, strides = zip(*rows, strict=True)
                 kinds = [each.kind for each in (*node.operands, node)]
                 call_loop(code, node.operation, kinds, pointers, [count], strides)
+                if is_last:
+                    return
         if total and self._folds_by_numpy:
             total.add_row(*self._row(root, count), count)
             return

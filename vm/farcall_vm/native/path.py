@@ -209,3 +209,12 @@ def dense_strides(code: Code, kind: type, shape: Sequence[Word]) -> tuple[Word, 
     for extent in reversed(shape[1:]):
         strides.append(code.mul(strides[-1], extent))
     return tuple(reversed(strides)) if shape else ()
+
+
+def is_dense(code: Code, array: Array) -> Word:
+    axes = zip(
+        array.shape, array.strides, dense_strides(code, array.kind, array.shape), strict=True
+    )
+    return code.all(
+        *(code.any(code.compare("eq", n, 1), code.compare("eq", a, b)) for n, a, b in axes)
+    )

@@ -255,10 +255,10 @@ end:
 """
 SMALL = 256  # bytes, up to which any small buffer will do
 _COPY = """copy{0}:
-  %element{0} = load i{1}, ptr %at
-  store i{1} %element{0}, ptr %target
+  %element{0} = load i{1}, ptr %at, align 1
+  store i{1} %element{0}, ptr %target, align 1
   br label %again"""
-_SIZES = (1, 2, 4, 8)
+_SIZES = (1, 2, 4, 8, 16)
 _PYTHON = "PyEval_RestoreThread PyEval_SaveThread PyObject_CallFunction PyLong_AsLongLong Py_DecRef"
 
 

@@ -7,6 +7,7 @@ reaches its head, as when a sum starts as the integer 0 and goes on as a float.
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from farcall_vm.native.runtime import FAILED, Field, python_function
 from farcall_vm.native.values import (
     LLVM_TYPES,
     MAX_MEMBERS,
+    SIZES,
     SORTS,
     Cursor,
     Form,
@@ -140,7 +142,7 @@ class Specialiser:
         forms, parts = _split_all(path, differing)
         rows = [_split_all(arrival.path, differing)[1] for arrival in arrivals]
         variables = {
-            place: code.stack("i64")
+            place: code.slot()
             for place, part in enumerate(parts)
             if any(row[place].word != part.word for row in rows)
         }
@@ -195,7 +197,7 @@ class Specialiser:
                 self._jump_with(version.label, parts, version.variables)
                 return False
             changing |= differing
-        variables = {place: code.stack("i64") for place in sorted(changing)}
+        variables = {place: code.slot() for place in sorted(changing)}
         versions.append(_LoopVersion(code.label(), [p.word for p in parts], variables, held))
         self._jump_with(versions[-1].label, parts, variables)
         code.computed = {}
@@ -320,7 +322,7 @@ class Specialiser:
             if not _takes(kernel, len(args)):
                 raise Unsupported("it has such options")
             path.credit(_SAVED_BY_A_CALL)
-            return RULES[kernel.name](path, *args)
+            return self._folded(kernel, args) or RULES[kernel.name](path, *args)
         if not all(map(may_be_shared, args)):
             raise Unsupported("it keeps an iterator or a new list in a variable")
         match step.kind, args:
@@ -340,6 +342,19 @@ class Specialiser:
             raise Unsupported("it uses a constant list or dict")
         if isinstance(value, str) or (type(value) is tuple and {*map(type, value)} == {str}):
             return self.unit.known(value)
+        return self._built_in(value)
+
+    def _folded(self, kernel: LibraryKernel, args: Sequence[Value]) -> Value | None:
+        """Python's own result for constants such as `2j * np.pi`, which no rule computes."""
+        places = [self.unit.sources.get(arg, -1) - self._first_constant for arg in args]
+        if kernel.is_operator and kernel.elementwise and min(places) >= 0:
+            values = [self.constants[place] for place in places]
+            if complex in (kinds := set(map(type, values))) and kinds <= {int, float, complex}:
+                with suppress(ArithmeticError, TypeError):
+                    return self._built_in(kernel.build(np)[0](*values))
+        return None
+
+    def _built_in(self, value: object) -> Value:
         arguments = Arguments([value])
         lifter = Lifter(self.unit, arguments, None, self._first_constant + len(self.constants))
         lifted = lifter.lift()
@@ -354,10 +369,12 @@ class Specialiser:
             code.computed = {}
             parts: list[Part] = []
             forms = {r: split(v, parts, self.unit.sources) for r, v in checkpoint.registers.items()}
-            for place, (kind, word, _) in enumerate(parts):
-                wide = {"f": float, "u": np.uint64}.get(SORTS[kind], int)
-                pointer = self.unit.field(Field.EXCHANGE + place)
-                elements.write(code, pointer, wide, elements.cast(code, kind, word, wide))
+            place = Field.EXCHANGE
+            for kind, word, _ in parts:
+                wide = {"f": float, "c": complex, "u": np.uint64}.get(SORTS[kind], int)
+                wide_word = elements.cast(code, kind, word, wide)
+                elements.write(code, self.unit.field(place), wide, wide_word)
+                place += SIZES[wide] // 8
             code.store(taken, len(self.endings))
             code.jump(end)
             layout = word_format(part.kind for part in parts)

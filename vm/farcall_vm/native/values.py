@@ -18,10 +18,15 @@ LLVM_TYPES: dict[type, str] = {
     np.bool_: "i1",
     np.float32: "float",
     np.float64: "double",
+    complex: "{double, double}",
+    np.complex64: "{float, float}",
+    np.complex128: "{double, double}",
     **{np.dtype(f"{u}int{n}").type: f"i{n}" for u in ("", "u") for n in (8, 16, 32, 64)},
 }
-PYTHON_KINDS = (bool, int, float)
-SORTS = {kind: np.dtype(kind).kind for kind in LLVM_TYPES}  # "b", "i", "u" or "f"
+PYTHON_KINDS = (bool, int, float, complex)
+# The kind of a complex number's real and imaginary parts.
+HALVES: dict[type, type] = {complex: float, np.complex64: np.float32, np.complex128: np.float64}
+SORTS = {kind: np.dtype(kind).kind for kind in LLVM_TYPES}  # "b", "i", "u", "f" or "c"
 SIZES = {kind: np.dtype(kind).itemsize for kind in LLVM_TYPES}
 MAX_RANK = 8
 MAX_MEMBERS = 64  # of a tuple, counting those of the tuples in it

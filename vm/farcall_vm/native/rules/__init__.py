@@ -8,6 +8,7 @@ from farcall_vm.native.rules import (
     numbers,
     records,
     reductions,
+    solving,
 )
 from farcall_vm.native.rules.table import PASSES, RULES
 
@@ -21,4 +22,5 @@ __all__ = [
     "numbers",
     "records",
     "reductions",
+    "solving",
 ]

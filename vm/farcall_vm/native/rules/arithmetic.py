@@ -14,10 +14,11 @@ from farcall_vm.native import elements, fusion
 from farcall_vm.native.crossing import DTYPES
 from farcall_vm.native.ir import Word, double
 from farcall_vm.native.numpy_loops import find_loop
-from farcall_vm.native.path import Path
+from farcall_vm.native.path import Path, is_dense
 from farcall_vm.native.rules import numbers
 from farcall_vm.native.rules.table import fixed, is_none, refusal, rule
 from farcall_vm.native.values import (
+    HALVES,
     LLVM_TYPES,
     PYTHON_KINDS,
     SORTS,
@@ -106,10 +107,16 @@ def lazy(path: Path, operation: np.ufunc | str, operands: Sequence[Operand], kin
     return result
 
 
+def shallow(path: Path, value: Operand) -> Operand:
+    """The value, computed now if one more operation would make its tree too large."""
+    return fusion.force(path, value) if len(nodes([value])) >= _MAX_NODES else value
+
+
 def cast(path: Path, value: Operand, kind: type) -> Operand:
     """As `astype` does."""
     if value.kind is kind:
         return value
+    elements.check_cast(value.kind, kind)
     to_integer = SORTS[value.kind] == "f" and SORTS[kind] in "iu"
     if isinstance(value, Scalar):
         if to_integer or value.kind in PYTHON_KINDS:
@@ -134,12 +141,12 @@ def common_kind(operands: Sequence[Operand]) -> type:
 
 def apply(path: Path, ufunc: np.ufunc, *values: Value) -> Operand:
     operands = [operand(path, value) for value in values]
-    weak = [each for each in operands if each.kind in (int, float)]
+    weak = [each for each in operands if each.kind in (int, float, complex)]
     if weak and ufunc in _LOGICAL:
         raise refusal(*weak)
     common = common_kind(operands)
     for each in weak:
-        if SORTS[common] != "f":
+        if SORTS[common] in "biu":
             cast(path, each, common)  # numpy refuses an integer that does not fit.
     dtypes = [np.dtype(common if each in weak else each.kind) for each in operands]
     try:
@@ -147,14 +154,32 @@ def apply(path: Path, ufunc: np.ufunc, *values: Value) -> Operand:
     except TypeError:
         raise refusal(*values) from None
     operands = [cast(path, each, wanted) for each, wanted in zip(operands, kinds, strict=True)]
-    if ufunc is np.power and SORTS[kind] != "f":
+    if ufunc is np.power and SORTS[kind] in "biu":
         return _integer_power(path, *operands)
     if not elements.find_emitter(ufunc, kinds):
         find_loop(ufunc, (*kinds, kind))
+    if _rounds_by_layout(ufunc, operands):
+        _require_vectorised(path, operands)
     scalars = [each for each in operands if isinstance(each, Scalar)]
     if len(scalars) == len(operands):
         return elements.compute(path.code, ufunc, scalars, kind)
     return lazy(path, ufunc, operands, kind)
+
+
+def _rounds_by_layout(operation: object, operands: Sequence[Operand]) -> bool:
+    """numpy's vector code for these rounds otherwise than its plain code."""
+    return operation in (np.multiply, np.square, np.absolute) and operands[0].kind in HALVES
+
+
+def _require_vectorised(path: Path, operands: Sequence[Operand]) -> None:
+    """Native code always reaches the vector code, so numpy must be sure to."""
+    code = path.code
+    strides = [s for each in operands if isinstance(each, Array) for s in each.strides]
+    path.require(
+        code.compare("ne", path.size(broadcast(path, operands)), 1),
+        *(code.compare("sge", stride, 0) for stride in strides),
+        otherwise="its complex numbers are single, or in reverse",
+    )
 
 
 def _integer_power(path: Path, base: Operand, exponent: Operand) -> Operand:
@@ -177,7 +202,7 @@ def _power(path: Path, a: Value, b: Value) -> Operand:
     kind = common_kind([base, exponent])
     if base.kind is np.bool_:
         raise refusal(a)
-    if isinstance(exponent, Scalar) and SORTS[kind] == "f":
+    if isinstance(exponent, Scalar) and SORTS[kind] in "fc":
         if isinstance(base, Scalar):
             t = LLVM_TYPES[kind]
             words = [(t, numbers.number(path, cast(path, x, kind)).word) for x in (base, exponent)]
@@ -190,6 +215,9 @@ def _power(path: Path, a: Value, b: Value) -> Operand:
 
 def operate(path: Path, ufunc: np.ufunc, *values: Value) -> Operand:
     """Python's operator."""
+    has_tensor = any(isinstance(each, Array | Lazy) and each.shape for each in values)
+    if not has_tensor and any(getattr(each, "kind", None) in HALVES for each in values):
+        return numbers.on_complex(path, ufunc, *values)
     plain = [each for each in values if isinstance(each, Scalar) and each.kind in PYTHON_KINDS]
     if len(plain) == len(values):
         return numbers.operate(path, ufunc, *plain)
@@ -200,6 +228,14 @@ def store(path: Path, out: Array | Lazy, result: Operand) -> Array | Lazy:
     """Put a ufunc's result in its output."""
     if not np.can_cast(result.kind, out.kind, "same_kind"):
         raise Unsupported("its result does not fit its output's dtype")
+    out = settled(out)
+    if isinstance(result, Lazy) and _rounds_by_layout(result.operation, result.operands):
+        _require_vectorised(path, [out])
+        if isinstance(out, Array) and result.operation is not np.multiply:
+            path.require(is_dense(path.code, out), otherwise="its complex numbers are strided")
+        for each in map(settled, result.operands):
+            if isinstance(each, Array) and isinstance(out, Array) and vars(each) != vars(out):
+                path.require(fusion.are_apart(path.code, out, each))
     result = cast(path, fitted(path, result, out.shape), out.kind)
     if isinstance(out := settled(out), Lazy) and out not in set(members(path.lasting)):
         # Nothing else refers to the output, so it need not exist yet.

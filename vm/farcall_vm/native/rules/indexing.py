@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from farcall_vm.native import elements, fusion
+from farcall_vm.native import elements, fusion, masks
 from farcall_vm.native.ir import Word
 from farcall_vm.native.path import Path
 from farcall_vm.native.rules import arithmetic, numbers, records
@@ -20,6 +20,7 @@ from farcall_vm.native.values import (
     Group,
     Known,
     Lazy,
+    Operand,
     Scalar,
     Unsupported,
     Value,
@@ -133,6 +134,8 @@ def get_item(path: Path, container: Value, key: Value) -> Value:
     array = in_memory(path, container)
     if isinstance(key, Array | Lazy) and SORTS[key.kind] in "iu" and len(key.shape) == 1:
         return _gather(path, array, key)
+    if _is_mask(key):
+        return masks.read(path, array, _matching(path, array, key))
     selected, is_element = view(path, array, key)
     return numbers.number(path, selected) if is_element else selected
 
@@ -175,12 +178,14 @@ def _member(path: Path, group: Group, key: Value) -> Value:
 def set_item(path: Path, container: Value, key: Value, value: Value) -> None:
     if records.keyed(container, is_dict=True):
         return records.write(path, container, key, value)
+    if _is_everything(key) and fusion.is_unread(container, path, value):
+        return _redefine(path, container, arithmetic.operand(path, value))
     code, array, key = path.code, in_memory(path, container), settled(key)
     source = arithmetic.operand(path, value)
     if isinstance(source, Scalar):
         source = numbers.convert(path, source, array.kind)
-        if isinstance(key, Array | Lazy) and key.kind is np.bool_ and key.shape:
-            return _set_masked(path, array, key, source)
+    if _is_mask(key):
+        return _set_masked(path, array, _matching(path, array, key), source)
     target, _ = view(path, array, key)
     writable = code.compare("ne", array.writable, 0)
     path.require(writable, otherwise="it writes to a read-only tensor")
@@ -201,6 +206,21 @@ def set_item(path: Path, container: Value, key: Value, value: Value) -> None:
     return fusion.assign(path, target, arithmetic.cast(path, source, array.kind))
 
 
+def _is_everything(key: Value) -> bool:
+    is_whole_slice = isinstance(key, Group) and key.kind is slice and all(map(is_none, key.items))
+    return is_whole_slice or (isinstance(key, Known) and key.value is ...)
+
+
+def _redefine(path: Path, out: Lazy, value: Operand) -> None:
+    """For `a = np.empty(...)` and then `a[:] = value`. What it held before is never computed."""
+    path.require(fusion.is_row_major(path.code, out), otherwise=fusion.NOT_ROW_MAJOR)
+    if isinstance(value, Scalar):
+        value = numbers.convert(path, value, out.kind)
+    value = arithmetic.cast(path, arithmetic.fitted(path, value, out.shape), out.kind)
+    out.operation, out.operands = "copy", (arithmetic.shallow(path, value),)
+    path.credit(300)
+
+
 def _require_order_free(path: Path, out: Array, array: Array, *exceptions: Word) -> None:
     """For an array that numpy does not copy first, so that an overlap shows its order of work."""
     if (excused := path.code.any(*exceptions)) != 1:
@@ -208,11 +228,24 @@ def _require_order_free(path: Path, out: Array, array: Array, *exceptions: Word)
         path.require(safe, otherwise="what it reads overlaps what it writes")
 
 
-def _set_masked(path: Path, array: Array, mask: Array | Lazy, value: Scalar) -> None:
+def _is_mask(key: Value) -> TypeGuard[Array | Lazy]:
+    return isinstance(key, Array | Lazy) and key.kind is np.bool_ and bool(key.shape)
+
+
+def _matching(path: Path, array: Array, mask: Array | Lazy) -> Array | Lazy:
     if len(mask.shape) != len(array.shape):
         raise Unsupported("its index is a tensor")
     for extent, wanted in zip(mask.shape, array.shape, strict=True):
         arithmetic.require_equal(path, wanted, extent)
-    if isinstance(mask, Array):
+    return mask
+
+
+def _set_masked(path: Path, array: Array, mask: Array | Lazy, value: Operand) -> None:
+    if isinstance(mask := settled(mask), Array):
         _require_order_free(path, array, mask)
-    fusion.assign(path, array, Lazy("where", (mask, value, array), array.kind, array.shape))
+    if isinstance(value, Scalar):
+        fusion.assign(path, array, Lazy("where", (mask, value, array), array.kind, array.shape))
+    elif len(value.shape) == 1:
+        masks.write(path, array, mask, tensor(arithmetic.cast(path, value, array.kind)))
+    else:
+        raise refusal(value)

@@ -1,18 +1,21 @@
 """Shapes, views that rearrange axes, and new tensors."""
 
 import functools
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from farcall_vm.native import elements, fusion
-from farcall_vm.native.ir import Word
-from farcall_vm.native.path import Path, dense_strides
+from farcall_vm.native.ir import Code, Word
+from farcall_vm.native.path import Path, dense_strides, is_dense
 from farcall_vm.native.rules import numbers
 from farcall_vm.native.rules.arithmetic import kind_of, named_kind, tensor
 from farcall_vm.native.rules.indexing import in_memory, view, with_axes
 from farcall_vm.native.rules.table import fixed, is_none, refusal, rule
 from farcall_vm.native.values import (
+    HALVES,
     MAX_RANK,
     PYTHON_KINDS,
     SIZES,
@@ -23,6 +26,8 @@ from farcall_vm.native.values import (
     Scalar,
     Unsupported,
     Value,
+    members,
+    settled,
     shape_of,
 )
 
@@ -106,22 +111,116 @@ def _shape(path: Path, shape: Value) -> list[Word]:
     return extents
 
 
-def reshaped(path: Path, array: Array, shape: list[Word]) -> Array:
+def _resolved(path: Path, array: Array, shape: list[Word]) -> list[Word]:
     code, size = path.code, path.size(array.shape)
-    dense = dense_strides(code, array.kind, array.shape)
-    axes = zip(array.shape, array.strides, dense, strict=True)
-    tests = [code.compare("eq", stride, wanted) for n, stride, wanted in axes if n != 1]
-    path.require(*tests, otherwise="it may have to copy")
     known = [extent for extent in shape if extent != -1]
     path.require(int(len(shape) - len(known) < 2), *(code.compare("sgt", n, 0) for n in known))
     if -1 in shape:
         shape[shape.index(-1)] = code.quotient(size, path.size(known))
     path.require(code.compare("eq", path.size(shape), size))
+    return shape
+
+
+def _in_rows(code: Code, array: Array, shape: list[Word]) -> Array:
     return with_axes(array, list(zip(shape, dense_strides(code, array.kind, shape), strict=True)))
 
 
-rule("reshape")(lambda path, a, shape: reshaped(path, in_memory(path, a), _shape(path, shape)))
-rule("ravel")(lambda path, a: reshaped(path, in_memory(path, a), [-1]))
+def reshaped(path: Path, array: Array, shape: list[Word]) -> Array:
+    """A view of a dense array."""
+    path.require(is_dense(path.code, array), otherwise="it may have to copy")
+    return _in_rows(path.code, array, _resolved(path, array, shape))
+
+
+def _must_copy(code: Code, array: Array, shape: Sequence[Word]) -> Word:
+    """As numpy decides: whether the strides break anywhere but between two of the new axes."""
+    seams = [1, *itertools.accumulate(reversed(shape), code.mul)]
+    inner: Word = 1
+    expected: Word = 0
+    breaks = []
+    for extent, stride in reversed(_axes(array)):
+        is_long = code.compare("sgt", extent, 1)
+        within = (code.compare("ne", inner, seam) for seam in seams)
+        breaks.append(code.all(is_long, code.compare("ne", stride, expected), *within))
+        expected = code.select(is_long, code.mul(stride, extent), expected)
+        inner = code.mul(inner, extent)
+    return code.all(code.compare("ne", inner, 0), code.any(*breaks))
+
+
+def _copied_if(path: Path, test: Word, array: Array) -> Array:
+    """Gives the array whose memory is to be read in rows."""
+    code, copy = path.code, Lazy("copy", (array,), array.kind, array.shape)
+    if isinstance(test, int):
+        return fusion.force(path, copy) if test else array
+    memory = code.table([("i64", array.address), ("i64", array.owner)])
+    with code.when(test):
+        made = fusion.force(path, copy)
+        code.store(memory, made.address)
+        code.store(code.offset(memory, 8), made.owner)
+    address, owner = code.load(memory), code.load(code.offset(memory, 8))
+    writable = code.select(test, 1, array.writable)
+    path.temporaries[-1] = replace(array, address=address, owner=owner, writable=writable)
+    return path.temporaries[-1]  # in the place of `made`, whose words end with the branch
+
+
+def _is_plain_copy(path: Path, value: Lazy) -> bool:
+    """Of a dense array, whose reshaping can stand for the copy's."""
+    source = settled(value.operands[0])
+    if (
+        value.operation != "copy"
+        or not isinstance(source, Array)
+        or is_dense(path.code, source) != 1
+    ):
+        return False
+    pairs = zip(source.shape, value.shape, strict=False)
+    alike = all(a == b or f"equal {a} {b}" in path.code.computed for a, b in pairs)
+    return alike and len(source.shape) == len(value.shape)
+
+
+@rule("reshape")
+def _reshape(path: Path, a: Value, shape: Value) -> Array | Lazy:
+    if isinstance(a, Lazy) and a not in members(path.lasting) and _is_plain_copy(path, a):
+        source = _reshape(path, a.operands[0], shape)
+        return Lazy("copy", (source,), a.kind, source.shape)
+    code, array = path.code, in_memory(path, a)
+    extents, dense = _resolved(path, array, _shape(path, shape)), is_dense(code, array)
+    copies = 0 if dense == 1 else _must_copy(code, array, extents)
+    path.require(code.any(dense, copies), otherwise="it gives a view with gaps")
+    return _in_rows(code, _copied_if(path, copies, array), extents)
+
+
+@rule("ravel")
+def _ravel(path: Path, a: Value) -> Array:
+    code, array = path.code, in_memory(path, a)
+    size = path.size(array.shape)
+    return _in_rows(code, _copied_if(path, code.negate(is_dense(code, array)), array), [size])
+
+
+@rule("repeat")
+def _repeat(path: Path, a: Value, repeats: Value, axis: Value | None = None) -> Array:
+    code, array, count = path.code, in_memory(path, tensor(a)), numbers.index(path, repeats)
+    path.require(code.compare("sgt", count, 0))
+    axes, shape = _axes(array), list(array.shape)
+    at = (
+        len(axes) - 1
+        if axis is None or is_none(axis)
+        else axes_of(Group(tuple, (axis,)), len(axes))[0]
+    )
+    wide = with_axes(array, [*axes[: at + 1], (count, 0), *axes[at + 1 :]])
+    size, shape[at] = path.size(wide.shape), code.mul(shape[at], count)
+    return _in_rows(code, _copied_if(path, 1, wide), [size] if is_none(axis) else shape)
+
+
+def _half(position: int, path: Path, z: Value) -> Array | Scalar:
+    if not (isinstance(z, Scalar | Array | Lazy) and (half := HALVES.get(z.kind))):
+        raise refusal(z)
+    if isinstance(z, Scalar):
+        return elements.halves(path.code, z.kind, z.word)[position]
+    array = in_memory(path, z)
+    return replace(array, kind=half, address=path.code.add(array.address, position * SIZES[half]))
+
+
+for _position, _name in enumerate(["real", "imag"]):
+    rule(_name)(functools.partial(_half, _position))
 
 
 def _filled(path: Path, shape: Sequence[Word], number: Scalar) -> Lazy:

@@ -10,6 +10,7 @@ from farcall_vm.native.ir import GREATEST, LEAST, Word, double
 from farcall_vm.native.path import Path
 from farcall_vm.native.rules.table import fixed, is_none, refusal, rule
 from farcall_vm.native.values import (
+    HALVES,
     PYTHON_KINDS,
     SORTS,
     Array,
@@ -80,7 +81,7 @@ def convert(path: Path, value: Scalar, kind: type) -> Scalar:
         path.require(*(code.pure(f"fcmp {test}") for test in tests))
     elif SORTS[source] in "iu" and SORTS[kind] in "iu":
         _require_between(path, value, *_limits(kind))
-    elif SORTS[source] in "iu" and SORTS[kind] == "f":
+    elif SORTS[source] in "iu" and SORTS[kind] in "fc":
         _require_between(path, value, -_EXACT, _EXACT)
     return Scalar(kind, elements.cast(code, source, word, kind))
 
@@ -115,8 +116,8 @@ def _on_integers(path: Path, ufunc: np.ufunc, a: Word, b: Word = 0) -> Word:
     if ufunc is np.absolute:
         return code.greatest(a, path.exact("sub", 0, a))
     if ufunc is np.power:
-        if a == 2 and isinstance(b, str):
-            return _on_integers(path, np.left_shift, 1, b)
+        if isinstance(b, str):
+            return _on_integers(path, np.left_shift, 1, b) if a == 2 else _power(path, a, b)
         return functools.reduce(functools.partial(path.exact, "mul"), [1, *[a] * exponent(b)])
     if ufunc in (np.floor_divide, np.remainder):
         fits = code.any(code.compare("ne", b, -1), code.compare("ne", a, LEAST))
@@ -129,6 +130,15 @@ def _on_integers(path: Path, ufunc: np.ufunc, a: Word, b: Word = 0) -> Word:
         path.require(code.compare("slt", b, 63))
         return path.exact("mul", a, 1 << b if isinstance(b, int) else code.pure(f"shl i64 1, {b}"))
     return elements.compute(code, ufunc, [Scalar(int, w) for w in (a, b)[: ufunc.nin]], int).word
+
+
+def _power(path: Path, base: Word, count: Word) -> Word:
+    code = path.code
+    path.require(code.compare("ult", count, _MAX_EXPONENT))
+    product = code.table([("i64", 1)])
+    with code.loop(0, count):
+        code.store(product, path.exact("mul", code.load(product), base))
+    return code.load(product)
 
 
 def exponent(word: Word) -> int:
@@ -152,6 +162,14 @@ def _on_floats(path: Path, ufunc: np.ufunc, *operands: Scalar) -> Scalar:
         path.require(elements.truth(code, float, floats[1].word))
     result = elements.compute(code, ufunc, floats, bool if ufunc in _TESTS else float)
     return _finite(path, result) if ufunc in (np.floor_divide, np.remainder) else result
+
+
+def on_complex(path: Path, ufunc: np.ufunc, z: Value, *others: Value) -> Scalar:
+    """Only `abs`. For other operators, Python and numpy's numbers have formulas of their own."""
+    if not (ufunc is np.absolute and isinstance(z, Scalar) and z.kind is not np.complex64):
+        raise refusal(z, *others)
+    length = _libm("hypot", path, *elements.halves(path.code, z.kind, z.word))
+    return Scalar(HALVES[z.kind], length.word)
 
 
 def _finite(path: Path, value: Scalar) -> Scalar:

@@ -1,13 +1,14 @@
 """Reductions, which end a run of elementwise operations, and products."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.native import elements, fusion
-from farcall_vm.native.ir import Word
+from farcall_vm.native.ir import Code, Word
 from farcall_vm.native.numpy_loops import call_loop
 from farcall_vm.native.path import Path
 from farcall_vm.native.rules import arithmetic, numbers
@@ -27,6 +28,9 @@ from farcall_vm.native.values import (
 )
 
 _MAX_SEARCHED, _MAX_SCANNED = 1024, 1 << 16  # elements
+# In multiplications. BLAS shares out more than a piece, though for a thin product its threads only
+# move the data between cores, and then spin for long after.
+_THIN, _PIECE, _WORTH_THREADS = 64, 1 << 14, 1 << 20
 
 
 class _Reduction:
@@ -159,6 +163,7 @@ def _position_of(better: np.ufunc, path: Path, a: Value, axis: Value | None = No
     if len(vector.shape) != 1 or not (axis is None or is_none(axis) or axes_of(axis, 1)):
         raise Unsupported("its operand is no vector")
     (extent,), kind = vector.shape, vector.kind
+    elements.check_cast(kind, float)
     short = code.compare("ult", code.sub(extent, 1), _MAX_SEARCHED)
     path.require(short, otherwise="its vector is empty, or so long that numpy is faster")
     first = code.pointer(vector.address)
@@ -196,7 +201,7 @@ def _product(path: Path, first: Value, second: Value) -> Operand:
     kind = arithmetic.common_kind([a, b])
     inner = arithmetic.require_equal(path, a.shape[-1], b.shape[0])
     path.credit(700)
-    if len(b.shape) == 1 and kind is not np.bool_ and (isinstance(a, Lazy) or SORTS[kind] != "f"):
+    if len(b.shape) == 1 and SORTS[kind] in ("iuf" if isinstance(a, Lazy) else "iu"):
         # BLAS would need the operand written out first, and has nothing for integers.
         terms = Scalar(bool, 0), apply(path, np.multiply, a, b)
         reduction = _Reduction(path, terms[1], Scalar(int, -1), terms[0])
@@ -206,16 +211,39 @@ def _product(path: Path, first: Value, second: Value) -> Operand:
     if shape:
         out = path.allocate(kind, shape)
     else:
-        out = Array(kind, code.address(code.stack("i64")), 0, 1, (), ())
+        out = Array(kind, code.address(code.slot()), 0, 1, (), ())
     rows, columns = (*left.shape[:-1], 1)[0], (*right.shape[1:], 1)[0]
     row_strides = (left.strides[0], out.strides[0]) if len(left.shape) == 2 else (0, 0)
     column_strides = (right.strides[1], SIZES[kind]) if len(right.shape) == 2 else (0, 0)
-    strides: list[Word] = [0, 0, 0, row_strides[0], left.strides[-1], right.strides[0]]
+    strides: list[Word] = [row_strides[0], left.strides[-1], right.strides[0]]
     strides += [column_strides[0], row_strides[1], column_strides[1]]
-    pointers = [code.pointer(array.address) for array in (left, right, out)]
-    call_loop(code, np.matmul, [kind] * 3, pointers, [1, rows, inner, columns], strides)
+    addresses = [array.address for array in (left, right, out)]
+    _multiply(code, kind, addresses, [rows, inner, columns], strides)
     path.elapse(code.quotient(code.mul(code.mul(rows, columns), inner), 16))
     return out if shape else numbers.number(path, out)
+
+
+def _multiply(
+    code: Code, kind: type, addresses: list[Word], sizes: list[Word], strides: list[Word]
+) -> None:
+    """`strides` has two for each matrix. A thin product goes a piece at a time."""
+
+    def call(offsets: Sequence[Word], sizes: Sequence[Word]) -> None:
+        pointers = [code.pointer(code.add(*pair)) for pair in zip(addresses, offsets, strict=True)]
+        call_loop(code, np.matmul, [kind] * 3, pointers, [1, *sizes], [0, 0, 0, *strides])
+
+    rows, inner, columns = map(code.bound, sizes)
+    width = max(min(rows, columns) * inner, 1)
+    if width > _THIN or max(rows, columns) * width <= _PIECE:
+        return call([0, 0, 0], sizes)
+    axis, steps = (0, [strides[0], 0, strides[4]]) if rows > columns else (2, [0, *strides[3::2]])
+    length = sizes[axis]
+    is_brief = code.compare("sle", length, _WORTH_THREADS // width)
+    piece = code.select(is_brief, _PIECE // width, length)
+    with code.loop(0, code.quotient(code.add(length, code.sub(piece, 1)), piece)) as number:
+        first = code.mul(number, piece)
+        sizes[axis] = code.least(code.sub(length, first), piece)
+        call([code.mul(first, step) for step in steps], sizes)
 
 
 @rule("dot", passes=True)
