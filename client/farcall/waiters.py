@@ -237,7 +237,8 @@ class Stream(StreamState):
     """The values that a function yields. Leaving a loop over it early stops the call."""
 
     def __init__(self, connection: Connection, pending: Pending, decode: Decode) -> None:
-        self._items: queue.SimpleQueue[StreamItem] = queue.SimpleQueue()
+        self._items: queue.SimpleQueue[StreamItem | None] = queue.SimpleQueue()
+        self._decode = decode
         super().__init__(connection, pending, decode, self._items.put)
 
     def __iter__(self) -> Iterator[Any]:
@@ -271,10 +272,19 @@ class Stream(StreamState):
             self._connection.check_open()
             self._connection.prepare_to_wait()
         try:
-            item = self._items.get()
+            while (item := self._read() or self._items.get()) is None:
+                pass
         except BaseException:
             self.close()
             raise
         if not item[2]:
             self._items.put(item)  # Every reader must see the end.
         return item if self._accept(item) else None
+
+    def _read(self) -> StreamItem | None:
+        """The next value, if this thread can read it, which spares waking another."""
+        reply = self._items.empty() and self._connection.read_value(self._pending, self._items)
+        try:
+            return (self._decode(reply, None), None, True) if reply else None
+        except Error as error:
+            return None, error.with_traceback(None), False

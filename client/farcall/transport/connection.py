@@ -131,6 +131,13 @@ class Connection(ABC):
         self.send(pending)
         return None
 
+    def read_value(self, pending: Pending, unread: queue.SimpleQueue[Any]) -> Reply | None:
+        """A stream's next value, if this thread can read it. It has not been given to the waiter.
+
+        Otherwise wait for `unread`, which the waiter fills. A None there means to try this again.
+        """
+        return None
+
     def cancel(self, pending: Pending, reason: Error) -> None:
         """Fail the waiter now, and stop the request wherever it has got to."""
         if self._closed:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from farcall.transport.link import Link
 from farcall.transport.pending import Pending, Repeated
@@ -16,6 +17,7 @@ from farcall_vm.errors import Error, Unavailable
 # After this long a caller leaves its reply to the lane's thread, and waits where it can be stopped.
 OWN_READ_WAIT = 0.05
 _QUIET_TIME = 0.1
+_SHORTEST_LOAN = 1.0
 
 
 class Lane:
@@ -23,7 +25,8 @@ class Lane:
 
     A caller that waits for the lane's only request reads the reply itself. All else is read by the
     lane's thread. If `watchful`, that also reads a quiet lane, to hear when the link ends.
-    `lock` is the connection's, and is held for every method but the two that read.
+    The lane is lent in the same way to whoever reads its only stream, for as long as they keep up.
+    `lock` is the connection's, and is held for every method but those that read.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class Lane:
         self.received = 0  # replies
         self.reader: Pending | Lane | None = None  # a caller, or the lane for its thread
         self.wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.lent_to: queue.SimpleQueue[Any] | None = None  # that stream's unread items
         self._lock = lock
         self._deliver = deliver
         self._watchful = watchful
@@ -45,6 +49,7 @@ class Lane:
         self._last_release = 0  # its id
 
     def transmit(self, pending: Pending) -> None:
+        self.lent_to = None
         if (link := self.link) is not None:
             pending.sent = True
             self.unacknowledged = 0
@@ -95,11 +100,46 @@ class Lane:
             link.abort()
             raise
 
+    def lend(self, pending: Pending, unread: queue.SimpleQueue[Any]) -> None:
+        """Make a stream's caller the reader now, or have None put in `unread` when it can be."""
+        link, seconds = self.link, pending.deadline - time.monotonic()
+        # Values that a caller leaves unread must still be taken in before the deadline.
+        if (
+            link is not None
+            and link.callers_read
+            and self.waiting == 1
+            and seconds > _SHORTEST_LOAN
+        ):
+            self.lent_to = unread
+            if self.reader is None and unread.empty():
+                self.reader = pending
+
+    def read_value(self, pending: Pending) -> Reply | None:
+        """The stream's next reply, if it is a small value and comes soon. It is not delivered."""
+        link = self.link
+        assert link is not None
+        try:
+            if not (link.arrived or link.ended):
+                link.read(OWN_READ_WAIT)
+            reply, payload, size = link.arrived[0] if link.arrived else (None, None, 0)
+            is_value = type(reply) is Reply and reply.more and not reply.printed and payload is None
+            # A signal handler may have taken the lane, and the next link then brings it again.
+            if is_value and reply.id == pending.id and self.reader is pending:  # type: ignore[union-attr]
+                del link.arrived[0]
+                self.received += 1
+                self._add_unacknowledged(size)
+                return reply  # type: ignore[return-value]
+        except BaseException:
+            link.abort()
+            raise
+        self.lent_to = None
+        return None
+
     def stop_reading(self, pending: Pending) -> None:
         """Every caller that has been made the reader ends with this. The lock need not be held."""
         if self.reader is pending:
             link, self.reader = self.link, None
-            if self.waiting or link is None or link.closed or link.ended or link.arrived:
+            if link is None or self._is_needed(link):
                 self.wake_ups.put(None)
 
     def serve(self) -> Error | None:
@@ -108,22 +148,27 @@ class Lane:
         assert link is not None
         try:
             while not link.ended or link.arrived or self.reader is not self:
-                is_quiet, received = self._watchful and received == self.received, self.received
+                watches = self._watchful or self.waiting > 0
+                is_quiet, received = watches and received == self.received, self.received
                 with self._lock:
-                    is_needed = self.waiting or link.closed or link.ended or link.arrived
-                    if self.reader is None and (is_needed or is_quiet):
-                        self.reader = self
+                    if self.reader is None and (self._is_needed(link) or is_quiet):
+                        self.reader, self.lent_to = self, None
                 if self.reader is self:
                     self._read_while_needed(link)
                 else:
                     with suppress(queue.Empty):
-                        self.wake_ups.get(timeout=_QUIET_TIME if self._watchful else None)
+                        self.wake_ups.get(timeout=_QUIET_TIME if watches else None)
         except Exception as error:
             link.verdict = Unavailable(f"the session broke: {type(error).__name__}: {error}")
         link.close()
         with self._lock:
-            self.link = self.reader = None
+            self.link = self.reader = self.lent_to = None
         return link.verdict
+
+    def _is_needed(self, link: Link) -> bool:
+        """Whether the lane's thread has to read, if no caller does."""
+        is_awaited = self.lent_to is None and bool(self.waiting or link.arrived)
+        return is_awaited or link.closed or link.ended
 
     def _read_while_needed(self, link: Link) -> None:
         arrived = link.arrived
@@ -132,10 +177,12 @@ class Lane:
                 link.read(FOREVER)
                 continue
             self._take(*arrived.popleft())
-            if link.callers_read and not (self.waiting or arrived):
+            if link.callers_read and not arrived and (self.lent_to or not self.waiting):
                 with self._lock:
-                    if not (self.waiting or link.closed or link.ended):
+                    if not self._is_needed(link):
                         self.reader = None
+                        if self.lent_to is not None:
+                            self.lent_to.put(None)
                         return
 
     def _take(self, reply: Reply | Repeated, payload: memoryview | None, size: int) -> None:
@@ -148,6 +195,9 @@ class Lane:
 
     def _count(self, size: int) -> None:
         self.received += 1
+        self._add_unacknowledged(size)
+
+    def _add_unacknowledged(self, size: int) -> None:
         self.unacknowledged += size + REPLY_OVERHEAD
         if self.unacknowledged >= ACKNOWLEDGE_SIZE:
             with self._lock:

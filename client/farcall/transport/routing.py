@@ -1,8 +1,10 @@
 """Which of a session's two lanes each request takes."""
 
 import math
+import queue
 import threading
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from farcall.transport.direct_lane import DirectLane
 from farcall.transport.lane import OWN_READ_WAIT, Lane
 from farcall.transport.pending import Pending, Repeat, Repeated
 from farcall.transport.shared_memory import SharedMemory
-from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit
+from farcall_protos.v1.session_pb2 import Cancellation, ClientFrame, Credit, Reply
 from farcall_protos.v1.values_pb2 import Handle
 from farcall_session.failures import failure_from
 from farcall_session.frames import MOST_RELEASED
@@ -56,6 +58,23 @@ class RoutedConnection(Connection):
             if pending.lane is not None:
                 pending.lane.stop_reading(pending)
         return None
+
+    def read_value(self, pending: Pending, unread: queue.SimpleQueue[Any]) -> Reply | None:
+        if (lane := pending.lane) is None or lane.reader is pending:  # Another thread has it.
+            return None
+        is_mine = False
+        try:
+            with self.lock:
+                is_open = self._pending.get(pending.id) is pending and pending.stopped is None
+                if is_mine := is_open and pending.lane is lane and lane.reader is not pending:
+                    lane.lend(pending, unread)
+                    if is_mine := lane.reader is pending:
+                        pending.caller = threading.get_ident()
+            return lane.read_value(pending) if is_mine else None
+        finally:
+            if is_mine:
+                pending.caller = 0
+                lane.stop_reading(pending)
 
     def prepare_to_wait(self) -> None:
         self.check_may_wait()
@@ -225,6 +244,9 @@ class RoutedConnection(Connection):
     def _transmit_cancel(self, pending: Pending) -> None:
         lane, front = pending.lane, self._front
         assert pending.stopped is not None and lane is not None
+        if lane.lent_to is not None:
+            lane.lent_to = None
+            lane.wake_ups.put(None)
         if not pending.sent or (lane.link is not None and lane.link.withdraw(pending)):
             return self._forget(pending)
         if front.link is not None:
@@ -247,6 +269,6 @@ class RoutedConnection(Connection):
             for generation, handle_id in zip(numbers[::2], numbers[1::2], strict=True):
                 self.release_soon(Handle(generation=generation, id=handle_id))
         if (lane := pending.lane) is not None:
-            lane.waiting -= 1
+            lane.waiting, lane.lent_to = lane.waiting - 1, None
             if lane is self._front:
                 self._relayed -= not pending.for_model
