@@ -35,7 +35,7 @@ class Exchange:
     frame: ServerFrame
     reply = Reply()  # the frame's only one
     outgoing: Payload | None = None
-    # Asked before each call of a linked model. While a call is paused there, its reply is empty.
+    # Asked before each call of a linked model. While a call is paused there, it has no new reply.
     pause: Callable[[ModelCall], bool] | None = None
     paused_at: ModelCall | None = None
     outgoing_at = 0  # in shared memory
@@ -55,6 +55,10 @@ class Exchange:
         self.frame, self.encoded, self.outgoing, self._exported = ServerFrame(), None, None, []
         self.reply = self.frame.replies.add(id=self.id)
         return self.reply
+
+    def forget_reply(self) -> None:
+        """It has been sent, so its handles are now the client's."""
+        self.outgoing, self._exported = None, []
 
     def read(self, message: Values) -> list[Any]:
         workspace = self.workspace

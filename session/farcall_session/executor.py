@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeAlias
 
 from farcall_protos.v1.session_pb2 import Reply, Request
@@ -34,6 +34,10 @@ class Task(Exchange):
     deadline_ns = 0  # where nobody else keeps its clock
     news: Reply | None = None  # what the scheduler adds to the next reply
     ran_ns = 0  # towards that reply, before it last paused
+    # Of a call that runs side by side with others: the seconds that it may still run out of turn,
+    # and by linked model, its share of the last batch.
+    grace = -math.inf
+    shares: dict[str, Any] | None = None
 
     @classmethod
     def of(
@@ -91,8 +95,8 @@ class InOrder:
         """In how many seconds there is something to run, or None if nothing waits."""
         return 0 if self.ready else None
 
-    def take(self) -> Sequence[Task]:
-        """The tasks to run now."""
+    def take(self) -> Iterable[Task]:
+        """The tasks to run now. Each has had its turn when the next is asked for."""
         tasks = (self.ready.popleft(),)
         self._workspace.host.starting(tasks)
         return tasks
@@ -171,7 +175,7 @@ class Executor:
                 elif task.steps is None:
                     task.steps = self._scheduler.perform(task, task.begin_reply())
                 else:
-                    task.steps.send(task.begin_reply())
+                    next(task.steps)
                 if task.paused_at is not None:
                     task.ran_ns += time.perf_counter_ns() - start
                     task.workspace.host.finished()
@@ -186,10 +190,13 @@ class Executor:
                 error.__traceback__ = None
                 task.workspace.host.has_failed = True
             if task.steps is not None and task.reply.more:
-                task.outgoing = task.news = None
-                task.sent, task.ran_ns = task.sent + 1, 0
-                self._suspended.add(task.id)
-                self.grant(task.id, task.request.call.stream.credit)
+                task.forget_reply()
+                task.sent, task.ran_ns, task.news = task.sent + 1, 0, None
+                if task.sent < task.credit:
+                    self._scheduler.resume(task)
+                else:
+                    self._suspended.add(task.id)
+                    self.grant(task.id, task.request.call.stream.credit)
                 continue
             if task.steps is not None:
                 task.steps.close()

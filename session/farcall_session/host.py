@@ -30,6 +30,9 @@ class Host:
     def expect_batch(self, patience: float) -> None:
         """The batch that starts next is overdue after that many seconds."""
 
+    def hold_values(self, is_holding: bool) -> None:
+        """While a joined run's calls go on, their streamed values may wait to be sent together."""
+
     def finished(self) -> None:
         """What had started has replied or paused."""
 

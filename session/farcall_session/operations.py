@@ -23,8 +23,8 @@ from farcall_vm.objects.nested import map_host_tensors, rebuild
 from farcall_vm.objects.registry import type_key
 from farcall_vm.objects.values import ADT, Closure
 
-# A call in steps: each `send` of a fresh reply runs it until that reply is filled, or it pauses.
-Steps: TypeAlias = Generator[None, Reply, None]
+# A call in steps, each of which runs it until it has written a new reply, or pauses.
+Steps: TypeAlias = Generator[None, None, None]
 
 
 def perform(exchange: Exchange, reply: Reply) -> Steps | None:
@@ -66,7 +66,7 @@ def _call(exchange: Exchange, reply: Reply) -> Steps | None:
         reply.profile.queue_ns = reply.profile.turn_ns - exchange.arrived_ns
     else:
         values = machine.start(function, args, kwargs, context, exchange.pause)
-        steps = _in_steps(exchange, machine, values, reply)
+        steps = _in_steps(exchange, machine, values)
         next(steps)
         return steps
     return None
@@ -101,23 +101,25 @@ def take_keywords(call: Call, args: list[Any]) -> dict[str, Any]:
 
 
 def _in_steps(
-    exchange: Exchange, machine: VirtualMachine, values: Generator[Any, None, Any], reply: Reply
+    exchange: Exchange, machine: VirtualMachine, values: Generator[Any, None, Any]
 ) -> Steps:
+    call, take_turn = exchange.request.call, exchange.workspace.host.take_turn
+    is_stream = call.HasField("stream")
     try:
         while True:
             if type(value := next(values)) is ModelCall:
                 exchange.paused_at = value
-            elif (call := exchange.request.call).HasField("stream"):
-                exchange.write([value], reply)
+            elif is_stream:
+                exchange.write([value], reply := exchange.begin_reply())
                 reply.more = True
             else:
                 raise must_stream(call.function or machine.executable.entry)
             del value
-            reply = yield
+            yield
             exchange.paused_at = None
-            exchange.workspace.host.take_turn(machine.device, exchange.context)
+            take_turn(machine.device, exchange.context)
     except StopIteration as end:
-        _write_result(exchange, end.value, reply)
+        _write_result(exchange, end.value, exchange.begin_reply())
         yield
     finally:
         values.close()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from farcall_server.workers.gauges import Gauge
 from farcall_server.workers.quota import timed_out
 from farcall_session.executor import Task
 from farcall_session.failures import shorten
+from farcall_session.frames import READ_SIZE, with_length
 from farcall_vm.bytecode.blobs import Blob
 from farcall_vm.errors import InvalidExecutable
 
@@ -23,8 +25,12 @@ from farcall_vm.errors import InvalidExecutable
 class WorkerHost(TakingTurns):
     """A worker process as a session's host. With `check_blobs`, it hashes what it loads."""
 
-    def __init__(self, gauges: memoryview, front: Front, *, check_blobs: bool) -> None:
+    def __init__(
+        self, gauges: memoryview, front: Front, calls: socket.socket, *, check_blobs: bool
+    ) -> None:
         super().__init__(gauges, front)
+        self._calls = calls
+        self._is_holding, self._held = False, b""
         # Called before a task starts, by whoever still needs the last one's tensors as they are.
         self.borrower: Callable[[], None] | None = None
         self._check_blobs = check_blobs
@@ -49,6 +55,21 @@ class WorkerHost(TakingTurns):
 
     def expect_batch(self, patience: float) -> None:
         self.gauges[Gauge.PATIENCE] = int(patience * 1e9)
+
+    def hold_values(self, is_holding: bool) -> None:
+        self._is_holding = is_holding
+        self.send_held()
+
+    def send(self, frame: bytes, *, is_value: bool) -> None:
+        """Give the front a reply. Values that go in one write wake it once."""
+        self._held += with_length(frame)
+        if not (is_value and self._is_holding and len(self._held) < READ_SIZE):
+            self.send_held()
+
+    def send_held(self) -> None:
+        if self._held:
+            held, self._held = self._held, b""
+            self._calls.sendall(held)
 
     def finished(self) -> None:
         """From here on it is the client that the worker may wait for, and no clock runs."""

@@ -24,7 +24,7 @@ from farcall_server.workers.gauges import GAUGES_SIZE, Gauge, split_gauges
 from farcall_session.arena import Arena
 from farcall_session.executor import Executor, InOrder, Task
 from farcall_session.failures import error_from
-from farcall_session.frames import READ_SIZE, FrameSplitter, with_length
+from farcall_session.frames import READ_SIZE, FrameSplitter
 from farcall_session.layouts import ReadLayouts
 from farcall_session.models.scheduler import Batching
 from farcall_session.workspace import Workspace
@@ -55,7 +55,8 @@ class Worker:
         self._control = frames_from(socket.socket(fileno=descriptors.control), self._sockets_handed)
         setup = WorkerSetup.FromString(next(self._control))
         self._gauges, tally = split_gauges(memoryview(mmap.mmap(descriptors.gauges, GAUGES_SIZE)))
-        host = WorkerHost(self._gauges, Front(descriptors.questions), check_blobs=setup.check_blobs)
+        self._calls, front = socket.socket(fileno=descriptors.calls), Front(descriptors.questions)
+        host = WorkerHost(self._gauges, front, self._calls, check_blobs=setup.check_blobs)
         self._host = host
         forward_vm_logs(host.log, setup.log_level)
         self._workspace = workspace = _workspace(setup, host, folder)
@@ -74,7 +75,6 @@ class Worker:
         )
         workspace.budget.in_transit = self._replies.in_transit
         self._requests = Arena(descriptors.requests)
-        self._calls = socket.socket(fileno=descriptors.calls)
         self._splitter = FrameSplitter()
         self._layouts = ReadLayouts()
         self._poller = Poller()
@@ -145,9 +145,11 @@ class Worker:
 
     def _send_to_front(self, task: Task) -> None:
         # After a print the call goes on, and so does its clock.
-        if task.encoded or not task.reply.printed:
+        if is_outcome := bool(task.encoded or not task.reply.printed):
             self._host.finished()
-        self._calls.sendall(with_length(self._replies.encode(task, place=True)))
+        # A value with a payload is not held, since the next may wait for the front to take it.
+        is_value = is_outcome and task.reply.more and not (task.outgoing and task.outgoing.parts)
+        self._host.send(self._replies.encode(task, place=True), is_value=is_value)
 
     def _obey_control(self) -> None:
         for message in self._control:

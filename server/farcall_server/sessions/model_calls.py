@@ -66,7 +66,7 @@ class ModelCalls:
             call = ModelCall(self._models, request, self._own.recorder, self)
         except Error as error:
             return self.fail(job, error)
-        call.bulk = job.bulk
+        call.bulk, call.take_at_once = job.bulk, self._relay_at_once
         if job.stopped is not None:
             call.cancel(job.stopped[0])
         self._running[request.id] = call
@@ -133,6 +133,11 @@ class ModelCalls:
                 self._deliver(refusal(call.callers_id, error))
         finally:
             del self._running[call.callers_id]
+
+    def _relay_at_once(self, reply: Reply) -> bool:
+        if has_room := not self._closed and self._outbox.size <= MAX_FRAME_SIZE:
+            self._deliver(reply)
+        return has_room
 
     async def _relay(self, reply: Reply, payload: memoryview | None, bulk: Bulk) -> None:
         self._check_outbox()

@@ -28,6 +28,8 @@ class WorkerCall:
 
     bulk: Bulk = None  # of the request; set it before the call is run, whose last reply releases it
     stays_warm = True  # whether large payloads, either way, leave their pages for the next
+    # Given a small value as it comes, if no reply is before it, instead of `take`. It may decline.
+    take_at_once: Callable[[Reply], bool] | None = None
 
     def __init__(self, supervisor: Supervisor, request: Request) -> None:
         self.callers_id = request.id or 1
@@ -123,6 +125,12 @@ class WorkerCall:
         self._in_worker = reply.more
         if self._abandoned:
             return self._release(reply)
+        is_waiting = self._arrival is not None and not self._arrival.done()
+        is_small = not reply.HasField("payload") and len(frame) <= LARGEST_PARSED
+        if is_waiting and is_small and reply.more and self.take_at_once is not None:
+            reply.id = self.callers_id
+            if self.take_at_once(reply):
+                return
         contents = None
         if self.bulk is not None and not reply.more:
             self.bulk.release()  # For all who hold it, or it would lie beside the result.

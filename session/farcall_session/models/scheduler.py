@@ -37,6 +37,8 @@ from farcall_vm.machine import VirtualMachine
 _Member: TypeAlias = tuple[Task, Part | Step | None]
 # A batch that has run this many times as long as usual may be held up by one of its calls.
 _PATIENCE = 3
+# Turns follow each other for this many seconds before new requests are looked for.
+_UNBROKEN = 1e-3
 
 
 class _NoHandles(HandleTable):
@@ -75,7 +77,6 @@ class Batching(InOrder):
         self._side_by_side: SideBySide | None = None
         self._entrance: Entrance[_Member] | None = None
         self._waiting: dict[Task, tuple[ModelQueue[_Member], Waiting[_Member]]] = {}
-        self._last_run: tuple[Task, Kind, float] | None = None  # yet to be timed
         self._results: dict[Exchange, Any] = {}  # of the last batch
         self._layouts = WrittenLayouts()  # of such results
 
@@ -98,17 +99,7 @@ class Batching(InOrder):
         self._stopped.append(task)
 
     def delay(self) -> float | None:
-        if self._last_run is not None:
-            task, kind, start = self._last_run
-            self._last_run = None
-            self._times.record(kind, time.monotonic() - start, not task.reply.HasField("failure"))
-        if self._side_by_side is not None and (ran := self._side_by_side.running) is not None:
-            self._side_by_side.end_turn()
-            if self._entrance is not None and ran.steps is None:
-                self._entrance.leave(ran)
-        # Calls are grouped by their signature, which is known only after the first has loaded it.
-        while self._arrivals and (self._machine is not None or not self.ready):
-            self._admit(self._arrivals.popleft())
+        self._admit_arrivals()
         while self._stopped:
             if (place := self._waiting.pop(task := self._stopped.popleft(), None)) is not None:
                 place[0].remove(place[1])
@@ -121,8 +112,7 @@ class Batching(InOrder):
                 self.ready.append(task)
         return 0 if self.ready or self._queue.length else seconds
 
-    def take(self) -> Sequence[Task]:
-        self._results.clear()
+    def take(self) -> Iterator[Task]:
         if not self.ready and (calls := self._queue.take()):
             tasks = [call.call[0] for call in calls]
             for task in tasks:
@@ -132,17 +122,46 @@ class Batching(InOrder):
             elif tasks[0].paused_at is not None:
                 self._run_steps(calls)
             elif self._run_together(calls):
-                return tasks
+                yield from tasks
+                return self._results.clear()
             # Without a result from the batch, each runs alone, next.
             self.ready.extendleft(reversed(tasks))
-        task = self.ready[0]
-        has_result = task.paused_at is not None and task.paused_at.result is not None
-        if self._machine and task.request.HasField("call"):
-            if task.context.stopped is None and not has_result:
-                self._last_run = task, kind_of(*self._measure(task)), time.monotonic()
+        yield from self._take_turns()
+
+    def _take_turns(self) -> Iterator[Task]:
+        """Those that are ready, one by one, and then those that go straight on."""
+        ready, host, clock = self.ready, self._workspace.host, time.monotonic
+        is_holding, end = False, (now := clock()) + _UNBROKEN
+        while ready and now < end:
+            task, kind = ready.popleft(), None
+            call = task.paused_at
+            if is_holding != (has_result := call is not None and call.result is not None):
+                host.hold_values(is_holding := has_result)
+            if task.steps is not None or (self._machine and task.request.HasField("call")):
+                is_hurried = call is None and task.grace > 0
+                if task.context.stopped is None and not (has_result or is_hurried):
+                    kind = kind_of(*self._measure(task))
+                if self._side_by_side is not None:
+                    self._side_by_side.begin_turn(task)
+            host.starting((task,))
+            yield task
+            start, now = now, clock()
+            if kind is not None:
+                self._times.record(kind, now - start, not task.reply.HasField("failure"))
             if self._side_by_side is not None:
-                self._side_by_side.begin_turn(task)
-        return super().take()
+                self._side_by_side.end_turn()
+                if self._entrance is not None and task.steps is None:
+                    self._entrance.leave(task)
+            if is_holding and not ready:
+                host.hold_values(is_holding := False)
+                self._admit_arrivals()
+        if is_holding:
+            host.hold_values(False)
+
+    def _admit_arrivals(self) -> None:
+        # Calls are grouped by their signature, which is known only after the first has loaded it.
+        while self._arrivals and (self._machine is not None or not self.ready):
+            self._admit(self._arrivals.popleft())
 
     def _is_crowded(self) -> bool:
         return bool(self._queue.length or self.ready or self._arrivals)
@@ -154,6 +173,8 @@ class Batching(InOrder):
             )
         if self._machine is None or task.context.stopped is not None:
             return self.ready.append(task)
+        if task.grace > 0 and task.paused_at is None:  # It goes on at once, to stay with its batch.
+            return self.ready.append(task)
         request, queue, side_by_side = task.request, self._queue, self._side_by_side
         if self._entrance is not None and task.steps is None and not request.call.HasField("mode"):
             self._waiting[task] = self._entrance.queue, (waiting := self._describe(task, None))
@@ -163,11 +184,8 @@ class Batching(InOrder):
             _count_rows(task, part)
             return self.ready.append(task)
         step = None
-        if side_by_side is not None:
-            if task.paused_at is not None:
-                step = side_by_side.step_of(task, task.paused_at)
-            elif side_by_side.may_hurry(task):
-                return self.ready.append(task)
+        if side_by_side is not None and task.paused_at is not None:
+            step = side_by_side.step_of(task, task.paused_at)
         waiting, part = self._describe(task, step or part), step.part if step else part
         if part is not None and part.rows <= self._spec.batching.max_batch:
             waiting.key, waiting.rows = (waiting.function, part.key), part.rows
@@ -242,7 +260,7 @@ class Batching(InOrder):
         if results is None:
             return False
         self._results.update(zip(tasks, results, strict=True))
-        self._last_run = tasks[0], kind, start
+        self._times.record(kind, time.monotonic() - start)
         busy_ns, rows = int((time.monotonic() - start) * 1e9), sum(part.rows for part in parts)
         for task in tasks:
             task.news = Reply(busy_ns=busy_ns, batch_rows=rows if task is tasks[0] else 0)

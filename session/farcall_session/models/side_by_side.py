@@ -1,15 +1,12 @@
 """A published script's calls that are under way at once, and pause before its linked models."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
-from weakref import WeakKeyDictionary
 
 from farcall_protos.v1.session_pb2 import Reply
 from farcall_session.executor import Task
 from farcall_session.models.batcher import CannotBatch
 from farcall_session.models.linked import LinkedModel, Step
-from farcall_session.models.linked_joining import Share
 from farcall_vm.context import CallContext
 from farcall_vm.devices.access import is_writable
 from farcall_vm.errors import InvalidArgument
@@ -36,8 +33,6 @@ class SideBySide:
         self._is_crowded = is_crowded
         self._models: dict[str, LinkedModel] = {}  # those that are joined
         self._reasons: dict[str, str] = {}  # by model: why it is not
-        self._shares: WeakKeyDictionary[Task, dict[str, Share]] = WeakKeyDictionary()
-        self._grace: WeakKeyDictionary[Task, float] = WeakKeyDictionary()
         self._started = 0.0
         self._is_out_of_turn = False
 
@@ -64,29 +59,28 @@ class SideBySide:
         self.running, self._started, task.pause = task, time.monotonic(), self._must_pause
         self._is_out_of_turn = (call := task.paused_at) is None
         if call is not None and self._models:
-            self._grace[task] = _GRACE
+            task.grace = _GRACE
             if call.result is None and task.context.stopped is None:
                 self._runs_alone(task, call)
 
     def end_turn(self) -> None:
         task, self.running = self.running, None
-        if task is not None and self._is_out_of_turn and task in self._grace:
-            self._grace[task] -= time.monotonic() - self._started
-
-    def may_hurry(self, task: Task) -> bool:
-        """Whether a stream that has sent a value goes on at once, so as to stay with its batch."""
-        return self._grace.get(task, -math.inf) > 0
+        if task is not None and self._is_out_of_turn:
+            task.grace -= time.monotonic() - self._started
 
     def step_of(self, task: Task, call: ModelCall) -> Step | None:
         """None for a model call that has to run alone."""
         if (model := self._models.get(call.name)) is None or task.request.place.alone:
             return None
         part = model.prepare(task.id, call)
-        self._take_note(model, task)
+        if model.refusal or model.advice:
+            self._take_note(model, task)
         if part is None:
             return None
+        if task.shares is None:
+            task.shares = {}
         size = sum([part.args[position].nbytes for position in part.stacked])
-        return Step(call, part, size, self._shares.setdefault(task, {}))
+        return Step(call, part, size, task.shares)
 
     def run(self, tasks: Sequence[Task], steps: Sequence[Step], context: CallContext) -> None:
         """Those that it leaves without a result run alone when they go on."""
@@ -111,7 +105,7 @@ class SideBySide:
 
     def _copy_arguments(self, call: ModelCall) -> None:
         """All that may be a plugin's buffer, which the pieces of a batch are not."""
-        shares = self._shares.get(self.running, {}) if self.running else {}
+        shares = (self.running and self.running.shares) or {}
         pieces = {id(piece) for share in shares.values() for piece in share.pieces}
         call.args = [
             arg.copy() if is_array(arg) and is_writable(arg) and id(arg) not in pieces else arg
@@ -121,8 +115,8 @@ class SideBySide:
     def _runs_alone(self, task: Task, call: ModelCall) -> None:
         if (model := self._models.get(call.name)) is not None:
             _news(task).linked_batches[model.joiner.count_rows(call.args)] += 1
-        if shares := self._shares.get(task):
-            shares.pop(call.name, None)
+        if task.shares:
+            task.shares.pop(call.name, None)
 
     def _take_note(self, model: LinkedModel, task: Task) -> None:
         if (reason := model.refusal or model.advice) and reason != self._reasons.get(model.name):
