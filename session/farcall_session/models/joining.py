@@ -1,6 +1,7 @@
 """Which calls can share a batch, and their arguments joined into one call's."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from farcall_protos.v1.values_pb2 import Values
 from farcall_vm.bytecode.executable import Executable
 from farcall_vm.bytecode.signature import ValueSpec, bind, convert_data
 from farcall_vm.devices.access import frozen
-from farcall_vm.dtypes import STRING, Array
+from farcall_vm.dtypes import STRING, Array, DType
 from farcall_vm.engines.graphs.padding import Pad
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.objects.nested import is_array
@@ -32,6 +33,7 @@ class Part(NamedTuple):
     rows: int
     stacked: tuple[int, ...]  # the positions of the arguments that have rows
     lengths: tuple[int, ...]  # of those among them that are padded
+    size: int  # of those with rows, in bytes
 
 
 def bucket(length: int) -> int:
@@ -67,28 +69,20 @@ class Joiner:
         self.inputs = self.signature.inputs if self.signature else tuple(map(ValueSpec, names))
         self.pads = dict(map(self._resolve, pad))  # by position
         self._may_have_rows = list(map(may_have_rows, self.inputs))
-        self._like_last = [False] * len(self.inputs)  # by position: padded as the one before is
+        self._singles = [range(at, at + 1) for at in range(len(self.inputs))]
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Part | None:
         """None for a call that has to run alone."""
         return self.part_of(bind(self.info, self.signature, args, kwargs))
 
-    def part_of(self, args: list[Any]) -> Part | None:
+    def part_of(self, args: list[Any], runs: Iterable[range] | None = None) -> Part | None:
+        """Each of the `runs` holds positions of arrays that are alike, and are padded alike."""
         key: list[object] = []
         lengths: list[int] = []
-        rows, stacked, sizes = set(), [], []
-        form, like_last = None, self._like_last
-        for position, value in enumerate(args):
-            # A decoder has dozens of caches of one form, which the key need not repeat.
-            if (
-                like_last[position]
-                and type(value) is np.ndarray
-                and form == (value.shape, value.dtype)
-            ):
-                stacked.append(position)
-                lengths.append(lengths[-1])
-                continue
-            form = None
+        stacked: list[int] = []
+        rows, sizes, size = set(), [], 0
+        for run in runs or self._singles:
+            value = args[position := run.start]
             if value is self.inputs[position].default:
                 key.append(None)
             elif type(value) is not np.ndarray and not is_array(value):
@@ -104,14 +98,14 @@ class Joiner:
                     axis = self.pads[position].axis
                     if abs(axis) >= value.ndim:
                         return None
-                    lengths.append(shape[axis])
+                    lengths += [shape[axis]] * len(run)
                     shape[axis] = self._bucket(shape[axis])
                 rows.add(shape[0])
-                stacked.append(position)
+                stacked += run
+                size += value.nbytes * len(run)
                 # A string tensor holds either text or bytes.
                 element = type(value.flat[0]) if value.dtype.hasobject and value.size else None
                 key.append((position, value.dtype, element, value.ndim))
-                form = None if element else (value.shape, value.dtype)
                 sizes += shape[1:]
             elif value.nbytes <= _LARGEST_SHARED and value.dtype != STRING:
                 key.append((value.tobytes(), value.dtype, value.shape))
@@ -120,7 +114,7 @@ class Joiner:
         if len(rows) != 1 or 0 in rows:
             return None
         setting = tuple(key)
-        return Part(args, (setting, *sizes), setting, rows.pop(), tuple(stacked), tuple(lengths))
+        return Part(args, (setting, *sizes), setting, rows.pop(), (*stacked,), (*lengths,), size)
 
     def join(self, parts: Sequence[Part], kept: Mapping[int, Array]) -> list[Any]:
         """Padding goes only as far as the longest of the parts, which the function is to accept.
@@ -131,14 +125,14 @@ class Joiner:
         for position in parts[0].stacked:
             if (joined := kept.get(position)) is None:
                 arrays, pad = [part.args[position] for part in parts], self.pads.get(position)
-                joined = _pad(self.xp, arrays, pad) if pad else self.xp.concatenate(arrays)
-            args[position] = frozen(joined)
+                joined = frozen(_pad(self.xp, arrays, pad) if pad else self.xp.concatenate(arrays))
+            args[position] = joined
         return args
 
     def is_all_padding(self, part: Part) -> bool:
         """Whether its padded inputs hold nothing else, so that more of it could not show."""
         return all(
-            (part.args[at] == convert_data(pad.value, part.args[at].dtype)[()]).all()
+            (part.args[at] == _filler(pad.value, part.args[at].dtype)).all()
             for at, pad in self.pads.items()
             if at in part.stacked
         )
@@ -165,9 +159,14 @@ class Joiner:
         return position, Pad(axis, value)
 
 
+@lru_cache(typed=True)
+def _filler(value: Any, dtype: DType) -> Any:
+    return convert_data(value, dtype)[()]
+
+
 def _pad(xp: ModuleType, arrays: list[Array], pad: Pad) -> Array:
     shape, dtype = list(arrays[0].shape), arrays[0].dtype
-    axis, value = pad.axis % len(shape), convert_data(pad.value, dtype)[()]
+    axis, value = pad.axis % len(shape), _filler(pad.value, dtype)
     longest = max(array.shape[axis] for array in arrays)
     shape[0], shape[axis] = sum(map(len, arrays)), longest
     joined: Array = xp.empty(shape, dtype)

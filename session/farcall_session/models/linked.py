@@ -28,7 +28,6 @@ class Step:
 
     call: ModelCall
     part: Part
-    size: int  # of its arguments, in bytes
     shares: dict[str, Share]  # its caller's, of each model's last batch
     may_stall: bool = False  # whether its stream may then wait for its reader, for any time
 
@@ -109,11 +108,11 @@ class LinkedModel:
         group: list[Step] = []
         rows = size = widest = 0
         for step in sorted(steps, key=order):
-            rows, size = rows + step.part.rows, size + step.size
-            widest = max(widest, step.size // step.part.rows)
+            rows, size = rows + step.part.rows, size + step.part.size
+            widest = max(widest, step.part.size // step.part.rows)
             if group and rows * widest - size > max(size, self._free_padding):
                 yield group
-                group, rows, size = [], step.part.rows, step.size
+                group, rows, size = [], step.part.rows, step.part.size
             group.append(step)
         yield group
 

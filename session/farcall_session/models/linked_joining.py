@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import count, groupby
+from operator import attrgetter, getitem, is_, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from farcall_session.models.joining import Joiner, Part, may_have_rows
 from farcall_vm.bytecode.signature import Signature, ValueSpec, bind
-from farcall_vm.dtypes import Array
+from farcall_vm.dtypes import STRING, Array
 from farcall_vm.engines.graphs.padding import read_padding
 from farcall_vm.engines.graphs.structure import parse_model
 from farcall_vm.errors import InvalidArgument
 from farcall_vm.machine import VirtualMachine
 
 _ALL = slice(None)
+_FORM = attrgetter("shape", "dtype")
 
 
 class Share(NamedTuple):
@@ -49,13 +53,8 @@ class LinkedJoiner(Joiner):
             _rows_first(spec, self.input_axes.get(at)) for at, spec in enumerate(self.inputs)
         )
         self._may_have_rows = list(map(may_have_rows, self.inputs))
-        self._like_last = [
-            at in self.pads
-            and self.pads[at] == self.pads.get(at - 1)
-            and self._may_have_rows[at]
-            and not spec.has_default
-            for at, spec in enumerate(self.inputs)
-        ]
+        self._runs = self._find_runs()
+        self._may_stay = cache(self._lies_alike)
         # Outputs that are cut alike share the work of finding where.
         self._ways = list(dict.fromkeys([None, *self.cuts.values()]))
         self._way_of = [self._ways.index(self.cuts.get(at)) for at in range(len(signature.outputs))]
@@ -64,9 +63,31 @@ class LinkedJoiner(Joiner):
         # Arrays are checked once they are joined: one that does not fit is joined only to its like.
         if len(args) != len(self.inputs) or set(map(type, args)) != {np.ndarray}:
             args = bind(self.info, self.signature, args)
-        part = self.part_of(swapped(list(args), self.input_axes))
+        args = swapped(list(args), self.input_axes)
+        part = self.part_of(args, self._alike(args) if self._runs else None)
         # A result is cut by a padded input, which must then be there.
         return part if part is not None and len(part.lengths) == len(self.pads) else None
+
+    def _find_runs(self) -> list[range]:
+        """A decoder has dozens of caches of one form, which need not be looked at one by one."""
+
+        def kind(at: int) -> object:
+            spec = self.inputs[at]
+            is_plain = self._may_have_rows[at] and not spec.has_default and spec.dtype != STRING
+            return (self.pads[at], spec.dtype, spec.shape) if at in self.pads and is_plain else at
+
+        groups = [list(group) for _, group in groupby(range(len(self.inputs)), kind)]
+        runs = [range(group[0], group[-1] + 1) for group in groups]
+        return runs if len(runs) < len(self.inputs) else []
+
+    def _alike(self, args: list[Any]) -> list[range] | None:
+        """Those runs, if these arrays are indeed alike within each."""
+        try:
+            forms = list(map(_FORM, args))
+        except AttributeError:  # An optional input is None.
+            return None
+        is_alike = all(forms[r.start : r.stop].count(forms[r.start]) == len(r) for r in self._runs)
+        return self._runs if is_alike else None
 
     def count_rows(self, args: Sequence[Any]) -> int:
         """Without the cost of `prepare`."""
@@ -83,7 +104,7 @@ class LinkedJoiner(Joiner):
                 slice(extra, None) if self.pads[position].side == "left" else slice(-extra or None)
             )
             indexes.append((rows, *[_ALL] * (axis - 1), own))
-        return [output[indexes[way]] for output, way in zip(outputs, self._way_of, strict=True)]
+        return list(map(getitem, outputs, map(indexes.__getitem__, self._way_of)))
 
     def still_joined(
         self, calls: Sequence[Sequence[Any]], shares: Sequence[Share]
@@ -94,23 +115,31 @@ class LinkedJoiner(Joiner):
             share.joined is not first.joined or share.place != at for at, share in enumerate(shares)
         ):
             return {}
-        outputs = {id(piece): at for at, piece in enumerate(first.pieces)}
-        pairs = [(p, outputs[id(arg)]) for p, arg in enumerate(calls[0]) if id(arg) in outputs]
-        for args, (pieces, *_) in zip(calls, shares, strict=True):
-            pairs = [pair for pair in pairs if args[pair[0]] is pieces[pair[1]]]
-        for position, at in pairs:
-            joined = first.joined[at]
-            if self.input_axes.get(position) != self.output_axes.get(at):
-                continue
-            if (cut := self.cuts.get(at)) is not None:
-                pad = self.pads.get(position)
-                if pad is None or (pad.axis, pad.side) != (cut.axis, self.pads[cut.input].side):
-                    continue
-                # The last call is the longest, and padding goes no further than that.
-                if shares[-1].pieces[at].shape[cut.axis] < joined.shape[cut.axis]:
-                    continue
-            kept[position] = joined
+        found = list(map(dict(zip(map(id, first.pieces), count())).get, map(id, calls[0])))
+        pairs = [(position, at) for position, at in enumerate(found) if at is not None]
+        if not pairs:
+            return {}
+        passed, given = (itemgetter(*each, each[0]) for each in zip(*pairs, strict=True))
+        for args, share in zip(calls, shares, strict=True):
+            if not all(map(is_, passed(args), given(share.pieces))):
+                pairs = [pair for pair in pairs if args[pair[0]] is share.pieces[pair[1]]]
+        # The last call is the longest, and padding goes no further than that.
+        joined, last = first.joined, shares[-1].pieces
+        for position, at in filter(self._may_stay, pairs):
+            cut = self.cuts.get(at)
+            if cut is None or last[at].shape[cut.axis] == joined[at].shape[cut.axis]:
+                kept[position] = joined[at]
         return kept
+
+    def _lies_alike(self, pair: tuple[int, int]) -> bool:
+        """Whether an input, and an output that is passed for it, are joined in the same way."""
+        position, at = pair
+        if self.input_axes.get(position) != self.output_axes.get(at):
+            return False
+        if (cut := self.cuts.get(at)) is None:
+            return True
+        pad = self.pads.get(position)
+        return pad is not None and (pad.axis, pad.side) == (cut.axis, self.pads[cut.input].side)
 
     def _bucket(self, length: int) -> int:
         """Lengths that grow would part at the end of each bucket."""

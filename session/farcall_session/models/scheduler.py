@@ -200,7 +200,9 @@ class Batching(InOrder):
             client, arrived_ns = request.place.client, request.place.arrived_ns
             timeout = request.timeout if request.HasField("timeout") else math.inf
         arrived = (arrived_ns or task.arrived_ns) / 1e9
-        function, size = (part.call.name, part.size) if type(part) is Step else self._measure(task)
+        function, size = (
+            (part.call.name, part.part.size) if type(part) is Step else self._measure(task)
+        )
         waiting = Waiting((task, part), client, function, size, arrived)
         if task.steps is None:  # A call that has begun goes on.
             waiting.timeout = timeout
