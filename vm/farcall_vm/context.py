@@ -42,7 +42,7 @@ class CallContext:
 
     __slots__ = (
         *("announce", "compiles", "compiling", "contended", "interrupt", "record", "stopped"),
-        *("_output", "_room"),
+        *("_output", "_room", "holds_up_others"),
     )
 
     def __init__(self, record: Callable[[Span], None] | None = None) -> None:
@@ -57,6 +57,7 @@ class CallContext:
         # Which regions get native code. A measurement compiles in its warm-up, and not after.
         self.compiles: Literal["hot", "all", "none"] = "hot"
         self.compiling = 0.0  # seconds spent on making native code
+        self.holds_up_others = False  # If so, it goes on without the code that is being made.
 
     def print_to(self, output: Callable[[str], object]) -> None:
         """Without this, what the call prints is dropped."""

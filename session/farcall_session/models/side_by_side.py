@@ -57,6 +57,7 @@ class SideBySide:
 
     def begin_turn(self, task: Task) -> None:
         self.running, self._started, task.pause = task, time.monotonic(), self._must_pause
+        task.context.holds_up_others = self._is_crowded()
         self._is_out_of_turn = (call := task.paused_at) is None
         if call is not None and self._models:
             task.grace = _GRACE
@@ -79,8 +80,7 @@ class SideBySide:
             return None
         if task.shares is None:
             task.shares = {}
-        size = sum([part.args[position].nbytes for position in part.stacked])
-        return Step(call, part, size, task.shares)
+        return Step(call, part, task.shares)
 
     def run(self, tasks: Sequence[Task], steps: Sequence[Step], context: CallContext) -> None:
         """Those that it leaves without a result run alone when they go on."""

@@ -61,7 +61,8 @@ class Jit:
             self.versions.append(version := start())
             while not version.finished.wait(0.01):
                 context.check()
-                if perf_counter() - began > _WAITING_IN_A_CALL and not self.forced:
+                is_late = context.holds_up_others or perf_counter() - began > _WAITING_IN_A_CALL
+                if is_late and not self.forced:
                     return None
         finally:
             self._lock.release()
