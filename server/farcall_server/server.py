@@ -82,13 +82,14 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         if settings.shared_memory:
             links.listen_unix()
 
-        service = FarcallService(state, models, sessions, links, port)
-        server.add_generic_rpc_handlers([service_handler(_FARCALL, service, service.UNPARSED)])
+        # Each call asks the services in this order, and KServe's calls are the many.
         inference = Inference(models)
         triton = kserve.InferenceService(inference)
         server.add_generic_rpc_handlers(
             [service_handler(kserve.DESCRIPTOR, triton, triton.UNPARSED, n) for n in kserve.NAMES]
         )
+        service = FarcallService(state, models, sessions, links, port)
+        server.add_generic_rpc_handlers([service_handler(_FARCALL, service, service.UNPARSED)])
         health_service = health.aio.HealthServicer()
         server.add_generic_rpc_handlers([service_handler(_HEALTH, health_service)])
         for name in (_FARCALL.full_name, *kserve.NAMES):

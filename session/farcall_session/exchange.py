@@ -38,6 +38,8 @@ class Exchange:
     # Asked before each call of a linked model. While a call is paused there, it has no new reply.
     pause: Callable[[ModelCall], bool] | None = None
     paused_at: ModelCall | None = None
+    news: Reply | None = None  # what a model's scheduler adds to the next reply
+    batch_rows = 0  # of the batch that this call was the first of
     outgoing_at = 0  # in shared memory
     _exported: list[Handle]
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeAlias
 
-from farcall_protos.v1.session_pb2 import Reply, Request
+from farcall_protos.v1.session_pb2 import Request
 from farcall_session.exchange import Exchange
 from farcall_session.holes import unpadded
 from farcall_session.layouts import Layout
@@ -32,12 +32,9 @@ class Task(Exchange):
     sent = 0  # values of a stream
     credit = 0
     deadline_ns = 0  # where nobody else keeps its clock
-    news: Reply | None = None  # what the scheduler adds to the next reply
-    ran_ns = 0  # towards that reply, before it last paused
-    # Of a call that runs side by side with others: the seconds that it may still run out of turn,
-    # and by linked model, its share of the last batch.
-    grace = -math.inf
-    shares: dict[str, Any] | None = None
+    ran_ns = 0  # towards its next reply, in a batch or before it last paused
+    grace = -math.inf  # the seconds that a model's call may still run out of turn
+    shares: dict[str, Any] | None = None  # by linked model: its part of the last joined run
 
     @classmethod
     def of(
@@ -101,8 +98,12 @@ class InOrder:
         self._workspace.host.starting(tasks)
         return tasks
 
-    def perform(self, exchange: Exchange, reply: Reply) -> Steps | None:
-        return perform(exchange, reply)
+    def perform(self, task: Task, start: int) -> Steps | None:
+        """Run a new task up to its first reply or pause, and give the steps that are left."""
+        if task.layout is None:
+            return perform(task, task.begin_reply())
+        repeat(task, task.layout, start)
+        return None
 
 
 class Executor:
@@ -170,10 +171,8 @@ class Executor:
             try:
                 if task.context.stopped is not None:
                     raise task.context.stopped
-                if task.layout is not None:
-                    repeat(task, task.layout, start)
-                elif task.steps is None:
-                    task.steps = self._scheduler.perform(task, task.begin_reply())
+                if task.steps is None:
+                    task.steps = self._scheduler.perform(task, start)
                 else:
                     next(task.steps)
                 if task.paused_at is not None:
@@ -207,6 +206,7 @@ class Executor:
 def _send(task: Task, start: int) -> None:
     if task.news is not None:
         task.reply.MergeFrom(task.news)
-        start -= task.news.busy_ns
+    if task.batch_rows:
+        task.reply.batch_rows = task.batch_rows
     task.reply.busy_ns = time.perf_counter_ns() - start + task.ran_ns
     task.send(task)

@@ -39,7 +39,8 @@ class Layout:
     A call's are its id, its values and the frame's `acknowledged`. A reply's are its id, its
     `busy_ns` and its values. `template % holes` writes a frame, and `holes.unpack` reads one.
     A call that `is_placed` in a model's queue also has its timeout before the values, and its
-    client and arrival after them. A reply with a payload has the payload's offset after its id.
+    client and arrival after them. A reply with a payload has the payload's offset after its id,
+    and one that `has_rows` ends with its `batch_rows`.
     """
 
     def __init__(self, frame: Frame, table: Sequence[Value], values: Sequence[Any]) -> None:
@@ -86,6 +87,7 @@ class Layout:
             self.reply = frame.replies[0]
             self.is_tuple = bool(self.reply.values.roots)
             self.payload_size = self.reply.payload.size
+            self.has_rows = bool(self.reply.batch_rows)
 
     def values(self, holes: tuple[Any, ...], resolve: Callable[[Handle], object]) -> list[Any]:
         """Its arrays are read-only, or None if they are `large`."""
@@ -135,7 +137,7 @@ class Layout:
             source, message = request.call.arguments, copy.arguments
         elif isinstance(frame, ServerFrame) and len(frame.replies) == 1:
             reply, plain = frame.replies[0], ServerFrame()
-            plain.replies.add(id=reply.id, busy_ns=reply.busy_ns)
+            plain.replies.add(id=reply.id, busy_ns=reply.busy_ns, batch_rows=reply.batch_rows)
             if payloads and 0 < reply.payload.size < ACKNOWLEDGE_SIZE:
                 plain.replies[0].payload.CopyFrom(reply.payload)
                 payload_size = reply.payload.size
@@ -201,6 +203,8 @@ def _filled(frame: Frame, table: Sequence[Value], extreme: int) -> Any:
     else:
         (reply,) = frame.replies
         reply.id = reply.busy_ns = EXTREMES[extreme]
+        if reply.batch_rows:
+            reply.batch_rows = EXTREMES[extreme]
         if reply.HasField("payload"):
             reply.payload.offset = EXTREMES[extreme]
     for entry in table:

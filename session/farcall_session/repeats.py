@@ -1,6 +1,7 @@
 """Calls that came in a known layout, whose checks and bindings are worked out once."""
 
 import time
+from collections.abc import Iterable
 from operator import call
 from typing import Any
 
@@ -67,15 +68,17 @@ def write_result(
     busy_ns: int,
     result: Any,
     *,
-    is_begun: bool,
+    is_begun: bool = False,
 ) -> None:
     """Leave the reply `encoded` if one of the layouts fits it, or else in the frame."""
     values = result if type(result) is tuple else (result,)
     kinds = kinds_of(values)
-    key = kinds, values is result
-    layout = layouts.by_key.get(key)
+    key = kinds, values is result, not (rows := exchange.batch_rows)
+    layout = layouts.by_key.get(key) if exchange.news is None else None
     if layout is not None and not (len(layout.arrays) > 1 and _has_twins(values, layout)):
-        filling = map(call, layout.writers, values)
+        filling: Iterable[bytes] = map(call, layout.writers, values)
+        if rows:
+            filling = *filling, padded(rows)
         if not layout.large:
             exchange.encoded = layout.template % (padded_id, padded(busy_ns), *filling)
             return
@@ -86,6 +89,7 @@ def write_result(
         return
     exchange.write([result], exchange.reply if is_begun else exchange.begin_reply())
     if kinds is not None:
+        exchange.reply.batch_rows = rows
         if exchange.outgoing is not None and exchange.outgoing.parts:
             exchange.reply.payload.size = exchange.outgoing.size
         layouts.learn(key, kinds, exchange.frame)

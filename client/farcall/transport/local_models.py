@@ -61,9 +61,9 @@ class _Version(ExecutorThread):
     def _take(self, task: Task) -> None:
         reply = task.reply
         self.status.batching_refused = reply.batching_refused or self.status.batching_refused
-        if reply.id == _RELEASE_ID:
+        if task.id == _RELEASE_ID:
             return
-        if reply.id != _LOAD_ID:
+        if task.id != _LOAD_ID:
             self._send_on(task)
         elif reply.HasField("failure"):
             self.loaded.set_exception(error_from(reply.failure.kind, reply.failure.message))
@@ -145,4 +145,4 @@ class LocalModels:
     def _take(self, task: Task) -> None:
         self._send(task)
         if not task.reply.more:
-            self.running.pop(task.request.id, None)
+            self.running.pop(task.id, None)

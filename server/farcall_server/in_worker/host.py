@@ -58,23 +58,21 @@ class WorkerHost(TakingTurns):
 
     def hold_values(self, is_holding: bool) -> None:
         self._is_holding = is_holding
-        self.send_held()
+        if self._held:
+            self._calls.sendall(self._held)
+            self._held = b""
 
     def send(self, frame: bytes, *, is_value: bool) -> None:
         """Give the front a reply. Values that go in one write wake it once."""
-        self._held += with_length(frame)
-        if not (is_value and self._is_holding and len(self._held) < READ_SIZE):
-            self.send_held()
-
-    def send_held(self) -> None:
-        if self._held:
-            held, self._held = self._held, b""
-            self._calls.sendall(held)
+        data, self._held = self._held + with_length(frame), b""
+        if is_value and self._is_holding and len(data) < READ_SIZE:
+            self._held = data
+        else:
+            self._calls.sendall(data)
 
     def finished(self) -> None:
         """From here on it is the client that the worker may wait for, and no clock runs."""
-        self.gauges[Gauge.RUNNING] = 0
-        self.end_turn()
+        self.gauges[Gauge.RUNNING] = self.gauges[Gauge.BUSY] = 0
 
     @contextmanager
     def loading(self, load: Load) -> Iterator[None]:

@@ -145,10 +145,10 @@ class Worker:
 
     def _send_to_front(self, task: Task) -> None:
         # After a print the call goes on, and so does its clock.
-        if is_outcome := bool(task.encoded or not task.reply.printed):
+        if task.encoded or not task.reply.printed:
             self._host.finished()
         # A value with a payload is not held, since the next may wait for the front to take it.
-        is_value = is_outcome and task.reply.more and not (task.outgoing and task.outgoing.parts)
+        is_value = task.outgoing is not None and not task.outgoing.parts and task.reply.more
         self._host.send(self._replies.encode(task, place=True), is_value=is_value)
 
     def _obey_control(self) -> None:

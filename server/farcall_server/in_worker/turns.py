@@ -29,9 +29,6 @@ class TakingTurns(Host):
             self._await_release(bit, context)
         context.contended = gauges[Gauge.CROWDED] & bit != 0
 
-    def end_turn(self) -> None:
-        self.gauges[Gauge.BUSY] = 0
-
     @contextmanager
     def alone_on(self, device: Device, context: CallContext) -> Iterator[None]:
         gauges, bit = self.gauges, _bit_of(device)

@@ -88,7 +88,7 @@ class Inference:
         plan.was_quick = result is not None and call.was_quick
         if result is None:
             return await self._run(call, (), plan.form_for(request_id))
-        frame, layout = result
+        frame, layout, holes = result
         if (known := plan.answers.get(layout)) is None:
             (reply,) = ServerFrame.FromString(frame).replies
             answer = await self._write(plan.form_for(request_id), version, reply, None, None)
@@ -97,7 +97,7 @@ class Inference:
         head = add_id(known.head, request_id) if request_id else known.head
         if known.rest is None:
             return Answer(head, None, version.number)
-        rest = known.rest % tuple(map(layout.holes.unpack(frame).__getitem__, known.holes))
+        rest = known.rest % tuple(map(holes.__getitem__, known.holes))
         return Answer(head + rest, len(head), version.number)
 
     async def stream(

@@ -30,6 +30,7 @@ class InferenceService:
         self._inference = inference
         self._about = Descriptions(inference)
         self._wakefulness = inference.models.state.wakefulness
+        self._arrivals = 0  # of unary calls, by which one knows that others overlap it
 
     async def ServerLive(self, request: object, context: Context) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -67,11 +68,12 @@ class InferenceService:
         return self._about.index(request.ready)
 
     async def ModelInfer(self, requests: object, context: Context) -> bytes:
+        self._arrivals = arrivals = self._arrivals + 1
         data = await only_message(context)
         caller, inference = _caller(context), self._inference
         if (found := find_plan(inference.plans, data)) is not None:
             answer = await inference.repeat(*found, add_id, caller)
-            self._wakefulness.note_call(found[0].was_quick)
+            self._wakefulness.note_call(found[0].was_quick and arrivals == self._arrivals)
             return bytes(answer.data)
         question = await inference.convert(read_request, len(data), memoryview(data), False)
         del data

@@ -56,7 +56,7 @@ class Lines:
             )
 
     def enter(self, client: int) -> None:
-        self._lengths[client] = self.length(client) + 1
+        self._lengths[client] = self._lengths.get(client, 0) + 1
         self.total += 1
 
     def note_refusal(self, request: Request, client: int, left: float) -> None:

@@ -4,9 +4,10 @@ import asyncio
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from farcall_protos.v1.session_pb2 import Reply
+from farcall_protos.v1.values_pb2 import Values
 from farcall_server.models.calls import ModelCall
 from farcall_server.workers.backlog import RepeatedJob
 from farcall_server.workers.calls import Pieces
@@ -15,8 +16,8 @@ from farcall_session.holes import padded, unpadded
 from farcall_session.layouts import Layout
 from farcall_vm.errors import Cancelled, Error
 
-# A result's frame, under the worker's id, and its layout.
-Result: TypeAlias = tuple[bytes, Layout]
+# A result's frame, under the worker's id, with its layout and its holes.
+Result: TypeAlias = tuple[bytes, Layout, tuple[Any, ...]]
 
 _DOUBLE, _INTEGER = struct.Struct("<d").pack, struct.Struct("<q").pack
 _NOTHING_ACKNOWLEDGED = padded(0)
@@ -91,9 +92,13 @@ class RepeatedCall(ModelCall):
             return
         self._in_worker = False
         if then is not None and not self._abandoned:
-            self.version.note(reply)
-            self._busy_ns = unpadded(layout.holes.unpack(frame)[1])
-            if self._recorder is not None and self._recorder.wants_all:
-                reply = Reply(id=self.callers_id, busy_ns=self._busy_ns)
+            holes = job.reply_holes
+            self._busy_ns = unpadded(holes[1])
+            if layout.has_rows or (self._recorder is not None and self._recorder.wants_all):
+                reply = Reply(id=self.callers_id, busy_ns=self._busy_ns, values=Values())
+                if layout.has_rows:
+                    reply.batch_rows = unpadded(int.from_bytes(holes[-1], "little"))
+            if layout.has_rows or self.version.failure is not None:
+                self.version.note(reply)
             self._end(reply)
-            then((frame, layout))
+            then((frame, layout, holes))

@@ -126,7 +126,8 @@ class Version:
 
     def leave(self, client: int) -> None:
         self.lines.leave(client)
-        self._end_if_unused()
+        if self._on_end is not None:
+            self._end_if_unused()
 
     def retire(self, on_end: Callable[[], None]) -> None:
         self._on_end = on_end

@@ -114,7 +114,7 @@ class ModelCalls:
             return self._spawn(self._running[request_id], ())
         del self._running[request_id]
         if not self._closed:
-            frame, layout = result
+            frame, layout, _ = result
             at = len(layout.fixed[0])
             frame = frame[:at] + padded(request_id) + frame[at + 8 :]
             self.backlog.remove(request_id).receive(layout.reply, frame)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
 from farcall_server.bulk import Bulk
@@ -46,6 +46,7 @@ class RepeatedJob(Job):
     """A call in a frame of a known layout, which is parsed only if something asks."""
 
     reply_layout: Layout | None = None  # once a reply has come in a known one
+    reply_holes: tuple[Any, ...]
 
     def __init__(self, request_id: int, frame: bytes, receive: Receive) -> None:
         self.id, self.frame, self.size, self.receive = request_id, frame, len(frame), receive

@@ -299,9 +299,9 @@ class Supervisor:
         jobs, wants_all = self.backlog.jobs, self.recorder is not None and self.recorder.wants_all
         for frame in frames:
             if (layout := self._layouts.find(frame)) is not None and not wants_all:
-                job = jobs.get(unpadded(layout.holes.unpack(frame)[0]))
+                job = jobs.get(unpadded((holes := layout.holes.unpack(frame))[0]))
                 if type(job) is RepeatedJob and not job.streaming:
-                    job.reply_layout = layout
+                    job.reply_layout, job.reply_holes = layout, holes
                     self.backlog.remove(job.id).receive(layout.reply, frame)
                     continue
             try:

@@ -3,33 +3,30 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import itemgetter
 from typing import Any, NoReturn, TypeAlias
 
 from farcall_protos.v1.models_pb2 import ModelSpec
-from farcall_protos.v1.session_pb2 import Load, Reply
-from farcall_session.exchange import Exchange
+from farcall_protos.v1.session_pb2 import Reply
 from farcall_session.executor import InOrder, Task
 from farcall_session.handles import HandleTable
 from farcall_session.holes import padded
-from farcall_session.layouts import WrittenLayouts
-from farcall_session.models.batcher import Batcher, CannotBatch, CannotCheck
+from farcall_session.layouts import Layout, WrittenLayouts
+from farcall_session.models.arguments import PartReader, measure
+from farcall_session.models.batcher import Batcher, CannotBatch
 from farcall_session.models.entrance import Entrance
-from farcall_session.models.joining import Joiner, Part
+from farcall_session.models.joining import Part
 from farcall_session.models.linked import Step
+from farcall_session.models.loading import load_model
 from farcall_session.models.model_queue import BUSY, ModelQueue, Waiting
 from farcall_session.models.run_times import Kind, RunTimes, kind_of
 from farcall_session.models.shared_run import SharedRun
 from farcall_session.models.side_by_side import SideBySide
-from farcall_session.models.specs import PAD_INSIDE
-from farcall_session.models.spot_check import spot_check
-from farcall_session.operations import Steps, perform, take_keywords
-from farcall_session.repeats import write_result
+from farcall_session.operations import Steps, perform
+from farcall_session.repeats import repeat, write_result
 from farcall_session.workspace import Workspace, describe_machine
-from farcall_vm.bytecode.executable import Executable
-from farcall_vm.bytecode.streaming import entry_yields
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Error, InvalidArgument, Timeout
 from farcall_vm.machine import VirtualMachine
@@ -39,6 +36,7 @@ _Member: TypeAlias = tuple[Task, Part | Step | None]
 _PATIENCE = 3
 # Turns follow each other for this many seconds before new requests are looked for.
 _UNBROKEN = 1e-3
+_FEW = 8
 
 
 class _NoHandles(HandleTable):
@@ -55,7 +53,7 @@ class Batching(InOrder):
     """A published model's scheduler. What is in `ready` goes before the queue, and runs alone.
 
     A `Load` request loads the model, if no call has done so. A `Release` says that no more calls
-    are coming. A model that `was_served` runs its calls alone where a new one would be refused.
+    are coming.
 
     Calls that run side by side queue again at each call of a linked model, and those are joined.
     """
@@ -68,6 +66,7 @@ class Batching(InOrder):
         self._machine: VirtualMachine | None = None
         self._load_error: Error | None = None
         self._batcher: Batcher | None = None
+        self._parts: PartReader | None = None  # while there is a batcher
         self._batching_refused = ""
         # Other threads append to these two.
         self._arrivals: deque[Task] = deque()
@@ -77,16 +76,18 @@ class Batching(InOrder):
         self._side_by_side: SideBySide | None = None
         self._entrance: Entrance[_Member] | None = None
         self._waiting: dict[Task, tuple[ModelQueue[_Member], Waiting[_Member]]] = {}
-        self._results: dict[Exchange, Any] = {}  # of the last batch
+        self._results: dict[Task, Any] = {}  # of the last batch
         self._layouts = WrittenLayouts()  # of such results
 
     def takes_layouts(self) -> bool:
-        return self._machine is not None and self._batcher is None and self._side_by_side is None
+        return self._machine is not None and self._side_by_side is None
 
     def add(self, task: Task) -> None:
-        if task.request.HasField("call"):
-            self._arrivals.append(task)
-            return
+        if task.layout is not None and self._may_skip_queue(task.layout):
+            task.grace = math.inf
+            return self.ready.append(task)
+        if task.layout is not None or task.request.HasField("call"):
+            return self._arrivals.append(task)
         if task.request.HasField("release"):
             (self._entrance.queue if self._entrance else self._queue).stop_holding()
         # Ahead of the calls: one that loaded the model would end the load by giving up.
@@ -99,20 +100,21 @@ class Batching(InOrder):
         self._stopped.append(task)
 
     def delay(self) -> float | None:
-        self._admit_arrivals()
+        if self._arrivals:
+            self._admit_arrivals()
         while self._stopped:
             if (place := self._waiting.pop(task := self._stopped.popleft(), None)) is not None:
                 place[0].remove(place[1])
                 self.ready.append(task)
         if self._entrance is None:
-            return 0 if self.ready else self._queue.delay()
+            return 0 if self.ready else self._queue.delay() if self._queue.length else None
         while (seconds := self._entrance.delay()) == 0:
             for task in self._entrance.take(itemgetter(0)):
                 del self._waiting[task]
                 self.ready.append(task)
         return 0 if self.ready or self._queue.length else seconds
 
-    def take(self) -> Iterator[Task]:
+    def take(self) -> Iterable[Task]:
         if not self.ready and (calls := self._queue.take()):
             tasks = [call.call[0] for call in calls]
             for task in tasks:
@@ -122,11 +124,14 @@ class Batching(InOrder):
             elif tasks[0].paused_at is not None:
                 self._run_steps(calls)
             elif self._run_together(calls):
-                yield from tasks
-                return self._results.clear()
+                return self._take_shares(tasks)
             # Without a result from the batch, each runs alone, next.
             self.ready.extendleft(reversed(tasks))
-        yield from self._take_turns()
+        return self._take_turns()
+
+    def _take_shares(self, tasks: list[Task]) -> Iterator[Task]:
+        yield from tasks
+        self._results.clear()  # of those that were stopped
 
     def _take_turns(self) -> Iterator[Task]:
         """Those that are ready, one by one, and then those that go straight on."""
@@ -137,10 +142,10 @@ class Batching(InOrder):
             call = task.paused_at
             if is_holding != (has_result := call is not None and call.result is not None):
                 host.hold_values(is_holding := has_result)
-            if task.steps is not None or (self._machine and task.request.HasField("call")):
-                is_hurried = call is None and task.grace > 0
-                if task.context.stopped is None and not (has_result or is_hurried):
-                    kind = kind_of(*self._measure(task))
+            is_timed = not (has_result if call else task.grace > 0)
+            if self._machine and (not is_timed or task.request.HasField("call")):
+                if is_timed and task.context.stopped is None:
+                    kind = kind_of(*measure(task, self._machine.executable))
                 if self._side_by_side is not None:
                     self._side_by_side.begin_turn(task)
             host.starting((task,))
@@ -163,6 +168,12 @@ class Batching(InOrder):
         while self._arrivals and (self._machine is not None or not self.ready):
             self._admit(self._arrivals.popleft())
 
+    def _may_skip_queue(self, layout: Layout) -> bool:
+        """A few brief calls are over sooner than they could be given their turns."""
+        if self._batcher or self._queue.length or self._arrivals or len(self.ready) >= _FEW:
+            return False
+        return (plan := self._workspace.plans.get(layout)) is not None and plan.is_brief
+
     def _is_crowded(self) -> bool:
         return bool(self._queue.length or self.ready or self._arrivals)
 
@@ -179,7 +190,7 @@ class Batching(InOrder):
         if self._entrance is not None and task.steps is None and not request.call.HasField("mode"):
             self._waiting[task] = self._entrance.queue, (waiting := self._describe(task, None))
             return self._entrance.add(waiting)
-        part = None if self._batcher is None or request.place.alone else self._as_part(task)
+        part = None if self._parts is None else self._parts.read(task)
         if not (self._is_crowded() or queue.max_delay):
             _count_rows(task, part)
             return self.ready.append(task)
@@ -200,24 +211,15 @@ class Batching(InOrder):
             client, arrived_ns = request.place.client, request.place.arrived_ns
             timeout = request.timeout if request.HasField("timeout") else math.inf
         arrived = (arrived_ns or task.arrived_ns) / 1e9
-        function, size = (
-            (part.call.name, part.part.size) if type(part) is Step else self._measure(task)
-        )
+        if type(part) is Step:
+            function, size = part.call.name, part.part.size
+        else:
+            assert self._machine is not None
+            function, size = measure(task, self._machine.executable)
         waiting = Waiting((task, part), client, function, size, arrived)
         if task.steps is None:  # A call that has begun goes on.
             waiting.timeout = timeout
         return waiting
-
-    def _measure(self, task: Task) -> tuple[str, int]:
-        """Its function and the size of its arguments, by which its time is foreseen."""
-        assert self._machine is not None
-        if (call := task.paused_at) is not None:
-            return call.name, sum([getattr(value, "nbytes", 0) for value in call.args])
-        request = task.request
-        function = request.call.function
-        if function not in self._machine.executable.function_indexes:
-            function = self._machine.executable.entry
-        return function, request.call.arguments.ByteSize() + request.payload.size
 
     def _refuse(self, waiting: Waiting[_Member], needs: float) -> None:
         task = waiting.call[0]
@@ -231,18 +233,6 @@ class Batching(InOrder):
         del self._waiting[task]
         self.ready.append(task)
 
-    def _as_part(self, task: Task) -> Part | None:
-        call, batcher = task.request.call, self._batcher
-        if batcher is None or call.function not in ("", batcher.joiner.info.name):
-            return None
-        if call.HasField("mode") or call.HasField("keep"):
-            return None
-        try:
-            args = task.read(call.arguments)
-            return batcher.joiner.prepare(args, take_keywords(call, args) if call.keywords else {})
-        except Exception:  # It fails again in its turn, and that is reported.
-            return None
-
     def _run_together(self, calls: list[Waiting[_Member]]) -> bool:
         """Say whether the calls have their results."""
         if self._batcher is None:
@@ -255,17 +245,18 @@ class Batching(InOrder):
             with self._running_as_one(tasks, kind) as context:
                 results = self._batcher.run(parts, context)
         except CannotBatch as refusal:
-            self._batcher, tasks[0].news = None, Reply(batching_refused=str(refusal))
+            self._batcher = self._parts = None
+            tasks[0].news = Reply(batching_refused=str(refusal))
             self._queue.stop_holding()
         except Exception:  # Running them alone shows whose fault it was.
             self._times.record(kind, time.monotonic() - start, is_whole=False)
         if results is None:
             return False
         self._results.update(zip(tasks, results, strict=True))
-        self._times.record(kind, time.monotonic() - start)
-        busy_ns, rows = int((time.monotonic() - start) * 1e9), sum(part.rows for part in parts)
+        self._times.record(kind, seconds := time.monotonic() - start)
+        tasks[0].batch_rows = sum([part.rows for part in parts])
         for task in tasks:
-            task.news = Reply(busy_ns=busy_ns, batch_rows=rows if task is tasks[0] else 0)
+            task.ran_ns = int(seconds * 1e9)
         return True
 
     def _run_steps(self, calls: list[Waiting[_Member]]) -> None:
@@ -292,15 +283,19 @@ class Batching(InOrder):
             host.take_turn(self._machine.device, context)
             yield context
 
-    def perform(self, exchange: Exchange, reply: Reply) -> Steps | None:
-        if exchange in self._results:
-            self._write_share(exchange, self._results.pop(exchange), reply)
+    def perform(self, task: Task, start: int) -> Steps | None:
+        if task in self._results:
+            write_result(task, self._layouts, padded(task.id), task.ran_ns, self._results.pop(task))
             return None
-        if exchange.request.HasField("release"):
-            exchange.write([], reply)
+        if task.layout is not None:
+            repeat(task, task.layout, start)
             return None
-        machine, call = self._machine or self._load(exchange.context), exchange.request.call
-        if exchange.request.HasField("load"):
+        request, reply = task.request, task.begin_reply()
+        if request.HasField("release"):
+            task.write([], reply)
+            return None
+        machine, call = self._machine or self._load(task.context), request.call
+        if request.HasField("load"):
             reply.loaded.CopyFrom(describe_machine(machine))
             reply.batching_refused = self._batching_refused
             return None
@@ -308,83 +303,33 @@ class Batching(InOrder):
             self._workspace.handles.export(None)
         if call.WhichOneof("mode") not in (None, "stream"):
             raise InvalidArgument("a published model is shared; load it to time or profile it")
-        if self._side_by_side is not None and exchange.pause is None:  # It has loaded the model.
-            assert isinstance(exchange, Task)
-            self._side_by_side.begin_turn(exchange)
-        return perform(exchange, reply)
-
-    def _write_share(self, exchange: Exchange, result: Any, reply: Reply) -> None:
-        """A layout has no room for the batch's size, which one of its replies tells."""
-        assert isinstance(exchange, Task) and exchange.news is not None
-        if exchange.news.batch_rows:
-            return exchange.write([result], reply)
-        padded_id, busy_ns = padded(exchange.id), exchange.news.busy_ns
-        write_result(exchange, self._layouts, padded_id, busy_ns, result, is_begun=True)
+        if self._side_by_side is not None and task.pause is None:  # It has loaded the model.
+            self._side_by_side.begin_turn(task)
+        return perform(task, reply)
 
     def _load(self, context: CallContext) -> VirtualMachine:
         if self._load_error is not None:
             raise self._load_error
-        load = Load.FromString(self._spec.executable.SerializeToString())
-        load.machine = 0  # which is what a call that names a model leaves it at
         try:
-            machine = self._workspace.load(load, self._runs_side_by_side)
-            if self._runs_side_by_side(machine.executable):
-                self._start_side_by_side(machine, load, context)
-            elif self._spec.HasField("batching"):
-                self._start_batching(machine, load, context)
+            model = load_model(
+                self._workspace, self._spec, context, self._is_crowded, was_served=self._was_served
+            )
         except Error as error:
             if context.stopped is None:
                 self._load_error = error
             raise
-        self._machine = machine
-        return machine
-
-    def _runs_side_by_side(self, executable: Executable) -> bool:
-        has_entry = executable.entry in executable.function_indexes
-        return self._spec.batching.inside or (has_entry and entry_yields(executable))
-
-    def _start_side_by_side(
-        self, machine: VirtualMachine, load: Load, context: CallContext
-    ) -> None:
-        batching = self._spec.batching
-        if machine.has_plugins and not batching.max_batch:
-            # A plugin may keep state, and a paused call may run again if its worker dies.
-            return
-        side_by_side = SideBySide(self._is_crowded, has_plugins=machine.has_plugins)
-        if batching.max_batch:
-            side_by_side.start_joining(
-                machine, context, low_precision=_is_coarse(load), independent=batching.independent
-            )
-        if batching.pad:
-            side_by_side.add_reason(f"pad does nothing for a generator: {PAD_INSIDE}")
-        if batching.inside:
-            self._entrance = Entrance(batching, self._refuse)
-        self._queue.stop_holding()  # A lone call would wait at every step.
-        self._batching_refused = side_by_side.reasons
-        self._side_by_side = side_by_side if machine.models or batching.inside else None
-
-    def _start_batching(self, machine: VirtualMachine, load: Load, context: CallContext) -> None:
-        batching = self._spec.batching
-        batcher = Batcher(
-            machine,
-            Joiner(machine.executable, machine.executable.entry, batching.pad),
-            low_precision=_is_coarse(load),
-            independent=batching.independent,
-        )
-        try:
-            spot_check(batcher, context)
-            self._batcher = batcher
-        except InvalidArgument as refusal:
-            if not (self._was_served or isinstance(refusal, CannotCheck)):
-                raise
-            self._batching_refused = str(refusal)
-
-
-def _is_coarse(load: Load) -> bool:
-    return load.precision not in ("", "float32")
+        self._machine, self._batching_refused = model.machine, model.batching_refused
+        self._batcher, self._side_by_side = model.batcher, model.side_by_side
+        if model.batcher is not None:
+            self._parts = PartReader(model.batcher.joiner)
+        else:
+            self._queue.stop_holding()  # A lone stream would wait at every step.
+        if self._spec.batching.inside:
+            self._entrance = Entrance(self._spec.batching, self._refuse)
+        return model.machine
 
 
 def _count_rows(task: Task, part: Part | Step | None) -> None:
     """A call that could have been joined counts as a batch of one."""
     if type(part) is Part:
-        task.news = Reply(batch_rows=part.rows)
+        task.batch_rows = part.rows
