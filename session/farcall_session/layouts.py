@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from operator import call
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -31,6 +31,13 @@ _MOST_OF_A_LENGTH = 8
 _MOST_VALUES = 64
 LARGEST_FRAME = 64 << 10
 _FLAT = ("tensor", "handle", "real", "integer", "boolean", "none")
+
+
+class Named(NamedTuple):
+    """A `ModelName`."""
+
+    name: str
+    version: int
 
 
 class Layout:
@@ -83,6 +90,9 @@ class Layout:
             self.request = frame.requests[0]
             self.has_timeout = self.request.HasField("timeout")
             self.for_model = self.request.call.HasField("model")
+            # As plain values, which cost less to read than a message's.
+            self.timeout = self.request.timeout if self.has_timeout else None
+            self.model = Named(self.request.call.model.name, self.request.call.model.version)
         else:
             self.reply = frame.replies[0]
             self.is_tuple = bool(self.reply.values.roots)

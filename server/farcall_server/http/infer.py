@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -82,7 +83,7 @@ class _Binary:
 
 def find_plan(
     plans: Plans, model: str, version: str, interface: Interface, body: memoryview, json_size: int
-) -> tuple[Plan, memoryview, str] | None:
+) -> tuple[Plan, Sequence[bytes], str] | None:
     """The plan of a request that repeats another, its binary tensors and its id."""
     if len(body) > LARGEST_LAYOUT:
         return None
@@ -96,7 +97,7 @@ def find_plan(
         return question
 
     plan = plans.find((model, version, head, len(binary)), len(binary), read)
-    return None if plan is None else (plan, binary, request_id)
+    return None if plan is None else (plan, plan.tensors.unpack(binary), request_id)
 
 
 def add_id(head: bytes, request_id: str) -> bytes:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -71,20 +71,18 @@ class Inference:
     async def repeat(
         self,
         plan: Plan,
-        tensors: bytes | memoryview,
+        tensors: Sequence[bytes],
         request_id: str,
         add_id: Callable[[bytes, str], bytes],
         caller: Caller,
     ) -> Answer:
         """Like `answer`, for a request with a plan. `add_id` puts an id into an answer's head."""
         recorder = self._state.journal.unary_recorder(request_id)
-        timeout = _timeout(plan.timeout, caller)
-        call = RepeatedCall(
-            self.models, plan.layout.request, recorder, caller.client, callers_id=1, timeout=timeout
-        )
-        version = call.version
-        _refuse_generator(call)
-        result = await call.result(plan.layout, plan.tensors.unpack(tensors))
+        timeout = plan.timeout if caller.deadline is None else _timeout(plan.timeout, caller)
+        call = RepeatedCall(self.models, plan.layout, recorder, caller.client, 1, timeout)
+        if (version := call.version).yields:
+            _refuse_generator(call)
+        result = await call.result(plan.layout, tensors)
         plan.was_quick = result is not None and call.was_quick
         if result is None:
             return await self._run(call, (), plan.form_for(request_id))
@@ -191,7 +189,7 @@ class Inference:
 
 
 def _refuse_generator(call: ModelCall) -> None:
-    if (loaded := call.version.loaded) is not None and loaded.entry_yields:
+    if call.version.yields:
         call.cancel(
             InvalidArgument("the model yields values: use generate_stream or ModelStreamInfer")
         )

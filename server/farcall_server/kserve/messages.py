@@ -1,5 +1,7 @@
 """The codec of `ModelInferRequest` and its responses. Raw tensors never pass through protobuf."""
 
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,7 @@ from farcall_protos.v1.kserve_pb2 import (
 from farcall_server.bulk import BYTES, VARINT, read_varint
 from farcall_server.kserve import tensors
 from farcall_server.kserve.interface import Interface
-from farcall_server.kserve.plans import Plan, Plans
+from farcall_server.kserve.plans import Plan, Plans, RequestLayout
 from farcall_server.kserve.questions import (
     Pieces,
     Question,
@@ -78,8 +80,11 @@ class Response:
         return message.SerializeToString()
 
 
-def find_plan(plans: Plans, data: bytes) -> tuple[Plan, bytes, str] | None:
+def find_plan(plans: Plans, data: bytes) -> tuple[Plan, Sequence[bytes], str] | None:
     """The plan of a request that repeats another, its raw tensors and its id."""
+    known = plans.by_length.get(len(data))
+    if known is not None and known.rest.unpack(data) == known.fixed:
+        return known.plan, known.holes.unpack(data), ""
     if len(data) > LARGEST_LAYOUT:
         return None
     try:
@@ -94,8 +99,19 @@ def find_plan(plans: Plans, data: bytes) -> tuple[Plan, bytes, str] | None:
         request.raw_input_contents.extend(raws)
         return read_request(memoryview(request.SerializeToString()), False, Effort())
 
-    plan = plans.find((request.SerializeToString(), *map(len, raws)), len(tensors), read)
-    return None if plan is None else (plan, tensors, request_id)
+    head = request.SerializeToString()
+    if (plan := plans.find((head, *map(len, raws)), len(tensors), read)) is None:
+        return None
+    values = plan.tensors.unpack(tensors)
+    if known is None and not request_id and raws and list(values) == raws:
+        fixed = [chunk_header(len(raw), _RAW_INPUT) for raw in raws]
+        fixed[0] = head + fixed[0]
+        pairs = list(zip(fixed, raws, strict=True))
+        if data == b"".join(part + raw for part, raw in pairs):
+            rest = struct.Struct("".join(f"{len(part)}s{len(raw)}x" for part, raw in pairs))
+            holes = struct.Struct("".join(f"{len(part)}x{len(raw)}s" for part, raw in pairs))
+            plans.by_length[len(data)] = RequestLayout(plan, rest, tuple(fixed), holes)
+    return plan, values, request_id
 
 
 def add_id(head: bytes, request_id: str) -> bytes:

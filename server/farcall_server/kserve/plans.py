@@ -81,12 +81,22 @@ class Plan:
             self.answers[reply] = AnswerLayout(head, rest if pairs else None, holes)
 
 
+class RequestLayout(NamedTuple):
+    """A plan's messages without an id, whose `rest` is `fixed` and whose `holes` are tensors."""
+
+    plan: Plan
+    rest: struct.Struct
+    fixed: tuple[bytes, ...]
+    holes: struct.Struct
+
+
 class Plans:
     """Plans by a key of their codec's. One is made when its key comes a second time."""
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, Plan | None] = {}
         self._seen: set[int] = set()
+        self.by_length: dict[int, RequestLayout] = {}  # of gRPC's messages
 
     def find(self, key: Hashable, size: int, read: Callable[[], Question]) -> Plan | None:
         """The key is all of a request but its id and its raw tensors, which have `size` bytes.
@@ -102,6 +112,7 @@ class Plans:
             return None
         if len(self._by_key) >= _MOST_PLANS:
             self._by_key.clear()
+            self.by_length.clear()
         self._by_key[key] = plan = _make_plan(size, read)
         return plan
 

@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import Hashable
 
-from farcall_protos.v1.session_pb2 import Reply, Request
+from farcall_protos.v1.session_pb2 import ModelName, Reply, Request
 from farcall_server.models.catalog import Catalog
 from farcall_server.monitoring.journal import Recorder
 from farcall_server.workers.calls import Pieces, Take, WorkerCall
 from farcall_session.failures import refusal
+from farcall_session.layouts import Named
 from farcall_session.models.model_queue import BUSY
 from farcall_vm.errors import Cancelled, Error, Timeout
 
@@ -18,38 +19,40 @@ _GAVE_UP = "the client gave up"
 class ModelCall(WorkerCall):
     """A call of the version that is served when it is made. It must be run, once.
 
-    Calls with an equal `client` share a turn. The timeout counts from now. The keywords are for
-    a request that many calls share, and so lacks their own.
+    Calls with an equal `client` share a turn. The timeout counts from now.
     """
 
+    _busy_ns = 0
     _values = 0  # that a stream has sent
     _last_value_ns = 0  # unless the stream then had to wait for its reader
 
     def __init__(
+        self, models: Catalog, request: Request, recorder: Recorder | None, client: Hashable = ""
+    ) -> None:
+        timeout = request.timeout if request.HasField("timeout") else None
+        self._enter(models, request.call.model, request, recorder, client, request.id or 1, timeout)
+
+    def _enter(
         self,
         models: Catalog,
+        model: ModelName | Named,
         request: Request,
         recorder: Recorder | None,
-        client: Hashable = "",
-        *,
-        callers_id: int = 0,
-        timeout: float | None = None,
+        client: Hashable,
+        callers_id: int,
+        timeout: float | None,
     ) -> None:
-        self._recorder = recorder
-        self._busy_ns = 0
-        callers_id = callers_id or request.id or 1
+        self._recorder, self._client, self._timeout = recorder, hash(client), timeout
         self._arrived_ns = time.monotonic_ns()
         try:
-            self.version = models.find(request.call.model)
+            self.version = version = models.find(model)
         except Error as error:
             if recorder is not None:
                 recorder.record(request, refusal(callers_id, error), self._arrived_ns)
             raise
-        super().__init__(self.version.supervisor, request)
-        self.callers_id, self._client = callers_id, hash(client)
-        self._timeout = request.timeout if request.HasField("timeout") else timeout
+        super().__init__(version.supervisor, request, callers_id)
         try:
-            self.version.enter(request, self._client, self._timeout or 0)
+            version.enter(request, self._client, timeout or 0)
         except Error as error:
             self._record(refusal(callers_id, error))
             raise
@@ -73,7 +76,8 @@ class ModelCall(WorkerCall):
         request.place.client = self._client
         if request.HasField("timeout"):
             request.place.arrived_ns = self._arrived_ns
-        self.version.check_room(request, self._client, self.bulk)
+        size = request.ByteSize() + len(self.bulk or b"")
+        self.version.check_room(self._client, size, request.payload.size)
         await super()._start(payload)
 
     def _receive(self, reply: Reply, frame: bytes) -> None:
@@ -97,7 +101,8 @@ class ModelCall(WorkerCall):
         self._record(reply)
 
     def _record(self, reply: Reply) -> None:
-        self.version.statistics.note(reply, self._arrived_ns, self._busy_ns)
+        has_failed, statistics = reply.HasField("failure"), self.version.statistics
+        statistics.note(has_failed, reply.batch_rows, self._arrived_ns, self._busy_ns)
         if self._recorder is not None:
             tally, number = self._supervisor.tally, self.version.number
             self._recorder.record(self._request, reply, self._arrived_ns, tally, number)

@@ -16,6 +16,7 @@ from farcall_server.models.retiring import Retiring
 from farcall_server.models.version import Version
 from farcall_server.state import ServerState
 from farcall_session.frames import CHUNK_SIZE
+from farcall_session.layouts import Named
 from farcall_session.models.history import (
     History,
     after_publishing,
@@ -55,7 +56,7 @@ class Catalog:
     def __iter__(self) -> Iterator[Version]:
         return (version for _, version in sorted(self._served.items()))
 
-    def find(self, wanted: ModelName) -> Version:
+    def find(self, wanted: ModelName | Named) -> Version:
         return find_version(self._served, wanted)
 
     def status(self, version: Version) -> ModelStatus:

@@ -3,12 +3,14 @@
 import asyncio
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from farcall_protos.v1.session_pb2 import Reply
 from farcall_protos.v1.values_pb2 import Values
 from farcall_server.models.calls import ModelCall
+from farcall_server.models.catalog import Catalog
+from farcall_server.monitoring.journal import Recorder
 from farcall_server.workers.backlog import RepeatedJob
 from farcall_server.workers.calls import Pieces
 from farcall_session.failures import refusal
@@ -34,6 +36,17 @@ class RepeatedCall(ModelCall):
     _job: RepeatedJob | None = None
     _then: Callable[[Result | None], None] | None = None
 
+    def __init__(
+        self,
+        models: Catalog,
+        layout: Layout,
+        recorder: Recorder | None,
+        client: Hashable,
+        callers_id: int,
+        timeout: float | None,
+    ) -> None:
+        self._enter(models, layout.model, layout.request, recorder, client, callers_id, timeout)
+
     def begin(
         self, layout: Layout, values: Sequence[bytes], then: Callable[[Result | None], None]
     ) -> None:
@@ -49,7 +62,7 @@ class RepeatedCall(ModelCall):
             _NOTHING_ACKNOWLEDGED,
         )
         try:
-            self.version.check_room(self._request, self._client)
+            self.version.check_room(self._client, len(frame))
             if self._stopped is not None:
                 raise self._stopped
             supervisor.admit_job(job := RepeatedJob(request_id, frame, self._receive), timeout)
@@ -92,13 +105,14 @@ class RepeatedCall(ModelCall):
             return
         self._in_worker = False
         if then is not None and not self._abandoned:
-            holes = job.reply_holes
-            self._busy_ns = unpadded(holes[1])
-            if layout.has_rows or (self._recorder is not None and self._recorder.wants_all):
-                reply = Reply(id=self.callers_id, busy_ns=self._busy_ns, values=Values())
-                if layout.has_rows:
-                    reply.batch_rows = unpadded(int.from_bytes(holes[-1], "little"))
-            if layout.has_rows or self.version.failure is not None:
-                self.version.note(reply)
-            self._end(reply)
+            holes, version = job.reply_holes, self.version
+            self._busy_ns = busy_ns = unpadded(holes[1])
+            rows = unpadded(int.from_bytes(holes[-1], "little")) if layout.has_rows else 0
+            if rows or version.failure or (self._recorder is not None and self._recorder.wants_all):
+                reply = Reply(id=self.callers_id, busy_ns=busy_ns, values=Values(), batch_rows=rows)
+                version.note(reply)
+                self._end(reply)
+            else:  # It only has to be counted.
+                version.leave(self._client)
+                version.statistics.note(False, 0, self._arrived_ns, busy_ns)
             then((frame, layout, holes))

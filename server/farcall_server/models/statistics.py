@@ -3,8 +3,6 @@
 import time
 from dataclasses import dataclass
 
-from farcall_protos.v1.session_pb2 import Reply
-
 
 @dataclass(slots=True)
 class Statistics:
@@ -19,16 +17,16 @@ class Statistics:
     batch_rows: int = 0
     last_ns: int = 0  # on the monotonic clock
 
-    def note(self, reply: Reply, arrived_ns: int, busy_ns: int) -> None:
-        """Count a call, given its last reply."""
+    def note(self, has_failed: bool, batch_rows: int, arrived_ns: int, busy_ns: int) -> None:
+        """Count a call that has ended, with the rows of the batch that it was the first of."""
         self.last_ns = now = time.monotonic_ns()
-        if reply.HasField("failure"):
+        if has_failed:
             self.failures += 1
             self.failure_ns += now - arrived_ns
         else:
             self.successes += 1
             self.success_ns += now - arrived_ns
             self.compute_ns += busy_ns
-        if reply.batch_rows:
+        if batch_rows:
             self.batches += 1
-            self.batch_rows += reply.batch_rows
+            self.batch_rows += batch_rows

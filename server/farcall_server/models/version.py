@@ -22,7 +22,7 @@ from farcall_protos.v1.session_pb2 import (
 )
 from farcall_protos.v1.worker_pb2 import WorkerSetup
 from farcall_server.bounds import MAX_DESCRIPTION_SIZE
-from farcall_server.bulk import LARGEST_PARSED, Bulk
+from farcall_server.bulk import LARGEST_PARSED
 from farcall_server.models.lines import Lines
 from farcall_server.models.statistics import Statistics
 from farcall_server.monitoring.journal import Tally
@@ -56,6 +56,7 @@ class Version:
         with suppress(OSError):  # The worker reports what is missing.
             self._mapped = sum(os.stat(f"{blob_folder}/{d}").st_size for d in digests_of(spec))
         self.loaded: Loaded | None = None
+        self.yields = False  # whether its default entry is known to
         self.failure: Failure | None = None
         self.statistics = Statistics()
         self.lines = Lines()
@@ -89,21 +90,23 @@ class Version:
         assert self.loaded is not None
         return self.loaded
 
-    def check_room(self, request: Request, client: int, bulk: Bulk = None) -> None:
+    def check_room(self, client: int, message_size: int, payload_size: int = 0) -> None:
         """What is queued counts as the worker's memory, and must not get it killed.
 
         The last eighth of each limit is kept for clients that have no other call open.
         """
-        backlog, has_others = self.supervisor.backlog, self.lines.length(client) > 1
+        if not (backlog := self.supervisor.backlog).jobs and not payload_size:
+            return
+        has_others = self.lines.length(client) > 1
         if has_others and len(backlog.jobs) >= self._max_calls - self._max_calls // 8:
             count = len(backlog.jobs)
             raise ResourceExhausted(f"{count} calls are queued already (--max-queued-calls)")
         memory = self._max_memory - has_others * (self._max_memory // 8)
-        if (payloads := self.supervisor.staging.used) and request.payload.size:
-            _check_share(payloads, request.payload.size, memory // 4, "a quarter")
+        if payload_size and (payloads := self.supervisor.staging.used):
+            _check_share(payloads, payload_size, memory // 4, "a quarter")
         # The worker reads each message as it comes, and holds it twice if it can join a batch.
         if messages := backlog.quota.bytes - backlog.payload_bytes:
-            _check_share(messages, request.ByteSize() + len(bulk or b""), memory // 8, "an eighth")
+            _check_share(messages, message_size, memory // 8, "an eighth")
 
     def note(self, reply: Reply) -> None:
         """Learn what a call's reply says of the model."""
@@ -121,7 +124,8 @@ class Version:
 
     def enter(self, request: Request, client: int, timeout: float) -> None:
         self._calls += 1
-        self.lines.check(request, client, timeout)
+        if timeout:
+            self.lines.check(request, client, timeout)
         self.lines.enter(client)
 
     def leave(self, client: int) -> None:
@@ -211,6 +215,7 @@ class Version:
                 reply = refusal(0, Unavailable("the model's worker sent a broken reply"))
         if reply.HasField("loaded"):
             self.loaded, self.failure, self._pause = reply.loaded, None, _FIRST_PAUSE
+            self.yields = reply.loaded.entry_yields
             if reply.batching_refused:
                 self._stop_batching(reply.batching_refused)
             return

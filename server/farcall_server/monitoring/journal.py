@@ -95,13 +95,15 @@ class Journal:
         self._unary_numbers = itertools.count(1)
         self._unlogged: dict[tuple[str, int, Failure.Kind.ValueType], int] = {}
 
-    def recorder(self, caller: str, **fields: object) -> "Recorder | None":
+    def recorder(self, caller: str) -> "Recorder | None":
         """None if nothing is counted or logged. A call's id is `caller` and its request's id."""
-        return Recorder(self, caller, fields) if self.counting or self.logs_failures else None
+        return Recorder(self, caller, {}) if self.counting or self.logs_failures else None
 
     def unary_recorder(self, request_id: str = "") -> "Recorder | None":
-        fields = {"request_id": request_id[:_LONGEST_TEXT]} if request_id else {}
-        return self.recorder(f"u{next(self._unary_numbers)}", **fields)
+        if not (self.counting or self.logs_failures):
+            return None
+        fields: dict[str, object] = {"request_id": request_id[:_LONGEST_TEXT]} if request_id else {}
+        return Recorder(self, f"u{next(self._unary_numbers)}", fields)
 
     def sums_up(self, model: str, version: int, failure: Failure) -> bool:
         """Whether a failure is only counted, as a model's refusals are for a moment after one."""

@@ -77,9 +77,8 @@ class ModelCalls:
         self._check_outbox()
         self.backlog.add(job)
         try:
-            call = RepeatedCall(
-                self._models, layout.request, self._own.recorder, self, callers_id=job.id
-            )
+            recorder = self._own.recorder
+            call = RepeatedCall(self._models, layout, recorder, self, job.id, layout.timeout)
         except Error as error:
             return self.fail(job, error)
         self._running[job.id] = call

@@ -31,16 +31,17 @@ class WorkerCall:
     # Given a small value as it comes, if no reply is before it, instead of `take`. It may decline.
     take_at_once: Callable[[Reply], bool] | None = None
 
-    def __init__(self, supervisor: Supervisor, request: Request) -> None:
-        self.callers_id = request.id or 1
+    _id = 0  # as the worker knows it
+    _stopped: Error | None = None
+    _arrival: asyncio.Future[None] | None = None
+    _in_worker = False
+    _abandoned = False
+
+    def __init__(self, supervisor: Supervisor, request: Request, callers_id: int = 0) -> None:
+        self.callers_id = callers_id or request.id or 1
         self._supervisor = supervisor
         self._request = request
-        self._id = 0  # as the worker knows it
-        self._stopped: Error | None = None
         self._replies: deque[tuple[Reply, memoryview | None, Bulk]] = deque()
-        self._arrival: asyncio.Future[None] | None = None
-        self._in_worker = False
-        self._abandoned = False
 
     async def run(self, payload: Pieces, take: Take) -> Reply:
         """Gives the last reply. A failure is raised, and any exception stops the call."""

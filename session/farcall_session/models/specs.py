@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from farcall_protos.v1.models_pb2 import ModelSpec
 from farcall_protos.v1.session_pb2 import ModelName
+from farcall_session.layouts import Named
 from farcall_vm.errors import InvalidArgument, NotFound
 
 MAX_DELAY = 60.0
@@ -54,7 +55,9 @@ def check_spec(spec: ModelSpec) -> None:
 
 
 def find_version(
-    served: Mapping[str, T], wanted: ModelName, number_of: Callable[[T], int] = attrgetter("number")
+    served: Mapping[str, T],
+    wanted: ModelName | Named,
+    number_of: Callable[[T], int] = attrgetter("number"),
 ) -> T:
     version = served.get(wanted.name)
     if version is None:
