@@ -21,7 +21,7 @@ from farcall_session.frames import MAX_FRAME_SIZE
 from farcall_session.holes import padded
 from farcall_session.layouts import Layout
 from farcall_session.outbox import Outbox
-from farcall_vm.errors import Cancelled, Error, ResourceExhausted
+from farcall_vm.errors import Cancelled, Error, ResourceExhausted, Timeout
 
 
 class ModelCalls:
@@ -44,6 +44,7 @@ class ModelCalls:
         self._running: dict[int, ModelCall] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self.unbegun = 0  # calls that a repeat would overtake
+        self.was_too_busy = False
         self._closed = False
 
     def admit(
@@ -65,7 +66,7 @@ class ModelCalls:
         try:
             call = ModelCall(self._models, request, self._own.recorder, self)
         except Error as error:
-            return self.fail(job, error)
+            return self._refuse(job, error)
         call.bulk, call.take_at_once = job.bulk, self._relay_at_once
         if job.stopped is not None:
             call.cancel(job.stopped[0])
@@ -80,7 +81,7 @@ class ModelCalls:
             recorder = self._own.recorder
             call = RepeatedCall(self._models, layout, recorder, self, job.id, layout.timeout)
         except Error as error:
-            return self.fail(job, error)
+            return self._refuse(job, error)
         self._running[job.id] = call
         call.begin(layout, values, partial(self._take_result, job.id))
 
@@ -107,6 +108,10 @@ class ModelCalls:
         _cancel_all(list(self._running.values()), Cancelled("the session has ended"))
         for request_id in list(self.jobs):
             self.backlog.remove(request_id)
+
+    def _refuse(self, job: Job, reason: Error) -> None:
+        self.was_too_busy |= isinstance(reason, Timeout)
+        self.fail(job, reason)
 
     def _take_result(self, request_id: int, result: Result | None) -> None:
         if result is None:

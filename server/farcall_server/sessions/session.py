@@ -171,6 +171,11 @@ class Session:
             self.close(error)
         return None
 
+    def was_too_busy(self) -> bool:
+        """Whether a model has been too busy for a call, since this was last asked."""
+        was, self._model_calls.was_too_busy = self._model_calls.was_too_busy, False
+        return was
+
     def note_answer(self, seconds: float) -> None:
         """A reply has been sent over gRPC, that long after the client's last frame came."""
         is_alone = not (

@@ -37,6 +37,7 @@ class Pipe:
         self._splitter = FrameSplitter(max_size)
         self.unsent = 0  # bytes
         self._pieces: deque[bytearray | memoryview] = deque()
+        self.has_more = False  # whether the last read may have left some
         self.closed = False
         self.resume_reading()
 
@@ -76,6 +77,7 @@ class Pipe:
             return False
         try:
             data = self._socket.recv(READ_SIZE)
+            self.has_more = len(data) == READ_SIZE
             frames = list(self._splitter.frames(data))
         except BlockingIOError:
             return False
