@@ -41,7 +41,8 @@ CASES = [
     ("unbatched", "sessions"),
     ("batched", "sessions"),
 ]
-BLOCKS = 3
+BLOCKS = 5
+CAPACITY_SECONDS = 1.5
 # The first calls find the queue empty, so they are not counted.
 RAMP_SECONDS = 1.5
 BLOCK_SECONDS = 3.0
@@ -111,7 +112,7 @@ def rate_beside_a_busy_core(patient: list[Any], feeds: list[Feed]) -> float:
     """What a model loses when the spare core is used at all, as a flood of calls uses it."""
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
         try:
-            return drive(patient, feeds)[0]
+            return drive(patient, feeds, CAPACITY_SECONDS)[0]
         finally:
             neighbour.kill()
 
@@ -119,17 +120,18 @@ def rate_beside_a_busy_core(patient: list[Any], feeds: list[Feed]) -> float:
 def measure(
     report: Report, name: str, clients: list[Start], patient: list[Any], feeds: list[Feed]
 ) -> None:
-    """Each block follows a measure of the capacity, since a machine's speed drifts."""
-    capacities, crowded = [], []
+    """Each block lies between two measures of the capacity, since a machine's speed drifts."""
+    computes = not name.startswith("waiting")
+    capacities, crowded = [drive(patient, feeds, CAPACITY_SECONDS)[0]], []
     found: dict[int, list[tuple[float, float]]] = {load: [] for load in LOADS}
     failures: dict[int, list[float]] = {load: [] for load in LOADS}
-    for _ in range(BLOCKS):
-        capacities.append(capacity := drive(patient, feeds)[0])
-        if not name.startswith("waiting"):
-            crowded.append(rate_beside_a_busy_core(patient, feeds) / capacity)
+    for _ in range(BLOCKS if computes else BLOCKS // 2):
+        if computes:
+            crowded.append(rate_beside_a_busy_core(patient, feeds) / capacities[-1])
         for load in LOADS:
-            offered, answered, seconds = offer(clients, feeds, load * capacity)
-            found[load].append((offered / capacity, answered / capacity))
+            offered, answered, seconds = offer(clients, feeds, load * capacities[-1])
+            capacities.append(drive(patient, feeds, CAPACITY_SECONDS)[0])
+            found[load].append((offered / capacities[-2], answered / np.mean(capacities[-2:])))
             failures[load] += seconds
     report.figures.append(Figure(f"{name}: capacity a second", float(np.median(capacities))))
     if crowded:

@@ -88,7 +88,8 @@ def compare(
     contenders: dict[str, tuple[Sequence[Client], list[Feed]]],
     blocks: int = BLOCKS,
     block_seconds: float = BLOCK_SECONDS,
-) -> dict[str, float]:
+) -> dict[str, list[float]]:
+    """Each contender's calls a second, in each round."""
     rates, seconds = defaultdict(list), defaultdict(list)
     for _ in range(blocks):
         for name, (clients, feeds) in contenders.items():
@@ -103,7 +104,7 @@ def compare(
         # By Little's law, this is 1 if rates and times are both measured right.
         share = float(np.mean(rates[name]) * np.mean(seconds[name])) / len(clients)
         report.figures.append(Figure(f"{name}: rate x time / clients", share, 1.15, 0.85))
-    return medians
+    return rates
 
 
 def run() -> Report:
@@ -157,7 +158,7 @@ def run() -> Report:
         ("batched, 16 clients", PEER, 1),
         ("mixed lengths, padded, 16 clients", "mixed lengths, unbatched, 16 clients", 1),
     ):
-        ratio = rates[name] / rates[baseline]
+        ratio = float(np.median(np.divide(rates[name], rates[baseline])))
         report.figures.append(Figure(f"throughput: {name} / {baseline}", ratio, at_least=wanted))
     for name, difference in differences.items():
         report.figures.append(

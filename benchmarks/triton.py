@@ -59,8 +59,8 @@ def analyzed_rate(protocol: str, address: str) -> float:
     return float(re.findall(r"Throughput: ([\d.]+)", output)[0])
 
 
-def start_bare(stack: ExitStack) -> str:
-    command = [sys.executable, "-m", "benchmarks.peers.bare_kserve"]
+def start_bare(stack: ExitStack, *arguments: str) -> str:
+    command = [sys.executable, "-m", "benchmarks.peers.bare_kserve", *arguments]
     process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
     stack.callback(process.terminate)
     return process.stdout.readline().strip()
@@ -104,7 +104,7 @@ def run() -> Report:
             "minilm": (minilm := onnx.load(path), MAX_BATCH, 0.0),
             DELAYED: (minilm, MAX_BATCH, DELAY),
         }
-        theirs = start_triton(stack, models, own.targets[0].attrs["num-cores"])
+        theirs = start_triton(stack, models, threads := own.targets[0].attrs["num-cores"])
         about = call_once(
             process.address, Credentials(None, None), "Describe", DescribeRequest(), 10
         )
@@ -122,7 +122,11 @@ def run() -> Report:
             )
             for model, inputs, servers in (
                 ("tiny", [{"x": X}], with_bare),
-                ("minilm", feeds, addresses),
+                (
+                    "minilm",
+                    feeds,
+                    addresses | {BARE: {"grpc": start_bare(stack, path, str(threads))}},
+                ),
                 (DELAYED, feeds, addresses),
             )
             for server, at in servers.items()
@@ -132,21 +136,22 @@ def run() -> Report:
             [s.model("minilm") for s in sessions],
             feeds,
         )
-        ours, others = (contenders[f"{s}, minilm, {AT_ONCE} at once"][0] for s in addresses)
-        difference = max(
-            largest_difference(ours, others[0], feeds), largest_difference(others, ours[0], feeds)
-        )
+        ours, others, bare = (contenders[f"{s}, minilm, {AT_ONCE} at once"][0] for s in with_bare)
+        pairs = (ours, others), (others, ours), (bare, others)
+        difference = max(largest_difference(many, one[0], feeds) for many, one in pairs)
         report.figures.append(Figure("largest difference of MiniLM's results", difference, 1e-4))
-        rates = compare(report, contenders, blocks=7, block_seconds=1.0)
+        rates = compare(report, contenders, blocks=11, block_seconds=0.8)
         for who, model, wanted in (
             ("farcall", "tiny", 0.8),
             (BARE, "tiny", None),
             ("farcall", "minilm", 1),
+            (BARE, "minilm", None),
             ("farcall", DELAYED, 1),
             (OWN, "minilm", 1),
         ):
             name = f"{model}, {AT_ONCE} at once"
-            ratio = rates[f"{who}, {name}"] / rates[f"Triton, {name}"]
+            # Within each round, since the machine's speed drifts.
+            ratio = float(np.median(np.divide(rates[f"{who}, {name}"], rates[f"Triton, {name}"])))
             report.figures.append(Figure(f"rate, {name}: {who} / Triton", ratio, at_least=wanted))
         assert not any(model.error for model in own.models())
 
