@@ -140,7 +140,8 @@ def test_a_deadline_ends_only_its_own_call_also_between_values(crowd):
     with pytest.raises(farcall.Timeout):
         next(endless)
     assert [x.tolist() for x in patient] == [[[2, 2, 2]]]
-    crowd.runs.clear()
+    # The run that was under way at the deadline may still be recorded, so there is a call between.
+    crowd.values([(row(3), 1)])
     assert len(list(crowd.start([(row(3), 5)])[0])) == 1 and crowd.rows == [1] * 5
 
 

@@ -291,8 +291,8 @@ def found_twice(head, binary=b"1234"):
 def test_only_what_differs_in_raw_numbers_alone_has_a_plan():
     tensor = {"name": "x", "shape": [1], "datatype": "INT32"}
     raw = json.dumps(tensor | {"parameters": {"binary_data_size": 4}})
-    plan, binary, request_id = found_twice(f'{{"id":"a","inputs":[{raw}]}}')
-    assert (plan.tensors.unpack(binary), request_id) == ((b"1234",), "a")
+    _, tensors, request_id = found_twice(f'{{"id":"a","inputs":[{raw}]}}')
+    assert (tensors, request_id) == ((b"1234",), "a")
     written = json.dumps(tensor | {"name": "y", "data": [1]})
     assert not found_twice(f'{{"inputs":[{raw},{written}]}}')
     assert not found_twice(f'{{"id":"a","inputs":[{raw}],"id":"b"}}')
