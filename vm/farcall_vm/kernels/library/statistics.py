@@ -1,15 +1,12 @@
 """Quantiles, correlations and histograms."""
 
-import itertools
 from typing import Any
 
 import numpy as np
 
 from farcall_vm.kernels.declaring import host_kernels, numpy_kernels
 
-# Below these sizes, numpy's own functions are as fast.
-_MANY_VALUES, _MANY_VARIABLES = 4096, 384
-_STRIPS = 4
+_MANY_VALUES = 4096  # Fewer are left to numpy's own functions.
 _BLOCK = 65536  # as in numpy's histogram, so that weights add up to the same bits
 
 
@@ -24,16 +21,8 @@ def _covariance(m: Any, rowvar: Any = True, **options: Any) -> Any:
         return np.cov(m, rowvar=rowvar, **options)
     x = np.asarray(m if rowvar else m.T, np.float64)
     x = x - x.mean(axis=1, keepdims=True)
-    count, scale = len(x), 1 / (x.shape[1] - 1)
-    result = np.empty((count, count))
-    # BLAS shares an ordinary product among its threads better than a symmetric one.
-    strips = _STRIPS if count >= _MANY_VARIABLES else 1
-    cuts = [count * n // strips // 8 * 8 for n in range(strips)]
-    for start, stop in itertools.pairwise([*cuts, count]):
-        rows = x[start:stop]
-        np.matmul(rows, rows.T, out=result[start:stop, start:stop])
-        result[:start, start:stop] = np.matmul(rows, x[:start].T, out=result[start:stop, :start]).T
-    result *= scale
+    result = x @ x.T
+    result *= 1 / (x.shape[1] - 1)
     return result
 
 
