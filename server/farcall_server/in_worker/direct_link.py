@@ -32,6 +32,7 @@ class DirectLink:
         self._requests = requests
         self._replies = replies
         self._poller = poller
+        poller.announce, requests.before_last_reply = self._mute, poller.come_back
         self._socket: socket.socket | None = None
         self._newest: socket.socket | None = None
         self._arrivals: queue.SimpleQueue[tuple[socket.socket | None, int]] = queue.SimpleQueue()
@@ -71,7 +72,7 @@ class DirectLink:
             self._replies.say_last(connection, _failure_frame(error))
             return
         self._readable.register(connection, select.EPOLLIN)
-        self._socket, self._poller.announce = connection, self._mute
+        self._socket = connection
         self._poller.add(connection.fileno(), self._read)
         while self._socket is connection:
             self._readable.poll()

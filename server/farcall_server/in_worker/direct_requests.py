@@ -4,7 +4,7 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -63,6 +63,8 @@ class DirectRequests:
         recorder: Recorder | None,
     ) -> None:
         self.last_id = 0
+        # The client may take this thread's core at once, and send its next request.
+        self.before_last_reply: Callable[[], None] = lambda: None
         self._executor = executor
         self._workspace = workspace
         self._host = host
@@ -239,6 +241,8 @@ class DirectRequests:
                 replies.await_delivery()  # The drain waits for it while it counts as queued.
                 return self._unqueue(task)
             self._unqueue(task)
+            if task.encoded and result is None and replies.is_light:  # so sending cannot block
+                self.before_last_reply()
         replies.send(frame, result)
 
     def _encode(self, task: _DirectTask) -> tuple[bytes, Result | None]:

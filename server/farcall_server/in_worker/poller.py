@@ -19,7 +19,8 @@ class Poller:
     def __init__(self) -> None:
         self.left_at = math.inf  # when the main thread last stopped waiting here
         # After a long absence: told True as the main thread comes back, and False as it leaves.
-        self.announce: Callable[[bool], None] | None = None
+        self.announce: Callable[[bool], None] = lambda is_back: None
+        self._has_announced = False
         self._epoll = select.epoll()
         self._spinner = Spinner(self._epoll.poll)
         self._readers: dict[int, Callable[[], None]] = {}
@@ -38,12 +39,16 @@ class Poller:
         with suppress(BlockingIOError):
             os.write(self._alarm_writer, b"\0")
 
+    def come_back(self) -> None:
+        """The main thread may say this early, if nothing can keep it from calling `wait`."""
+        if not self._has_announced and time.monotonic() - self.left_at > _LONG_ABSENCE:
+            self._has_announced = True
+            self.announce(True)
+
     def wait(self, seconds: float | None) -> None:
         """Wait until something comes, or for that long, and have it read."""
-        announce = self.announce if time.monotonic() - self.left_at > _LONG_ABSENCE else None
+        self.come_back()
         self.left_at = math.inf
-        if announce:
-            announce(True)
         if seconds:  # epoll would round a batch's delay up to a millisecond.
             select.select([self._epoll], [], [], seconds)
             seconds = 0
@@ -51,8 +56,9 @@ class Poller:
         self.left_at = time.monotonic()
         for descriptor, _ in events:
             self._readers[descriptor]()
-        if announce:
-            announce(False)
+        if self._has_announced:
+            self._has_announced = False
+            self.announce(False)
 
     def _silence(self) -> None:
         os.read(self._alarm, 4096)
