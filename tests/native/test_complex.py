@@ -37,7 +37,7 @@ OWN = [
     "a * (1j / 0)",
 ]
 OWN += ["a.astype(np.complex64)", "np.complex128(a)", "stored(a, np.complex64)", "np.exp(a)"]
-OWN += ["abs(np.flip(a))", "np.flip(a) * a", "np.flip(a) / a"]
+OWN += ["abs(np.flip(a))", "np.flip(a) * a", "np.flip(a) / a", "a / b", "a / -0.3"]
 
 
 def value(kind, size, rng):

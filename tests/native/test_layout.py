@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.support.native import Trio, assert_native, looped
+from tests.support.native import Trio, assert_native, compiling_everything, looped, machine_for
 
 RNG = np.random.default_rng(0)
 MASKED = ["r = a[b]", "a[b] = a[b][::-1] + a[b]", "a[~b] = a[~b].astype(np.int8)[::-1]"]
@@ -97,13 +97,27 @@ def test_a_new_tensor_that_is_overwritten_whole(body):
     Trio(looped(body)).check(np.arange(12.0).reshape(3, 4), np.arange(12.0))
 
 
-@pytest.mark.parametrize("body", ["r = a @ b", "r = b.T @ a.T", "r = a[0] @ b", "r = b.T @ a[0]"])
 @pytest.mark.slow
-def test_a_thin_product_is_whole(body):
-    trio = Trio(looped(body))
-    for length in (4097, 20_001, 400_000, 0, 5):
-        a, b = (RNG.integers(-9, 9, shape).astype(float) for shape in ((3, 4), (4, length)))
-        assert trio.check(a, b, same=np.testing.assert_equal) == []
+@pytest.mark.parametrize("body", ["r = a @ b", "r = b.T @ a.T + 1", "b[1:] = a @ b[::-1]"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+def test_a_thin_product_is_numpy_s_where_nothing_rounds(body, dtype):
+    trio, unit = Trio(looped(body)), 1j if "complex" in dtype else 1
+    for length in (257, 100_001, 0):
+        a, b = (
+            (RNG.integers(1, 9, (*shape, 2)) @ [1, unit]).astype(dtype)
+            for shape in ((3, 4), (4, length))
+        )
+        b[:1, :1] = np.nan
+        assert trio.check(a, b) == []
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_thin_product_is_as_accurate_as_numpy_s(dtype):
+    a, b = (RNG.normal(size=(n, 8)).astype("f").view(dtype)[:, :4] for n in (3, 5000))
+    with compiling_everything():
+        found = machine_for(looped("r = a @ b.T")).invoke("", [a, b])[0]
+    ours, theirs = (abs(each - a.astype(complex) @ b.T).mean() for each in (found, a @ b.T))
+    assert ours < 1.1 * theirs
 
 
 @pytest.mark.slow

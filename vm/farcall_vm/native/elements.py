@@ -98,24 +98,16 @@ def _ordering(test: str) -> dict[str, Emitter]:
     return {sorts: _binary(name) for sorts, name in names.items()}
 
 
-def _by_halves(ufunc: np.ufunc) -> Emitter:
-    def emit(code: Code, kind: type, *words: Word) -> Word:
-        pairs = zip(*(halves(code, kind, word) for word in words), strict=True)
-        return paired(code, kind, *(compute(code, ufunc, p, HALVES[kind]).word for p in pairs))
-
-    return emit
-
-
 # By ufunc, and then by the sorts of operand that each emitter takes.
 _EMITTERS: dict[np.ufunc, dict[str, Emitter]] = {
-    np.add: {"f": _binary("fadd"), "iu": _binary("add"), "b": _binary("or")},
-    np.subtract: {"f": _binary("fsub"), "iu": _binary("sub")},
+    np.add: {"fc": _binary("fadd"), "iu": _binary("add"), "b": _binary("or")},
+    np.subtract: {"fc": _binary("fsub"), "iu": _binary("sub")},
     np.multiply: {"f": _binary("fmul"), "iu": _binary("mul"), "b": _binary("and")},
     np.divide: {"f": _binary("fdiv")},
     np.floor_divide: {"iu": lambda *args: floor_division(*args)[0]},
     np.remainder: {"iu": lambda *args: floor_division(*args)[1]},
-    np.negative: {"f": _instruction("fneg {t} {0}"), "iu": _instruction("sub {t} 0, {0}")},
-    np.positive: {"fiu": _same},
+    np.negative: {"fc": _instruction("fneg {t} {0}"), "iu": _instruction("sub {t} 0, {0}")},
+    np.positive: {"fiuc": _same},
     np.absolute: {"f": _intrinsic("fabs"), "i": _absolute, "ub": _same},
     np.fabs: {"f": _intrinsic("fabs")},
     np.square: {"f": _instruction("fmul {t} {0}, {0}"), "iu": _instruction("mul {t} {0}, {0}")},
@@ -148,9 +140,6 @@ _EMITTERS: dict[np.ufunc, dict[str, Emitter]] = {
     np.logical_xor: {"fiub": _logical("xor")},
     np.logical_not: {"fiub": lambda code, kind, a: code.negate(truth(code, kind, a))},
 }
-# Products of complex numbers stay with numpy's loops, which fuse their steps where they can.
-for _linear in (np.add, np.subtract, np.negative, np.positive):
-    _EMITTERS[_linear]["c"] = _by_halves(_linear)
 for _ufunc, _test in ((np.maximum, "ogt"), (np.minimum, "olt")):
     if _gives_second_zero(_ufunc):
         _EMITTERS[_ufunc]["f"] = _extreme(_test)
@@ -174,14 +163,45 @@ def compute(code: Code, ufunc: np.ufunc, operands: Sequence[Scalar], kind: type)
 
 def halves(code: Code, kind: type, word: Word) -> list[Scalar]:
     """A complex number's real and imaginary parts."""
-    words = (code.pure(f"extractvalue {LLVM_TYPES[kind]} {word}, {at}") for at in (0, 1))
+    words = (code.pure(f"extractelement {LLVM_TYPES[kind]} {word}, i32 {at}") for at in (0, 1))
     return [Scalar(HALVES[kind], half) for half in words]
 
 
 def paired(code: Code, kind: type, real: Word, imaginary: Word) -> Word:
     whole, half = LLVM_TYPES[kind], LLVM_TYPES[HALVES[kind]]
-    first = code.pure(f"insertvalue {whole} poison, {half} {real}, 0")
-    return code.pure(f"insertvalue {whole} {first}, {half} {imaginary}, 1")
+    first = code.pure(f"insertelement {whole} poison, {half} {real}, i32 0")
+    return code.pure(f"insertelement {whole} {first}, {half} {imaginary}, i32 1")
+
+
+def multiply_add(code: Code, kind: type, a: Word, b: Word, c: Word) -> Word:
+    """`a * b + c` for a product of matrices, which is fused as it is in BLAS."""
+    if kind in HALVES:
+        (real, imaginary), (x, y) = ([half.word for half in halves(code, kind, z)] for z in (a, b))
+        minus = code.pure(f"fneg {LLVM_TYPES[HALVES[kind]]} {imaginary}")
+        terms = [((real, real), (x, y)), ((minus, imaginary), (y, x))]
+        for left, right in terms:
+            c = code.intrinsic(
+                "fmuladd",
+                LLVM_TYPES[kind],
+                paired(code, kind, *left),
+                paired(code, kind, *right),
+                c,
+            )
+        return c
+    return code.intrinsic("fmuladd", LLVM_TYPES[kind], a, b, c)
+
+
+def divided_by_real(code: Code, z: Scalar, divisor: Scalar) -> Word:
+    """numpy's formula for a complex divisor, where its imaginary part is 0 and the other is not."""
+    kind, half, (x, y) = z.kind, divisor.kind, halves(code, z.kind, z.word)
+    ratio, scale = (
+        compute(code, np.divide, [constant(code, half, n), divisor], half) for n in (0, 1)
+    )
+    parts = []
+    for ufunc, own, other in ((np.add, x, y), (np.subtract, y, x)):
+        top = compute(code, ufunc, [own, compute(code, np.multiply, [other, ratio], half)], half)
+        parts.append(compute(code, np.multiply, [top, scale], half).word)
+    return paired(code, kind, *parts)
 
 
 def check_cast(source: type, kind: type) -> None:

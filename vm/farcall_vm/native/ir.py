@@ -20,11 +20,17 @@ _COMPARISONS = {
     "sgt": operator.gt,
     "sge": operator.ge,
 }
+_SUFFIXES = {"float": "f32", "double": "f64", "<2 x float>": "v2f32", "<2 x double>": "v2f64"}
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
 def double(value: float) -> str:
     return "0x" + struct.pack(">d", value).hex()
+
+
+def _alignment(kind: str) -> str:
+    """LLVM would take a vector to lie at a multiple of its whole size."""
+    return ", align 1" if kind[0] == "<" else ""
 
 
 class Module:
@@ -106,7 +112,7 @@ class Code:
         return self.pure(text) if callee.startswith("@llvm.") else self.value(text)
 
     def intrinsic(self, name: str, kind: str, *words: Word) -> str:
-        suffix = {"float": "f32", "double": "f64"}.get(kind, kind)
+        suffix = _SUFFIXES.get(kind, kind)
         return self.call(kind, f"llvm.{name}.{suffix}", *((kind, word) for word in words))
 
     def arithmetic(self, name: str, a: Word, b: Word) -> Word:
@@ -218,10 +224,10 @@ class Code:
         return pointer if size == 0 else self.pure(f"getelementptr i8, ptr {pointer}, i64 {size}")
 
     def load(self, pointer: str, kind: str = "i64", marks: str = "") -> str:
-        return self.value(f"load {kind}, ptr {pointer}{marks}")
+        return self.value(f"load {kind}, ptr {pointer}{_alignment(kind)}{marks}")
 
     def store(self, pointer: str, word: Word, kind: str = "i64", marks: str = "") -> None:
-        self.emit(f"store {kind} {word}, ptr {pointer}{marks}")
+        self.emit(f"store {kind} {word}, ptr {pointer}{_alignment(kind)}{marks}")
 
     def table(self, words: Iterable[tuple[str, Word]], spacing: int = 8) -> str:
         """Stack memory that holds the typed words, that many bytes apart."""

@@ -52,7 +52,7 @@ def _blocks(path: Path, flags: Array) -> Iterator[tuple[Word, Word, Word]]:
     code, size = path.code, path.size(flags.shape)
     tail, whole = code.stack("i8", _BLOCK), code.sub(size, code.remainder(size, _BLOCK))
     start = code.pointer(flags.address)
-    code.emit(f"store {_BYTES} zeroinitializer, ptr {tail}, align 1")
+    code.store(tail, "zeroinitializer", _BYTES)
     rest = ("ptr", code.offset(start, whole)), ("i64", code.sub(size, whole)), ("i1", 0)
     code.call("void", "llvm.memcpy.p0.p0.i64", ("ptr", tail), *rest)
     with code.loop(0, size, _BLOCK) as first:
@@ -60,9 +60,7 @@ def _blocks(path: Path, flags: Array) -> Iterator[tuple[Word, Word, Word]]:
         place = code.select(
             code.compare("slt", first, whole), code.offset(start, first), tail, "ptr"
         )
-        tests = code.value(
-            f"icmp ne {_BYTES} {code.load(str(place), _BYTES, ', align 1')}, zeroinitializer"
-        )
+        tests = code.value(f"icmp ne {_BYTES} {code.load(str(place), _BYTES)}, zeroinitializer")
         bits = code.value(f"bitcast <{_BLOCK} x i1> {tests} to i64")
         yield first, bits, code.intrinsic("ctpop", "i64", bits)
 

@@ -244,6 +244,10 @@ def _operate(code: Code, node: Lazy, operands: Sequence[Scalar]) -> Word:
     if node.operation == "where":
         test, a, b = (operand.word for operand in operands)
         return code.select(test, a, b, LLVM_TYPES[node.kind])
+    if node.operation == "multiply-add":
+        return elements.multiply_add(code, node.kind, *(operand.word for operand in operands))
+    if node.operation == "scale":
+        return elements.divided_by_real(code, *operands)
     if node.operation == "gather":
         index, address, stride, extent = (operand.word for operand in operands)
         position = code.select(code.compare("slt", index, 0), code.add(index, extent), index)

@@ -18,9 +18,9 @@ LLVM_TYPES: dict[type, str] = {
     np.bool_: "i1",
     np.float32: "float",
     np.float64: "double",
-    complex: "{double, double}",
-    np.complex64: "{float, float}",
-    np.complex128: "{double, double}",
+    complex: "<2 x double>",
+    np.complex64: "<2 x float>",
+    np.complex128: "<2 x double>",
     **{np.dtype(f"{u}int{n}").type: f"i{n}" for u in ("", "u") for n in (8, 16, 32, 64)},
 }
 PYTHON_KINDS = (bool, int, float, complex)
@@ -72,7 +72,7 @@ class Array:
 class Lazy:
     """An elementwise result that has not been computed. It never outlives a block or a write."""
 
-    # A ufunc, or "cast", "where", "gather" or "copy". The last is always row-major.
+    # A ufunc, or "cast", "where", "gather", "multiply-add", "scale" or the row-major "copy".
     operation: np.ufunc | str
     operands: tuple[Operand, ...]
     kind: type

@@ -153,6 +153,12 @@ def apply(path: Path, ufunc: np.ufunc, *values: Value) -> Operand:
         *kinds, kind = map(kind_of, ufunc.resolve_dtypes((*dtypes, None)))
     except TypeError:
         raise refusal(*values) from None
+    if ufunc is np.divide and kind in HALVES and shape_of(operands[0]):
+        dividend, divisor = operands
+        if isinstance(divisor, Scalar) and divisor.kind not in HALVES:
+            divisor = numbers.number(path, cast(path, divisor, HALVES[kind]))
+            path.require(elements.truth(path.code, divisor.kind, divisor.word))
+            return lazy(path, "scale", [cast(path, dividend, kind), divisor], kind)
     operands = [cast(path, each, wanted) for each, wanted in zip(operands, kinds, strict=True)]
     if ufunc is np.power and SORTS[kind] in "biu":
         return _integer_power(path, *operands)

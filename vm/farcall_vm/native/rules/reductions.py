@@ -1,8 +1,8 @@
 """Reductions, which end a run of elementwise operations, and products."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
@@ -28,9 +28,7 @@ from farcall_vm.native.values import (
 )
 
 _MAX_SEARCHED, _MAX_SCANNED = 1024, 1 << 16  # elements
-# In multiplications. BLAS shares out more than a piece, though for a thin product its threads only
-# move the data between cores, and then spin for long after.
-_THIN, _PIECE, _WORTH_THREADS = 64, 1 << 14, 1 << 20
+_THIN, _LONG = 4, 256  # extents
 
 
 class _Reduction:
@@ -207,6 +205,8 @@ def _product(path: Path, first: Value, second: Value) -> Operand:
         reduction = _Reduction(path, terms[1], Scalar(int, -1), terms[0])
         return reduction.shaped(reduction.reduce(np.add, terms[1], kind))
     left, right = (fusion.force(path, cast(path, each, kind)) for each in (a, b))
+    if _is_thin(inner, code, left, right):
+        return _by_terms(path, left, right, inner)
     shape = (*left.shape[:-1], *right.shape[1:])
     if shape:
         out = path.allocate(kind, shape)
@@ -215,35 +215,37 @@ def _product(path: Path, first: Value, second: Value) -> Operand:
     rows, columns = (*left.shape[:-1], 1)[0], (*right.shape[1:], 1)[0]
     row_strides = (left.strides[0], out.strides[0]) if len(left.shape) == 2 else (0, 0)
     column_strides = (right.strides[1], SIZES[kind]) if len(right.shape) == 2 else (0, 0)
-    strides: list[Word] = [row_strides[0], left.strides[-1], right.strides[0]]
+    strides: list[Word] = [0, 0, 0, row_strides[0], left.strides[-1], right.strides[0]]
     strides += [column_strides[0], row_strides[1], column_strides[1]]
-    addresses = [array.address for array in (left, right, out)]
-    _multiply(code, kind, addresses, [rows, inner, columns], strides)
+    pointers = [code.pointer(array.address) for array in (left, right, out)]
+    call_loop(code, np.matmul, [kind] * 3, pointers, [1, rows, inner, columns], strides)
     path.elapse(code.quotient(code.mul(code.mul(rows, columns), inner), 16))
     return out if shape else numbers.number(path, out)
 
 
-def _multiply(
-    code: Code, kind: type, addresses: list[Word], sizes: list[Word], strides: list[Word]
-) -> None:
-    """`strides` has two for each matrix. A thin product goes a piece at a time."""
+def _is_thin(inner: Word, code: Code, left: Array, right: Array) -> TypeGuard[int]:
+    """Such a product only moves memory, and BLAS would make several passes of it."""
+    if not (len(left.shape) == len(right.shape) == 2 and SORTS[left.kind] in "fc"):
+        return False
+    short, long = sorted(map(code.bound, (left.shape[0], right.shape[1])))
+    return isinstance(inner, int) and 0 < inner <= _THIN and short <= _THIN and long >= _LONG
 
-    def call(offsets: Sequence[Word], sizes: Sequence[Word]) -> None:
-        pointers = [code.pointer(code.add(*pair)) for pair in zip(addresses, offsets, strict=True)]
-        call_loop(code, np.matmul, [kind] * 3, pointers, [1, *sizes], [0, 0, 0, *strides])
 
-    rows, inner, columns = map(code.bound, sizes)
-    width = max(min(rows, columns) * inner, 1)
-    if width > _THIN or max(rows, columns) * width <= _PIECE:
-        return call([0, 0, 0], sizes)
-    axis, steps = (0, [strides[0], 0, strides[4]]) if rows > columns else (2, [0, *strides[3::2]])
-    length = sizes[axis]
-    is_brief = code.compare("sle", length, _WORTH_THREADS // width)
-    piece = code.select(is_brief, _PIECE // width, length)
-    with code.loop(0, code.quotient(code.add(length, code.sub(piece, 1)), piece)) as number:
-        first = code.mul(number, piece)
-        sizes[axis] = code.least(code.sub(length, first), piece)
-        call([code.mul(first, step) for step in steps], sizes)
+def _by_terms(path: Path, left: Array, right: Array, inner: int) -> Lazy:
+    """The sum of each column of one matrix times that row of the other."""
+    code, kind = path.code, left.kind
+    total: Operand = elements.constant(code, kind, 0)
+    for term in range(inner):
+        column, row = (
+            code.add(m.address, code.mul(term, m.strides[1 - n]))
+            for n, m in enumerate((left, right))
+        )
+        factors = [
+            replace(left, address=column, shape=(left.shape[0], 1)),
+            replace(right, address=row, shape=(1, right.shape[1])),
+        ]
+        total = arithmetic.lazy(path, "multiply-add", [*factors, total], kind)
+    return arithmetic.lazy(path, "copy", [total], kind)
 
 
 @rule("dot", passes=True)
