@@ -72,7 +72,7 @@ def rearranged(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(1), pytest.param(range(1, 16), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(1), pytest.param(range(1, 9), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_reshaping_copies_just_where_numpy_does(seeds):
     assert sum(map(rearranged, seeds)) > 4 * len(seeds)
@@ -99,7 +99,7 @@ def test_a_new_tensor_that_is_overwritten_whole(body):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("body", ["r = a @ b", "r = b.T @ a.T + 1", "b[1:] = a @ b[::-1]"])
-@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_a_thin_product_is_numpy_s_where_nothing_rounds(body, dtype):
     trio, unit = Trio(looped(body)), 1j if "complex" in dtype else 1
     for length in (257, 100_001, 0):

@@ -100,8 +100,8 @@ def _ordering(test: str) -> dict[str, Emitter]:
 
 # By ufunc, and then by the sorts of operand that each emitter takes.
 _EMITTERS: dict[np.ufunc, dict[str, Emitter]] = {
-    np.add: {"fc": _binary("fadd"), "iu": _binary("add"), "b": _binary("or")},
-    np.subtract: {"fc": _binary("fsub"), "iu": _binary("sub")},
+    np.add: {"f": _binary("fadd"), "iu": _binary("add"), "b": _binary("or")},
+    np.subtract: {"f": _binary("fsub"), "iu": _binary("sub")},
     np.multiply: {"f": _binary("fmul"), "iu": _binary("mul"), "b": _binary("and")},
     np.divide: {"f": _binary("fdiv")},
     np.floor_divide: {"iu": lambda *args: floor_division(*args)[0]},

@@ -31,6 +31,7 @@ from farcall_vm.native.values import (
 _WORTH_SHARING = 25_000  # nanoseconds
 _PARTS = 16  # of a reduction to one number, however many threads there are: it rounds the same
 _SLOW = (np.divide, np.sqrt, np.reciprocal, np.remainder, np.floor_divide)
+_QUICK = (np.add, np.subtract, np.multiply, np.square)
 _SHORT_ROW = 32
 NOT_ROW_MAJOR = "numpy would not lay its result out in rows"
 
@@ -41,7 +42,7 @@ def force(path: Path, value: Operand) -> Array:
         _prepare(path, value)
         path.require(is_row_major(path.code, value), otherwise=NOT_ROW_MAJOR)
         array = path.allocate(value.kind, value.shape)
-        _run(path, value, array, value.shape, is_new=True)
+        _run(path, value, array, value.shape)
         value.stored = array
     stored: Array = settled(value)
     return stored
@@ -260,7 +261,6 @@ def _run(
     reduced: Collection[int] = (),
     in_parts: bool = False,
     order_by: Array | None = None,
-    is_new: bool = False,
 ) -> Word:
     """Makes no check. Gives the number of results that a reduction `in_parts` has written."""
     code, tree = path.code, nodes([root])
@@ -285,7 +285,7 @@ def _run(
     path.credit(code.mul(code.quotient(size, 4), max(operations - 1, 0)))
     split = _splittable(code, axes, in_parts) if most * cost // 16 >= _WORTH_SHARING else None
 
-    nest = Nest(code, root, out, axes, split, reduction, is_new)
+    nest = Nest(code, root, out, axes, split, reduction)
     kernel = code.module.define(nest.code, PARAMETERS, "noinline" if most > 64 else "")
     table = ("ptr", code.table(nest.arguments, SPACING))
     if split is None:
@@ -312,7 +312,7 @@ def _run(
 def _cost(node: Value) -> int:
     if not isinstance(node, Lazy):
         return 0
-    if node.operation in (np.multiply, np.square):  # quick even where they call numpy
+    if node.operation in _QUICK:  # quick even where they call numpy
         return 4 if node.kind in HALVES else 1
     return 32 if calls_numpy(node) else 5 if node.operation in _SLOW else 1
 

@@ -76,21 +76,34 @@ def _count(path: Path, flags: Array) -> Word:
 def _move(
     path: Path, flags: Array, array: Array, stride: Word, vector: Array, *, is_read: bool
 ) -> None:
-    code, kind = path.code, array.kind
+    code, size = path.code, SIZES[array.kind]
+
+    def copy(at: Word, index: Word, count: int) -> None:
+        apart = "ptr", code.offset(code.pointer(array.address), code.mul(at, stride))
+        packed = (
+            "ptr",
+            code.offset(code.pointer(vector.address), code.mul(index, vector.strides[0])),
+        )
+        ends = (packed, apart) if is_read else (apart, packed)
+        code.call("void", "llvm.memcpy.p0.p0.i64", *ends, ("i64", count * size), ("i1", 0))
+
+    are_dense = code.all(*(code.compare("eq", each, size) for each in (stride, *vector.strides)))
     done, left = code.table([("i64", 0)]), code.stack("i64")
     with _blocks(path, flags) as (first, bits, count):
         start = code.load(done)
         # A mask in shared memory may have changed since it was counted.
         code.store(done, stop := code.least(code.add(start, count), vector.shape[0]))
+        is_full = code.all(are_dense, code.compare("eq", code.sub(stop, start), _BLOCK))
+        with code.when(is_full):
+            copy(first, start, _BLOCK)
         code.store(left, bits)
-        with code.loop(start, stop) as index:
+        with code.loop(code.select(is_full, stop, start), stop) as index:
             rest = code.load(left)
             code.store(left, code.value(f"and i64 {rest}, {code.sub(rest, 1)}"))
-            at = code.add(first, code.call("i64", "llvm.cttz.i64", ("i64", rest), ("i1", 1)))
-            apart = code.offset(code.pointer(array.address), code.mul(at, stride))
-            packed = code.offset(code.pointer(vector.address), code.mul(index, vector.strides[0]))
-            source, target = (apart, packed) if is_read else (packed, apart)
-            sizes = ("i64", SIZES[kind]), ("i1", 0)
-            code.call("void", "llvm.memmove.p0.p0.i64", ("ptr", target), ("ptr", source), *sizes)
+            copy(
+                code.add(first, code.call("i64", "llvm.cttz.i64", ("i64", rest), ("i1", 1))),
+                index,
+                1,
+            )
     path.credit(400)
     path.credit(code.quotient(path.size(flags.shape), 8))

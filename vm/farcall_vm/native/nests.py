@@ -65,8 +65,7 @@ class Nest:
     """`axes` are outermost first, and number `split` of them runs from %start to %stop.
 
     With a `reduction`, the output either holds its identity or lies outside all the reduced axes.
-    Where `split` is a reduced axis, each part writes its own element. An output that `is_new`
-    overlaps no input, so numpy's loop can write to it directly.
+    Where `split` is a reduced axis, each part writes its own element.
     """
 
     def __init__(
@@ -77,9 +76,7 @@ class Nest:
         axes: Sequence[Axis],
         split: int | None,
         reduction: np.ufunc | None,
-        is_new: bool,
     ) -> None:
-        self._is_new = is_new
         self.code = Code(caller.module)
         self.arguments: dict[tuple[str, Word], Word] = {}
         self._root, self._out, self._reduction, self._split = settled(root), out, reduction, split
@@ -175,7 +172,9 @@ class Nest:
             if isinstance(node, Lazy) and calls_numpy(node):
                 assert isinstance(node.operation, np.ufunc)
                 rows = [self._row(settled(operand), count) for operand in node.operands]
-                if is_last := node is root and self._is_new:
+                # An input is either a dense output itself or apart from it, as numpy's loops ask.
+                is_dense = self._axes[-1].strides[out] == SIZES[out.kind]
+                if is_last := node is root and reduction is None and is_dense:
                     rows.append(self._row(out, count))
                 else:
                     self._buffers[node] = self._buffer(node.kind)
