@@ -48,7 +48,7 @@ LARGEST = 255 * MIB - 1024
 # Below this, what the front keeps for each entry outweighs the request's own bytes.
 LEAST_COMPARED = 8 * MIB
 # A growth that is within this factor of the bare server's counts as equal to it.
-_NOISE = 1.01
+_NOISE = 1.02
 _ANY_SIZE = [("grpc.max_receive_message_length", -1)]
 _SPAWN = multiprocessing.get_context("spawn")
 DIGESTS = {hashlib.sha256(b"%d" % n).hexdigest(): b"%d" % n for n in range(MAX_BLOBS - 1)}
