@@ -35,8 +35,8 @@ log = logging.getLogger(__name__)
 _WATCH_PERIOD = 0.05
 # Beyond one worker for each session and each model: those on their way in or out.
 _SPARE_WORKERS = 1024
-# A full collection of garbage walks every queued call, and takes some 40 ms for this many.
-_LONG_QUEUES = 8192
+# A full collection of garbage walks every queued call, and takes some 20 ms for this many.
+_LONG_QUEUES = 2048
 _RARELY = 1000  # lesser collections between two full ones
 
 

@@ -17,6 +17,9 @@ from farcall_vm.errors import Cancelled, Error, ResourceExhausted
 
 T = TypeVar("T")
 
+# Growing a smaller message by chunks would leave its outgrown copies in the heap.
+_JOINED_AT_ONCE = 16 << 20
+
 # Given each reply that is no failure, under the caller's id. The payload is valid until it returns.
 Take: TypeAlias = Callable[[Reply, memoryview | None, Bulk], Awaitable[None]]
 # A payload's bytes, whose number is the request's `payload.size`.
@@ -176,7 +179,7 @@ def check_message_size(size: int) -> None:
 
 async def join_bytes(pieces: list[bytes | memoryview]) -> bytes:
     """A message of these pieces. A large one is made a chunk at a time, as in `copy_bytes`."""
-    if (size := sum(map(len, pieces))) <= CHUNK_SIZE:
+    if (size := sum(map(len, pieces))) <= _JOINED_AT_ONCE:
         return b"".join(pieces)
     check_message_size(size - CHUNK_SIZE)  # It allows for the head.
     joined = io.BytesIO()  # Its `getvalue` makes no copy.
