@@ -27,6 +27,7 @@ from farcall_server.rpc.handlers import ignore_lost_statuses, service_handler
 from farcall_server.rpc.reflection import enable_reflection
 from farcall_server.rpc.security import TokenGuard, check_exposure, tls_credentials
 from farcall_server.rpc.service import FarcallService
+from farcall_server.rpc.wake_ups import reading_all_wake_ups
 from farcall_server.sessions.listener import LinkListener
 from farcall_server.sessions.table import SessionTable
 from farcall_server.settings import Settings
@@ -71,7 +72,8 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         tokens = filter(None, (settings.token, settings.publish_token))
         guards = [TokenGuard(*tokens)] if settings.token else []
         ignore_lost_statuses()
-        server = grpc.aio.server(interceptors=guards, options=_grpc_options(settings))
+        with reading_all_wake_ups():
+            server = grpc.aio.server(interceptors=guards, options=_grpc_options(settings))
         port = _bind(server, settings.host, settings.port, credentials)
         state = await _open_state(settings, targets, stack)
         model_store = stack.enter_context(closing(ModelStore(_data_folder(settings) / "models")))

@@ -1,14 +1,17 @@
-"""A large gRPC message is copied on a thread, and a small one on the event loop."""
+"""How the front reads gRPC's messages and wake-ups without holding up its clients."""
 
 import asyncio
 import mmap
+import socket
 import threading
 from types import SimpleNamespace
 
 import grpc
 import pytest
+import uvloop
 
 from farcall_server.rpc.reading import read_message
+from farcall_server.rpc.wake_ups import reading_all_wake_ups
 from farcall_server.workers.space import LARGEST_KEPT_WARM
 
 
@@ -56,3 +59,19 @@ def test_a_read_hears_of_a_failed_wait_and_of_being_cancelled():
         assert arrival.cancelled()
 
     asyncio.run(check())
+
+
+def test_a_reader_takes_all_of_its_wake_ups_in_one_turn():
+    async def check():
+        loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
+        with ours, theirs:
+            with reading_all_wake_ups():
+                loop.add_reader(ours, lambda: taken.append(ours.recv(1)))
+            theirs.sendall(b"1" * 100)
+            while not taken:
+                await asyncio.sleep(0)
+            loop.remove_reader(ours)
+
+    taken = []
+    uvloop.run(check())
+    assert len(taken) == 100
