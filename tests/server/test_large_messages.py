@@ -108,6 +108,21 @@ def test_a_pipe_sends_a_chunk_at_a_time_however_fast_it_is_read():
     assert b"".join(sent) == with_length(LARGE) and max(map(len, sent)) == CHUNK_SIZE
 
 
+def test_a_pipe_takes_a_flood_of_tiny_frames_in_many_turns():
+    async def check():
+        ours, theirs = socket.socketpair()
+        ended = asyncio.Event()
+        with theirs:
+            theirs.sendall(b"".join(map(with_length, frames)))
+        with closing(Pipe(ours, turns.append, ended.set)):
+            await ended.wait()
+
+    frames, turns = [b"%30d" % n for n in range(4000)], []
+    asyncio.run(check())
+    assert [frame for turn in turns for frame in turn] == frames
+    assert max(map(len, turns[1:])) <= AT_ONCE
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("way", [*TRANSPORTS, "replicas"])
 def test_a_large_message_keeps_its_tensors_and_its_place(server, way):

@@ -16,6 +16,9 @@ from farcall_server.workers.calls import used_up
 from farcall_session.frames import CHUNK_SIZE, check_entries
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
 
+# Between two parts. Another client's call takes some ten turns of the event loop.
+_PAUSE = 0.001
+
 
 class NoRoom(Exception):
     """A frame would have to wait for a converter, and the server's queues are full."""
@@ -35,7 +38,7 @@ def count_entries(frame: ClientFrame) -> int:
 async def parts_of(
     frame: ClientFrame | bytes, state: ServerState
 ) -> AsyncIterator[tuple[bytes, Bulk]]:
-    """One for each turn of the event loop. A converter parses a frame that is still bytes."""
+    """With pauses between them. A converter parses a frame that is still bytes."""
     parts: Iterable[_Part]
     if isinstance(frame, bytes):
         parts = used_up(await _converted(frame, state))
@@ -45,7 +48,8 @@ async def parts_of(
     for part in parts:
         if part.frame:
             yield bytes(part.frame), part.bulk
-            await asyncio.sleep(0)
+            await asyncio.sleep(0)  # Its calls begin.
+            await asyncio.sleep(_PAUSE)
 
 
 async def _converted(frame: bytes, state: ServerState) -> deque[_Part]:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from farcall_server.bounds import AT_ONCE
 from farcall_session.frames import (
     CHUNK_SIZE,
     LENGTH,
@@ -35,6 +36,7 @@ class Pipe:
         self._on_drained = on_drained
         self._loop = asyncio.get_running_loop()
         self._splitter = FrameSplitter(max_size)
+        self._read_size = READ_SIZE
         self.unsent = 0  # bytes
         self._pieces: deque[bytearray | memoryview] = deque()
         self.has_more = False  # whether the last read may have left some
@@ -76,7 +78,7 @@ class Pipe:
         if self.closed:
             return False
         try:
-            data = self._socket.recv(READ_SIZE)
+            data = self._socket.recv(self._read_size)
             self.has_more = len(data) == READ_SIZE
             frames = list(self._splitter.frames(data))
         except BlockingIOError:
@@ -86,9 +88,15 @@ class Pipe:
         if not data:
             self.close()
             self._on_end()
-        elif frames:
+            return False
+        # Each frame is work for the loop, so a flood of tiny ones is taken over many turns.
+        is_flood = (count := len(frames)) > AT_ONCE // 4
+        self._read_size = (
+            min(len(data) * AT_ONCE // (2 * count), READ_SIZE) if is_flood else READ_SIZE
+        )
+        if frames:
             self._on_frames(frames)
-        return bool(data)
+        return True
 
     def close(self) -> None:
         if not self.closed:
