@@ -81,7 +81,8 @@ class Sender:
     def http_json(self, value: bytes, at_once: int = 1) -> int:
         def call(body: bytes) -> None:
             with Http(self.server).open("POST", "/v2/models/echo/generate", body) as response:
-                assert response.read() == b'{"output0":%b}' % value
+                answer = response.read()
+            assert len(answer) == len(value) + 12 and answer.startswith(value, 11)
 
         with ThreadPoolExecutor(at_once) as threads:
             list(threads.map(call, [b'{"x":%b}' % value] * at_once))
@@ -90,9 +91,10 @@ class Sender:
     def invoke(self, value: object) -> int:
         request = pb.InvokeRequest(model={"name": "echo"})
         encode_values([value], request.arguments)
-        result = method_of(self.channel, "Invoke")(request).result
-        assert result.SerializeToString() == request.arguments.SerializeToString()
-        return request.ByteSize()
+        invoke = method_of(self.channel, "Invoke", unparsed=True)
+        answer = invoke(data := request.SerializeToString())
+        assert pb.InvokeResponse.FromString(answer).result == request.arguments
+        return len(data)
 
     def session(self, transport: str, value: object, *, of_model: bool) -> int:
         with self.server.connect(transport=transport) as session:
