@@ -160,6 +160,22 @@ def test_lengths_that_do_not_fit_each_other_fail_in_a_batch_too(crowd):
     assert 2 in crowd.rows and crowd.error is None
 
 
+def test_inputs_that_are_declared_alike_may_still_differ_in_length(crowd):
+    graph = """g (float[N, n] a, float[N, n] b, float[N, n] c) => (float[N, 1] y) {
+        all = Concat <axis = 1> (a, b, b, c, c, c) y = ReduceSum(all, axis) }"""
+    model = farcall.padded(farcall.load(parse(graph, axis=np.array([1]))), {"*": (1, 0)})
+
+    @farcall.script
+    def sums(sizes):
+        for each in sizes:
+            yield float(model(*[np.ones((1, n), np.float32) for n in each])[0, 0])
+
+    crowd.publish(sums)
+    calls = [[(2, 2, 2), (2, 5, 2), (3, 3, 1)], [(4, 4, 4), (4, 1, 4), (1, 1, 1)]]
+    assert crowd.values([(call,) for call in calls]) == [[12, 18, 12], [24, 18, 6]]
+    assert 2 in crowd.rows and crowd.error is None
+
+
 @kinds
 @pytest.mark.parametrize("change", ["write", "window", "swap", "go back"])
 def test_a_script_may_do_as_it_likes_with_a_joined_cache(crowd, kind, change):

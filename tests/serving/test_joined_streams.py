@@ -1,5 +1,8 @@
 """Calls run side by side and their models' calls are joined, yet each is as it would be alone."""
 
+import math
+import threading
+
 import numpy as np
 import pytest
 
@@ -336,3 +339,34 @@ def test_without_max_batch_a_plugins_state_lasts_from_one_value_to_the_next(crow
     crowd.publish(stepping(tripled), max_batch=None)
     found = crowd.values([(row(1), 3), (row(10), 3)])
     assert np.array(found)[:, :, 0, 0].tolist() == [[6, 9, 12], [60, 63, 66]]
+
+
+@pytest.mark.slow
+def test_no_stream_waits_for_native_code_that_another_made_hot(crowd, monkeypatch):
+    versions = pytest.importorskip("farcall_vm.native.versions")
+
+    @farcall.script
+    def busy(x):
+        while True:
+            total = 0
+            for n in range(20_000):
+                total += n * n % 7
+            yield total + int(DOUBLE(x)[0, 0])
+
+    def endless_compile(*_):
+        compiling.set()
+        over.wait(60)
+
+    compiling, over = threading.Event(), threading.Event()
+    monkeypatch.setattr(versions.Version, "_compile", endless_compile)
+    monkeypatch.setattr("farcall_vm.machine.hot.regions._WAITING_IN_A_CALL", math.inf)
+    monkeypatch.setattr("farcall.waiters.STREAM_WINDOW", 10**6)
+    crowd.publish(busy)
+    streams = crowd.start([(row(1),), (row(2),)], timeouts={0: 20, 1: 20})
+    total = sum(n * n % 7 for n in range(20_000))
+    try:
+        assert compiling.wait(20)
+        for _ in range(len(crowd.runs) + 3):
+            assert [next(stream) for stream in streams] == [total + 2, total + 4]
+    finally:
+        over.set()

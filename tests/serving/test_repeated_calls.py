@@ -164,6 +164,45 @@ def test_a_batchs_large_results_reach_tritons_client_and_are_counted(server, own
     assert (counts.inference_count, counts.execution_count) == (20, 5)
 
 
+@pytest.mark.parametrize("scale", [np.float32(2), np.float32([2]), 2.0, None])
+def test_a_batchs_repeats_keep_their_keywords_defaults_and_shared_values(session, scale):
+    @farcall.script(inputs={"x": "float32[n, 2]", "y": "float32[n, 2]"})
+    def mixed(x, y, scale=3.0):
+        return (x - 2 * y) * scale
+
+    session.publish("m", mixed, max_batch=4)
+    model, pairs = session.model("m"), np.random.default_rng(0).random((48, 2, 1, 2), np.float32)
+    extras = [{} if scale is None else {"scale": scale + n // 8} for n in range(len(pairs))]
+    futures = [model.submit(y=y, x=x, **extra) for (x, y), extra in zip(pairs, extras, strict=True)]
+    for future, (x, y), extra in zip(futures, pairs, extras, strict=True):
+        np.testing.assert_allclose(future.result(30), (x - 2 * y) * extra.get("scale", 3), 1e-6)
+
+
+def test_the_rows_of_lone_repeats_are_counted(server, owner):
+    owner.publish("m", adding(1), max_batch=4)
+    for n in range(2 * TIMES):
+        assert (owner.model("m")(np.full((3, 2), n, np.float32)) == n + 1).all()
+    with tritonclient.grpc.InferenceServerClient(server.address) as client:
+        (counts,) = client.get_inference_statistics("m").model_stats
+    assert (counts.inference_count, counts.execution_count) == (6 * TIMES, 2 * TIMES)
+
+
+def test_requests_of_one_length_are_told_apart():
+    def find(model="m", name="x", raws=(b"1234", b"5678"), request_id=""):
+        inputs = [{"name": each, "shape": [1], "datatype": "INT32"} for each in (name, "y")]
+        data = service_pb2.ModelInferRequest(
+            model_name=model, id=request_id, inputs=inputs, raw_input_contents=raws
+        ).SerializeToString()
+        plan, tensors, found_id = [messages.find_plan(plans, data) for _ in range(3)][-1]
+        assert (tuple(tensors), found_id) == (raws, request_id)
+        return plan.layout.model.name, plan.layout.request.call.keywords[0]
+
+    plans = Plans()
+    assert find() == find(raws=(b"abcd", b":\4ef")) == ("m", "x") and plans.by_length
+    assert (find(model="n"), find(name="z")) == (("n", "x"), ("m", "z"))
+    assert (find(model="mmmm"), find(request_id="a")) == (("mmmm", "x"), ("m", "x"))
+
+
 def test_a_repeat_may_print_before_its_result(session, capsys):
     session.publish("m", noisy)
     model = session.model("m")

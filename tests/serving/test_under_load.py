@@ -4,8 +4,9 @@ import asyncio
 import os
 import runpy
 import signal
+import socket
 import time
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import grpc
 import numpy as np
@@ -15,6 +16,8 @@ import farcall
 from farcall.transport.channels import Credentials, call_once
 from farcall_protos.v1.service_pb2 import InvokeRequest
 from farcall_server.rpc.handlers import _with_status
+from farcall_server.sessions import unix_link
+from farcall_session.frames import with_length
 from farcall_vm.wire.values import encode_values
 from tests.support.served import maker, model_worker, with_batch_size
 from tests.support.servers import PLUGIN, Server, wait_until
@@ -77,6 +80,25 @@ def test_the_worker_is_spared_most_refusals(owner):
     for future in futures:
         future.cancel()
     assert patient.result(20) > 0
+
+
+def test_a_refused_session_is_left_unread_only_if_nothing_waits(monkeypatch):
+    async def frames_read(sizes):
+        """Of those that are sent at once, and of one that follows them."""
+        taken = []
+        session = Mock(receive=lambda link, frame: taken.append(frame), outbox=Mock(unsent=()))
+        ours, theirs = socket.socketpair()
+        with theirs:
+            link = unix_link.UnixLink(session, ours)
+            for frames in (sizes, [1]):
+                theirs.sendall(b"".join(with_length(bytes(size)) for size in frames))
+                await asyncio.sleep(0.02)
+            link.end(None)
+        return len(taken)
+
+    monkeypatch.setattr(unix_link, "_REST_AFTER_REFUSAL", 600)
+    assert asyncio.run(frames_read([10] * 3)) == 3
+    assert asyncio.run(frames_read([30_000] * 5)) == 5
 
 
 @pytest.mark.slow

@@ -68,6 +68,7 @@ class DirectLane(Lane):
 
     def await_end(self, seconds: float) -> None:
         """Wait for the last replies of a worker, which the news of its end may overtake."""
+        self.end_loan()
         if self.waiting and self._serving.acquire(timeout=seconds):
             self._serving.release()
 

@@ -114,6 +114,12 @@ class Lane:
             if self.reader is None and unread.empty():
                 self.reader = pending
 
+    def end_loan(self) -> None:
+        """The lock need not be held."""
+        if self.lent_to is not None:
+            self.lent_to = None
+            self.wake_ups.put(None)
+
     def read_value(self, pending: Pending) -> Reply | None:
         """The stream's next reply, if it is a small value and comes soon. It is not delivered."""
         link = self.link
@@ -122,13 +128,14 @@ class Lane:
             if not (link.arrived or link.ended):
                 link.read(OWN_READ_WAIT)
             reply, payload, size = link.arrived[0] if link.arrived else (None, None, 0)
-            is_value = type(reply) is Reply and reply.more and not reply.printed and payload is None
-            # A signal handler may have taken the lane, and the next link then brings it again.
-            if is_value and reply.id == pending.id and self.reader is pending:  # type: ignore[union-attr]
-                del link.arrived[0]
-                self.received += 1
-                self._add_unacknowledged(size)
-                return reply  # type: ignore[return-value]
+            if type(reply) is Reply and reply.id == pending.id and reply.more:
+                is_small_value = payload is None and not reply.printed
+                # A signal handler may have taken the lane, and the next link then brings it again.
+                if is_small_value and self.reader is pending:
+                    del link.arrived[0]
+                    self.received += 1
+                    self._add_unacknowledged(size)
+                    return reply
         except BaseException:
             link.abort()
             raise

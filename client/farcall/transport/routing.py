@@ -244,9 +244,7 @@ class RoutedConnection(Connection):
     def _transmit_cancel(self, pending: Pending) -> None:
         lane, front = pending.lane, self._front
         assert pending.stopped is not None and lane is not None
-        if lane.lent_to is not None:
-            lane.lent_to = None
-            lane.wake_ups.put(None)
+        lane.end_loan()
         if not pending.sent or (lane.link is not None and lane.link.withdraw(pending)):
             return self._forget(pending)
         if front.link is not None:
