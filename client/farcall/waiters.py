@@ -268,15 +268,16 @@ class Stream(StreamState):
     def _next_item(self) -> StreamItem | None:
         if self._end is not None:
             return None
-        if self._items.empty():
-            self._connection.check_open()
-            self._connection.prepare_to_wait()
-        try:
-            while (item := self._read() or self._items.get()) is None:
-                pass
-        except BaseException:
-            self.close()
-            raise
+        item = None
+        while item is None:
+            if self._items.empty():
+                self._connection.check_open()
+                self._connection.prepare_to_wait()
+            try:
+                item = self._read() or self._items.get()
+            except BaseException:
+                self.close()
+                raise
         if not item[2]:
             self._items.put(item)  # Every reader must see the end.
         return item if self._accept(item) else None

@@ -10,6 +10,7 @@ import pytest
 
 import farcall
 from farcall.transport.lane import Lane
+from farcall.waiters import STREAM_WINDOW
 from tests.support.served import count_to, remove_models
 from tests.support.servers import own_lane, wait_until
 
@@ -25,6 +26,18 @@ def paced(count, seconds=0.001):
             print(n)
         yield np.full(20_000, n) if n % 7 == 6 else n
     return -1
+
+
+@farcall.script
+def steady(count, seconds=0.001):
+    for n in range(count):
+        sleep(seconds)
+        yield n
+
+
+@farcall.script
+def size_of(text):
+    return len(text)
 
 
 def firsts(values):
@@ -131,3 +144,65 @@ def test_a_signal_handlers_calls_lose_and_repeat_no_value(remote, read_by_caller
         sender.join()
         signal.signal(signal.SIGUSR1, previous)
     assert values == list(range(400)) and set(answers) == {2} and read_by_caller
+
+
+@pytest.fixture
+def unwatched(remote, monkeypatch):
+    """The lane's thread no longer steps in by itself, so a lane that nobody reads stays so."""
+    monkeypatch.setattr("farcall.transport.lane._QUIET_TIME", 600)
+
+
+@pytest.mark.slow
+def test_a_stream_goes_on_when_its_deadline_nears(remote, unwatched, read_by_caller, monkeypatch):
+    stream = remote.load(steady).options(timeout=30).stream(10**9, 0.005)
+    count = 1 + next(value for value in iter(stream.__next__, None) if len(read_by_caller) > 30)
+    monkeypatch.setattr("farcall.transport.lane._SHORTEST_LOAN", 30)
+    assert [next(stream) for _ in range(3)] == [count, count + 1, count + 2]
+    stream.close()
+
+
+def test_a_thread_gets_values_while_another_that_shares_its_stream_is_away(remote, unwatched):
+    def take():
+        value = next(stream)
+        everyone.wait(10)
+        return value
+
+    stream, everyone = remote.load(steady).stream(10**9, 0.02), threading.Barrier(3)
+    count = len(lent(remote, stream))
+    with ThreadPoolExecutor(3) as threads, stream:
+        values = [future.result() for future in [threads.submit(take) for _ in range(3)]]
+    assert sorted(values) == [count, count + 1, count + 2]
+
+
+@pytest.mark.slow
+def test_a_stream_is_read_after_a_call_that_was_reading_when_it_began(remote, monkeypatch):
+    def read_own(lane, pending):
+        """As if another thread began the stream now, and waited for it just after this reply."""
+        monkeypatch.setattr(Lane, "read_own", usual)
+        stream = vm.stream(1, 0.05)
+        usual(lane, pending)
+        first.append(threads.submit(next, stream))
+        time.sleep(0.02)
+
+    vm, first, usual = remote.load(steady), [], Lane.read_own
+    other = remote.load(size_of)
+    wait_until(lambda: other("a") and own_lane(remote).reader is None)
+    time.sleep(0.11)  # The lane's thread sleeps for good once nothing waits.
+    monkeypatch.setattr(Lane, "read_own", read_own)
+    threads = ThreadPoolExecutor(1)
+    wait_until(lambda: other("ab") and first)
+    assert first[0].result(10) == 0
+
+
+def test_a_callbacks_thread_cannot_wait_for_a_stream_that_has_been_lent(remote):
+    def read_on():
+        remote._client.connection.mark_thread()
+        return next(stream)
+
+    with ThreadPoolExecutor(1) as threads, remote.load(steady).stream(10**9) as stream:
+        wait_until(lambda: stream._items.qsize() == STREAM_WINDOW)
+        while not stream._items.empty():
+            stream._items.get()
+        stream._items.put(None)  # as the lane's thread does when it hands over
+        error = threads.submit(read_on).exception(10)
+    assert "callback cannot wait" in str(error)

@@ -102,17 +102,22 @@ class Lane:
 
     def lend(self, pending: Pending, unread: queue.SimpleQueue[Any]) -> None:
         """Make a stream's caller the reader now, or have None put in `unread` when it can be."""
-        link, seconds = self.link, pending.deadline - time.monotonic()
-        # Values that a caller leaves unread must still be taken in before the deadline.
-        if (
+        link, thread = self.link, threading.get_ident()
+        pending.streamed_to = thread if pending.streamed_to in (0, thread) else -1
+        if not (
             link is not None
             and link.callers_read
             and self.waiting == 1
-            and seconds > _SHORTEST_LOAN
+            # Only the lane's thread hands the lane over, and to one thread.
+            and self.reader in (None, self)
+            and pending.streamed_to == thread
+            # Values that a caller leaves unread must still be taken in before the deadline.
+            and pending.deadline - time.monotonic() > _SHORTEST_LOAN
         ):
-            self.lent_to = unread
-            if self.reader is None and unread.empty():
-                self.reader = pending
+            return self.end_loan()
+        self.lent_to = unread
+        if self.reader is None and unread.empty():
+            pending.caller, self.reader = thread, pending
 
     def end_loan(self) -> None:
         """The lock need not be held."""
@@ -145,8 +150,9 @@ class Lane:
     def stop_reading(self, pending: Pending) -> None:
         """Every caller that has been made the reader ends with this. The lock need not be held."""
         if self.reader is pending:
-            link, self.reader = self.link, None
-            if link is None or self._is_needed(link):
+            # A loan may begin as soon as there is no reader, and the thread has to watch over it.
+            link, was_lent, self.reader = self.link, self.lent_to is not None, None
+            if link is None or self._is_needed(link) or (self.waiting and not was_lent):
                 self.wake_ups.put(None)
 
     def serve(self) -> Error | None:

@@ -45,6 +45,7 @@ class Pending:
     is_release = False
     released: Sequence[int] = ()  # what a `Repeat` carries for its frame's field of that name
     caller = 0  # the thread that is there to read the reply
+    streamed_to = 0  # the thread that takes a stream's values, or -1 once a second has
     lane: "Lane | None" = None
     staged: "tuple[SharedMemory, int] | None" = None  # where its payload lies
 

@@ -60,19 +60,18 @@ class RoutedConnection(Connection):
         return None
 
     def read_value(self, pending: Pending, unread: queue.SimpleQueue[Any]) -> Reply | None:
-        if (lane := pending.lane) is None or lane.reader is pending:  # Another thread has it.
+        if (lane := pending.lane) is None:
             return None
-        is_mine = False
+        thread = threading.get_ident()
         try:
             with self.lock:
                 is_open = self._pending.get(pending.id) is pending and pending.stopped is None
-                if is_mine := is_open and pending.lane is lane and lane.reader is not pending:
+                if is_open and pending.lane is lane:
                     lane.lend(pending, unread)
-                    if is_mine := lane.reader is pending:
-                        pending.caller = threading.get_ident()
+            is_mine = lane.reader is pending and pending.caller == thread
             return lane.read_value(pending) if is_mine else None
         finally:
-            if is_mine:
+            if pending.caller == thread:
                 pending.caller = 0
                 lane.stop_reading(pending)
 
