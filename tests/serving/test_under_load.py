@@ -92,13 +92,15 @@ def test_a_refused_session_is_left_unread_only_if_nothing_waits(monkeypatch):
             link = unix_link.UnixLink(session, ours)
             for frames in (sizes, [1]):
                 theirs.sendall(b"".join(with_length(bytes(size)) for size in frames))
-                await asyncio.sleep(0.02)
+                for _ in range(100):  # Turns of the loop, each of which may read once.
+                    await asyncio.sleep(0)
             link.end(None)
         return len(taken)
 
     monkeypatch.setattr(unix_link, "_REST_AFTER_REFUSAL", 600)
     assert asyncio.run(frames_read([10] * 3)) == 3
     assert asyncio.run(frames_read([30_000] * 5)) == 5
+    assert asyncio.run(frames_read([100] * 1000)) == 1000  # in reads that a flood makes shorter
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ class Pipe:
             return False
         try:
             data = self._socket.recv(self._read_size)
-            self.has_more = len(data) == READ_SIZE
+            self.has_more = len(data) == self._read_size
             frames = list(self._splitter.frames(data))
         except BlockingIOError:
             return False
