@@ -341,9 +341,15 @@ def test_without_max_batch_a_plugins_state_lasts_from_one_value_to_the_next(crow
     assert np.array(found)[:, :, 0, 0].tolist() == [[6, 9, 12], [60, 63, 66]]
 
 
+def twice(x):
+    return x + x
+
+
 @pytest.mark.slow
-def test_no_stream_waits_for_native_code_that_another_made_hot(crowd, monkeypatch):
+@pytest.mark.parametrize("links", [True, False])
+def test_no_stream_waits_for_native_code_that_another_made_hot(crowd, monkeypatch, links):
     versions = pytest.importorskip("farcall_vm.native.versions")
+    double = DOUBLE if links else farcall.script(twice)
 
     @farcall.script
     def busy(x):
@@ -351,7 +357,7 @@ def test_no_stream_waits_for_native_code_that_another_made_hot(crowd, monkeypatc
             total = 0
             for n in range(20_000):
                 total += n * n % 7
-            yield total + int(DOUBLE(x)[0, 0])
+            yield total + int(double(x)[0, 0])
 
     def endless_compile(*_):
         compiling.set()

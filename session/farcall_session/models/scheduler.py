@@ -148,6 +148,7 @@ class Batching(InOrder):
                     kind = kind_of(*measure(task, self._machine.executable))
                 if self._side_by_side is not None:
                     self._side_by_side.begin_turn(task)
+            task.context.holds_up_others = self._is_crowded()
             host.starting((task,))
             yield task
             start, now = now, clock()

@@ -57,7 +57,6 @@ class SideBySide:
 
     def begin_turn(self, task: Task) -> None:
         self.running, self._started, task.pause = task, time.monotonic(), self._must_pause
-        task.context.holds_up_others = self._is_crowded()
         self._is_out_of_turn = (call := task.paused_at) is None
         if call is not None and self._models:
             task.grace = _GRACE
