@@ -115,3 +115,18 @@ def test_products_round_as_numpy_s_in_every_layout():
         a, b = np.random.default_rng(seed).normal(size=(2, 9, 9, 2)).view(complex)[..., 0]
         native += Trio(looped(body)).check(a, b) == []
     assert native > 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("exponent", "is_native"),
+    [("i + 1", False), ("i - 2", False), ("i / 2", False), ("i + 3", True), ("i + 0.25", True)],
+)
+def test_a_varying_exponent_takes_numpy_s_short_cuts(exponent, is_native):
+    left = Trio(looped(f"r = a ** ({exponent})")).check(np.array(ODD), 0)
+    assert (left == []) is is_native
+
+
+def test_a_write_under_a_mask_that_overlaps_through_a_cast():
+    trio = Trio(looped("a[b] = a.real[:-1]"))
+    assert trio.check(np.arange(6) + 1j, np.arange(6) > 0) is not None

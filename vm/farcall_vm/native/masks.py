@@ -21,13 +21,11 @@ def read(path: Path, array: Array, mask: Array | Lazy) -> Array:
 
 
 def write(path: Path, array: Array, mask: Array | Lazy, value: Array | Lazy) -> None:
-    """`array[mask] = value`, for a vector of the array's kind."""
+    """`array[mask] = value`, for a vector of the array's kind that lies apart from it."""
     code = path.code
     flags, stride, vector = _flags(path, mask), _stride(path, array), fusion.force(path, value)
     path.require(code.compare("ne", array.writable, 0), otherwise="it writes to a read-only tensor")
     path.require(code.compare("eq", _count(path, flags), vector.shape[0]))
-    # Where the vector overlaps the array, numpy's order of work shows.
-    path.require(fusion.are_apart(code, array, vector))
     fusion.force_all(path, path.lasting)
     _move(path, flags, array, stride, vector, is_read=False)
     path.wrote = True

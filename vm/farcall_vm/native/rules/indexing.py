@@ -246,6 +246,8 @@ def _set_masked(path: Path, array: Array, mask: Array | Lazy, value: Operand) ->
     if isinstance(value, Scalar):
         fusion.assign(path, array, Lazy("where", (mask, value, array), array.kind, array.shape))
     elif len(value.shape) == 1:
+        if isinstance(value, Array):  # Where they overlap numpy's order shows, even through a cast.
+            path.require(fusion.are_apart(path.code, array, value))
         masks.write(path, array, mask, tensor(arithmetic.cast(path, value, array.kind)))
     else:
         raise refusal(value)
