@@ -125,6 +125,7 @@ def test_products_round_as_numpy_s_in_every_layout():
 def test_a_varying_exponent_takes_numpy_s_short_cuts(exponent, is_native):
     left = Trio(looped(f"r = a ** ({exponent})")).check(np.array(ODD), 0)
     assert (left == []) is is_native
+    Trio(looped(f"r = a ** ({exponent})")).check(np.array([*PARTS, *np.linspace(1, 9, 99)]), 0)
 
 
 def test_a_write_under_a_mask_that_overlaps_through_a_cast():

@@ -36,11 +36,8 @@ from farcall_vm.native.values import (
 
 _MAX_NODES = 64  # in one loop
 _LOGICAL = (np.logical_and, np.logical_or, np.logical_xor)
-_SHORTCUTS: dict[tuple[type, Word], np.ufunc] = {
-    (int, 2): np.square,
-    (int, -1): np.reciprocal,
-    (float, double(0.5)): np.sqrt,
-}
+# Whether `np.power` takes the short cuts of `**` for real numbers. For complex ones it never does.
+_LOOP_TAKES_SHORTCUTS = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
 _CLIP: np.ufunc = np._core.umath.clip  # type: ignore[attr-defined]
 
 
@@ -218,12 +215,13 @@ def _power(path: Path, a: Value, b: Value) -> Operand:
             t = LLVM_TYPES[kind]
             words = [(t, numbers.number(path, cast(path, x, kind)).word) for x in (base, exponent)]
             return Scalar(kind, path.code.call(t, "pow" if t == "double" else "powf", *words))
-        if base.kind is kind and (shortcut := _SHORTCUTS.get((exponent.kind, exponent.word))):
+        shortcuts = {(int, 2): np.square, (int, -1): np.reciprocal, (float, double(0.5)): np.sqrt}
+        if base.kind is kind and (shortcut := shortcuts.get((exponent.kind, exponent.word))):
             return apply(path, shortcut, base)
-        # For real numbers numpy's loop takes the short cuts too, but not for complex ones.
-        for special in (Scalar(*key) for key in _SHORTCUTS if base.kind in HALVES):
-            if special.kind is exponent.kind:
-                path.require(numbers.operate(path, np.not_equal, exponent, special).word)
+        if exponent.kind not in HALVES and (kind in HALVES or not _LOOP_TAKES_SHORTCUTS):
+            word = numbers.as_float(path, exponent).word
+            tests = (f"fcmp une double {word}, {double(n)}" for n in (-1, 0, 0.5, 1, 2))
+            path.require(*map(path.code.pure, tests))
     return apply(path, np.power, base, exponent)
 
 
