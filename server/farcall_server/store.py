@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import shutil
+import stat
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -82,7 +83,7 @@ class Store:
             (p.name, p.stat()) for p in self.blob_folder.iterdir() if _DIGEST.fullmatch(p.name)
         ]
         blobs.sort(key=lambda blob: blob[1].st_mtime_ns)
-        self._sizes = OrderedDict((name, stat.st_size) for name, stat in blobs)
+        self._sizes = OrderedDict((name, found.st_size) for name, found in blobs)
         # Blobs from an earlier run are hashed again before their first use.
         self._unchecked = set(self._sizes)
         self._holds: Counter[str] = Counter()
@@ -161,7 +162,7 @@ class Store:
                 file.write(chunk)
 
             if size:  # A full disk shows now, before the transfer.
-                await self._reserve(file.fileno(), size)
+                await self._reserve(path, size)
             async for chunk in chunks:
                 received += len(chunk)
                 if received > size:
@@ -176,16 +177,16 @@ class Store:
             file.flush()
             await asyncio.to_thread(os.fsync, file.fileno())
 
-    async def _reserve(self, descriptor: int, size: int) -> None:
+    async def _reserve(self, path: Path, size: int) -> None:
         """The disk may be smaller than the store's limit. What is unused then makes way too."""
         while True:
             await self._await_deletions()
             try:
-                return await asyncio.to_thread(os.posix_fallocate, descriptor, 0, size)
+                return await asyncio.to_thread(_allocate, path, size)
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
-                await asyncio.to_thread(os.ftruncate, descriptor, 0)
+                await asyncio.to_thread(os.truncate, path, 0)
                 lacking = max(size - shutil.disk_usage(self.blob_folder).free, 1)
                 if not (self._evict(lacking) or self.reclaim()):
                     raise
@@ -249,7 +250,7 @@ class Store:
         def delete() -> None:
             for path in itertools.chain(paths, map(self.blob_folder.joinpath, digests)):
                 with suppress(OSError):
-                    remove_tree(path) if path.is_dir() else path.unlink()
+                    remove_tree(path) if stat.S_ISDIR(path.lstat().st_mode) else path.unlink()
 
         self._deleting = self._deleter.submit(delete)
 
@@ -289,6 +290,12 @@ def is_intact(path: Path) -> bool:
             return hashlib.file_digest(file, "sha256").hexdigest() == path.name
     except OSError:
         return False
+
+
+def _allocate(path: Path, size: int) -> None:
+    """With its own descriptor, since it may outlive a cancelled upload's."""
+    with path.open("r+b") as file:
+        os.posix_fallocate(file.fileno(), 0, size)
 
 
 def _size_on_disk(path: Path) -> int:

@@ -7,7 +7,7 @@ import os
 import resource
 import shutil
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -141,6 +141,38 @@ def test_eviction_waits_for_no_disk_and_spares_a_blob_that_comes_again(tmp_path,
     with closing(Store(tmp_path, 3000, MIB)) as store:
         digest = asyncio.run(check())
     assert (files_in(tmp_path), store.size) == (sorted([digest, "farcall-store"]), 1000)
+
+
+def test_evicting_a_link_spares_what_it_points_to(tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "precious").write_bytes(bytes(1000))
+    with closing(Store(tmp_path / "store", 1, MIB)) as store:
+        (store.cache_folder / "link").symlink_to(elsewhere)
+        assert store.make_room()
+    assert (files_in(elsewhere), os.listdir(store.cache_folder)) == (["precious"], [])
+
+
+def test_a_cancelled_upload_reserves_room_in_no_other_file(tmp_path, monkeypatch):
+    def slow_reserve(descriptor, offset, size):
+        """As glibc does it, block by block, where the file system has no such call."""
+        begun.set()
+        assert go_on.wait(20)
+        os.pwrite(descriptor, bytes(size), offset)
+
+    async def check():
+        upload = asyncio.create_task(added(store, b"a" * 1000))
+        assert await asyncio.to_thread(begun.wait, 20)
+        upload.cancel()
+        await asyncio.wait([upload])
+        for _ in range(20):
+            stack.enter_context(other.open("wb"))
+        go_on.set()
+
+    begun, go_on, other = threading.Event(), threading.Event(), tmp_path / "other"
+    monkeypatch.setattr(os, "posix_fallocate", slow_reserve)
+    with closing(Store(tmp_path / "store", 3000, MIB)) as store, ExitStack() as stack:
+        asyncio.run(check())
+    assert other.read_bytes() == b""
 
 
 def test_prepared_kernels_are_walked_once_and_the_oldest_goes_first(tmp_path, monkeypatch):
