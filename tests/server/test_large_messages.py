@@ -114,13 +114,19 @@ def test_a_pipe_takes_a_flood_of_tiny_frames_in_many_turns():
         ended = asyncio.Event()
         with theirs:
             theirs.sendall(b"".join(map(with_length, frames)))
-        with closing(Pipe(ours, turns.append, ended.set)):
+
+        def take(frames):
+            turns.append(frames)
+            had_more.append(pipe.has_more)
+
+        with closing(Pipe(ours, take, ended.set)) as pipe:
             await ended.wait()
 
-    frames, turns = [b"%30d" % n for n in range(4000)], []
+    frames, turns, had_more = [b"%30d" % n for n in range(4000)], [], []
     asyncio.run(check())
     assert [frame for turn in turns for frame in turn] == frames
     assert max(map(len, turns[1:])) <= AT_ONCE
+    assert len(turns) > 2 and all(had_more[:-1])
 
 
 @pytest.mark.slow
