@@ -165,7 +165,7 @@ def _numbers(size: int) -> bytes:
 
 
 Cases = dict[str, Callable[[Sender], int]]
-# grpcio copies each of these whole, so none is asked to cost less than on a bare server.
+# grpcio alone holds each of these three times, so none is asked to grow less than a bare server.
 IN_ONE_MESSAGE: Cases = {
     "KServe, a million strings": lambda s: s.kserve("BYTES", 10**6, b"\5\0\0\0hello" * 10**6),
     "KServe, 64 MiB typed": lambda s: s.kserve("FP32", 16 * MIB, fp32_contents=[0] * (16 * MIB)),
@@ -323,12 +323,11 @@ def run() -> Report:
         for digest, data in DIGESTS.items():
             (blobs / digest).write_bytes(data)
         for name in filter(re.compile(os.environ.get("CASES", "")).search, CASES):
-            cost, wait, growth = _measure(name, store, pipe), 250.0, 3.0
+            cost, growth = _measure(name, store, pipe), 3.0
             if name in IN_ONE_MESSAGE:
                 like = min(bare, key=lambda each: abs(each.size - cost.size))
-                wait = max(wait, like.waits["health check"] * 1e3)
                 growth = max(growth, _NOISE * like.growth / like.size)
-            report.figures += cost.figures(name, wait, growth)
+            report.figures += cost.figures(name, 250, growth)
     pipe.send(None)
     return report
 
