@@ -71,6 +71,11 @@ class Outbox(Generic[AnyPayload]):
         self.unsent.extendleft(reversed(self._sent))
         self._sent.clear()
 
+    def drop(self) -> None:
+        """Let go of the frames, when their payloads' memory has gone as a whole."""
+        self.unsent.clear()
+        self._sent.clear()
+
     def clear(self) -> None:
         while self.unsent:
             self.take()

@@ -5,6 +5,7 @@ import mmap
 import socket
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import grpc
 import pytest
@@ -12,7 +13,7 @@ import uvloop
 
 from farcall_server.rpc.reading import read_message
 from farcall_server.rpc.wake_ups import reading_all_wake_ups
-from farcall_server.workers.space import LARGEST_KEPT_WARM
+from farcall_server.workers.space import LARGE_PAYLOAD, LARGEST_KEPT_WARM
 
 
 def touch(size):
@@ -40,6 +41,19 @@ def test_the_last_step_of_a_read(size, is_apart, outcome):
     threads = []
     assert asyncio.run(check()) == (None if outcome is grpc.aio.EOF else outcome)
     assert (threads != [threading.current_thread()]) == is_apart
+
+
+@pytest.mark.parametrize(("size", "trims"), [(100, 0), (LARGE_PAYLOAD, 1)])
+def test_only_a_large_message_waits_for_the_heap_to_be_trimmed(size, trims):
+    async def read():
+        await asyncio.to_thread(touch, LARGEST_KEPT_WARM)  # as another client's request would
+        return bytes(size)
+
+    async def check():
+        return await read_message(SimpleNamespace(read=read))
+
+    with mock.patch("farcall_server.rpc.reading.trim_heap") as trim:
+        assert (len(asyncio.run(check())), trim.call_count) == (size, trims)
 
 
 def test_a_read_hears_of_a_failed_wait_and_of_being_cancelled():

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from farcall_server.workers.memory import trim_heap
-from farcall_server.workers.space import LARGEST_KEPT_WARM
+from farcall_server.workers.space import LARGE_PAYLOAD, LARGEST_KEPT_WARM
 from farcall_vm.errors import InvalidArgument, Timeout
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
@@ -69,11 +69,13 @@ def _step(steps: Generator[Any, None, Any], error: BaseException | None = None) 
         return next(steps) if error is None else steps.throw(error)
     except StopIteration as end:
         return end.value
+    finally:
+        del error  # Its traceback has this frame, so all its callers' would be in a cycle.
 
 
 def _step_and_trim(steps: Generator[Any, None, Any]) -> Any:
-    outcome = _step(steps)
-    trim_heap()  # gRPC has held the message twice in small pieces.
+    if not isinstance(outcome := _step(steps), bytes) or len(outcome) >= LARGE_PAYLOAD:
+        trim_heap()  # gRPC has held the message in small pieces, even one that was cut short.
     return outcome
 
 

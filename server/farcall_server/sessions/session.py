@@ -145,6 +145,9 @@ class Session:
         log.info("session closed", extra={"session": self.number, "reason": str(error or "")})
         if link is not None:
             link.end(error)
+        # A session is freed only by a collection of garbage, which may be far off.
+        self.outbox.drop()
+        self._transfer = None
 
     def receive(self, link: Link, data: bytes) -> Awaitable[None] | None:
         """Act on one frame. A frame that breaks the rules ends the session.
