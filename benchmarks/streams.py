@@ -70,7 +70,7 @@ def measure(report: Report, size: str, width: int) -> None:
             checks[f"{size}, {users} by hand"] = partial(check, hand, expected)
             checks[f"{size}, {users} served"] = partial(check, ours, expected)
         # Each block is one generation to warm up and one that is timed.
-        timings = alternate(checks, blocks=3, block_seconds=0.01, pause=0.1)
+        timings = alternate(checks, blocks=7, block_seconds=0.01, pause=0.1)
     report.timings |= timings
     for users in (1, USERS):
         hand, ours = (timings[f"{size}, {users} {way}"].median for way in ("by hand", "served"))
