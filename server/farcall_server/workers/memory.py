@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 
 import psutil
 
@@ -94,9 +95,13 @@ def private_memory(process: psutil.Process) -> int:
     return usage.rss - usage.shared
 
 
+# Making one costs more than reading its memory, which goes by the id alone.
+_process = lru_cache(1024)(psutil.Process)
+
+
 def memory_beyond(base: int, pid: int) -> int:
     """A child's private memory. It is 0 without a child, or without a descriptor to read it by."""
     try:
-        return max(0, private_memory(psutil.Process(pid)) - base) if pid else 0
+        return max(0, private_memory(_process(pid)) - base) if pid else 0
     except (OSError, psutil.Error):
         return 0
