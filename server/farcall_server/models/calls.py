@@ -13,7 +13,7 @@ from farcall_session.layouts import Named
 from farcall_session.models.model_queue import BUSY
 from farcall_vm.errors import Cancelled, Error, Timeout
 
-_GAVE_UP = "the client gave up"
+GAVE_UP = "the client gave up"
 
 
 class ModelCall(WorkerCall):
@@ -65,7 +65,7 @@ class ModelCall(WorkerCall):
                 left = (self._timeout or 0) - (time.monotonic_ns() - self._arrived_ns) / 1e9
                 self.version.lines.note_refusal(self._request, self._client, left)
             gave_up = isinstance(error, asyncio.CancelledError)
-            self._end(refusal(self.callers_id, Cancelled(_GAVE_UP) if gave_up else error))
+            self._end(refusal(self.callers_id, Cancelled(GAVE_UP) if gave_up else error))
             raise
         self._end(reply)
         return reply

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from farcall_protos.v1.session_pb2 import Reply
 from farcall_protos.v1.values_pb2 import Values
-from farcall_server.models.calls import ModelCall
+from farcall_server.models.calls import GAVE_UP, ModelCall
 from farcall_server.models.catalog import Catalog
 from farcall_server.monitoring.journal import Recorder
 from farcall_server.workers.backlog import RepeatedJob
@@ -85,7 +85,7 @@ class RepeatedCall(ModelCall):
         except asyncio.CancelledError:
             if self._in_worker or self._replies:
                 self._abandon()
-                self._end(refusal(self.callers_id, Cancelled("the client gave up")))
+                self._end(refusal(self.callers_id, Cancelled(GAVE_UP)))
             raise
 
     @property

@@ -159,8 +159,13 @@ class Joiner:
         return position, Pad(axis, value)
 
 
-@lru_cache(typed=True)
 def _filler(value: Any, dtype: DType) -> Any:
+    return _converted(value, dtype, repr(value))
+
+
+@lru_cache
+def _converted(value: Any, dtype: DType, text: str) -> Any:
+    """The text tells equal values apart, as 0.0 from -0.0."""
     return convert_data(value, dtype)[()]
 
 
