@@ -108,7 +108,7 @@ def test_a_stream_that_is_closed_or_left_is_forgotten(remote):
 def test_threads_that_share_a_stream_get_each_value_once(remote):
     stream = remote.load(count_to).stream(3000)
     with ThreadPoolExecutor(3) as threads:
-        shares = list(threads.map(list, [iter(stream.__next__, None)] * 3))
+        shares = list(threads.map(list, [iter(stream.__next__, None) for _ in range(3)]))
     assert all(share == sorted(share) for share in shares)
     assert sorted(value for share in shares for value in share) == list(range(3000))
 
