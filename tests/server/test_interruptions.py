@@ -85,3 +85,13 @@ def test_a_cancel_keeps_its_caller_out_of_grpcio(vm, monkeypatch):
     assert vm["spin"].submit().cancel()
     assert threading.current_thread() not in wait_until(lambda: threads)
     assert vm(1) == 2
+
+
+def test_a_call_fails_for_its_own_reason_if_the_servers_answer_overtakes_it(remote, vm):
+    """A transfer that is given up at a timeout is answered as cancelled."""
+    connection, future = remote._client.connection, vm["count_to"].submit(np.array(10**12))
+    with connection.lock:
+        future._pending.stopped = farcall.Cancelled("as the server hears it")
+        connection._transmit_cancel(future._pending)
+        future._pending.stopped = farcall.Timeout("the caller's own")
+    assert isinstance(future.exception(30), farcall.Timeout)

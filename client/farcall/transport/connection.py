@@ -303,8 +303,11 @@ class Connection(ABC):
                 pending.waiter = None
         if reply.more and reply.printed:  # type: ignore[union-attr]
             return print_here(reply.printed)  # type: ignore[union-attr]
-        # Even after a cancel: the handles in the reply are then released by being collected.
-        if waiter is not None:
+        if waiter is None:
+            return
+        if pending.stopped is not None and type(reply) is Reply and reply.HasField("failure"):
+            waiter.fail(copy.copy(pending.stopped))  # The reply may have overtaken `cancel`.
+        else:  # Even after a cancel: the handles in the reply are then released by being collected.
             waiter.take(reply, payload)
 
     def fail_pending(self, error: Error, which: Callable[[Pending], bool]) -> None:
