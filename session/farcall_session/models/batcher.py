@@ -108,6 +108,10 @@ class Batcher:
             self._padded.update(checks)
         return results
 
+    def has_checked_all(self, part: Part, results: int) -> bool:
+        """Whether no batch of such calls, unless padded, could call for another check."""
+        return len(self._varied.get(hash(part.setting), ())) == len(part.stacked) + results
+
     def end_trial(self) -> None:
         """The calls so far were made up, so real ones are still to be checked."""
         self._vouched = set(self._varied)

@@ -7,6 +7,7 @@ from farcall_session.models.batcher import CannotBatch
 from farcall_session.models.joining import Part
 from farcall_session.models.linked_batcher import LinkedBatcher
 from farcall_session.models.linked_joining import LinkedJoiner, Share
+from farcall_session.models.lockstep import Lockstep, forms_of
 from farcall_session.models.spot_check import spot_check
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Error, InvalidArgument
@@ -98,16 +99,30 @@ class LinkedModel:
                 context.check()
                 yield from self._run_apart(group, error, context)
 
+    def lockstep_of(self, steps: Sequence[Step]) -> Lockstep | None:
+        """For calls that have just run, if that was as one batch which the next can repeat."""
+        part = steps[0].part
+        if self.refusal or self.joiner.pads or len(part.stacked) < len(part.args):
+            return None
+        shares = [share for step in steps if (share := step.shares.get(self.name))]
+        # The form of a tensor of strings does not say whether it holds text or bytes.
+        if len(shares) < len(steps) or any(arg.dtype.hasobject for arg in part.args):
+            return None
+        if not self._batcher.has_checked_all(part, len(shares[0].pieces)):
+            return None
+        forms, rows = forms_of([step.call for step in steps]), [step.part.rows for step in steps]
+        return None if forms is None else Lockstep(self._batcher, forms, rows, shares)
+
+    def in_order(self, step: Step) -> tuple[tuple[int, ...], int]:
+        """A key for sorting by length, which otherwise keeps the order of the last run."""
+        share = step.shares.get(self.name)
+        return step.part.lengths, share.place if share else 0
+
     def _by_length(self, steps: Sequence[Step]) -> Iterator[list[Step]]:
-        """Batches in which padding costs less than joining saves. The order is the last run's."""
-
-        def order(step: Step) -> tuple[tuple[int, ...], int]:
-            share = step.shares.get(self.name)
-            return step.part.lengths, share.place if share else 0
-
+        """Batches in which padding costs less than joining saves."""
         group: list[Step] = []
         rows = size = widest = 0
-        for step in sorted(steps, key=order):
+        for step in sorted(steps, key=self.in_order):
             rows, size = rows + step.part.rows, size + step.part.size
             widest = max(widest, step.part.size // step.part.rows)
             if group and rows * widest - size > max(size, self._free_padding):

@@ -54,7 +54,7 @@ class LinkedJoiner(Joiner):
         )
         self._may_have_rows = list(map(may_have_rows, self.inputs))
         self._runs = self._find_runs()
-        self._may_stay = cache(self._lies_alike)
+        self.may_stay = cache(self._lies_alike)
         # Outputs that are cut alike share the work of finding where.
         self._ways = list(dict.fromkeys([None, *self.cuts.values()]))
         self._way_of = [self._ways.index(self.cuts.get(at)) for at in range(len(signature.outputs))]
@@ -125,7 +125,7 @@ class LinkedJoiner(Joiner):
                 pairs = [pair for pair in pairs if args[pair[0]] is share.pieces[pair[1]]]
         # The last call is the longest, and padding goes no further than that.
         joined, last = first.joined, shares[-1].pieces
-        for position, at in filter(self._may_stay, pairs):
+        for position, at in filter(self.may_stay, pairs):
             cut = self.cuts.get(at)
             if cut is None or last[at].shape[cut.axis] == joined[at].shape[cut.axis]:
                 kept[position] = joined[at]

@@ -3,10 +3,10 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from operator import itemgetter
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from operator import attrgetter, itemgetter
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from farcall_protos.v1.models_pb2 import ModelSpec
 from farcall_protos.v1.session_pb2 import Reply
@@ -31,12 +31,14 @@ from farcall_vm.context import CallContext
 from farcall_vm.errors import Error, InvalidArgument, Timeout
 from farcall_vm.machine import VirtualMachine
 
+T = TypeVar("T")
 _Member: TypeAlias = tuple[Task, Part | Step | None]
 # A batch that has run this many times as long as usual may be held up by one of its calls.
 _PATIENCE = 3
 # Turns follow each other for this many seconds before new requests are looked for.
 _UNBROKEN = 1e-3
 _FEW = 8
+_RAN = attrgetter("ran_ns")
 
 
 class _NoHandles(HandleTable):
@@ -74,6 +76,7 @@ class Batching(InOrder):
         self._times = RunTimes()
         self._queue = ModelQueue(spec.batching, self._times, time.monotonic, self._refuse)
         self._side_by_side: SideBySide | None = None
+        self._step_kind: Kind = "", 0  # of their last joined run
         self._entrance: Entrance[_Member] | None = None
         self._waiting: dict[Task, tuple[ModelQueue[_Member], Waiting[_Member]]] = {}
         self._results: dict[Task, Any] = {}  # of the last batch
@@ -100,34 +103,47 @@ class Batching(InOrder):
         self._stopped.append(task)
 
     def delay(self) -> float | None:
-        if self._arrivals:
+        is_in_step = self._side_by_side is not None and self._is_in_step(self._side_by_side)
+        if self._arrivals and not is_in_step:
             self._admit_arrivals()
         while self._stopped:
             if (place := self._waiting.pop(task := self._stopped.popleft(), None)) is not None:
                 place[0].remove(place[1])
                 self.ready.append(task)
         if self._entrance is None:
-            return 0 if self.ready else self._queue.delay() if self._queue.length else None
+            if self.ready or is_in_step:
+                return 0
+            return self._queue.delay() if self._queue.length else None
         while (seconds := self._entrance.delay()) == 0:
             for task in self._entrance.take(itemgetter(0)):
                 del self._waiting[task]
                 self.ready.append(task)
-        return 0 if self.ready or self._queue.length else seconds
+        return 0 if self.ready or is_in_step or self._queue.length else seconds
 
     def take(self) -> Iterable[Task]:
-        if not self.ready and (calls := self._queue.take()):
+        if not self.ready and (side_by_side := self._side_by_side) and side_by_side.in_step:
+            self._repeat_step(side_by_side)
+        elif not self.ready and (calls := self._queue.take()):
             tasks = [call.call[0] for call in calls]
             for task in tasks:
                 del self._waiting[task]
             if len(calls) == 1:
                 _count_rows(*calls[0].call)
             elif tasks[0].paused_at is not None:
-                self._run_steps(calls)
+                tasks = self._run_steps(tasks, calls)
             elif self._run_together(calls):
                 return self._take_shares(tasks)
             # Without a result from the batch, each runs alone, next.
             self.ready.extendleft(reversed(tasks))
         return self._take_turns()
+
+    def _is_in_step(self, side_by_side: SideBySide) -> bool:
+        """Whether the last batch's calls are all that waits. If not, they queue like any other."""
+        if self.ready or not side_by_side.in_step:
+            return False
+        if self._queue.length or self._stopped or self._arrivals != side_by_side.in_step:
+            side_by_side.break_step()
+        return bool(side_by_side.in_step)
 
     def _take_shares(self, tasks: list[Task]) -> Iterator[Task]:
         yield from tasks
@@ -243,8 +259,7 @@ class Batching(InOrder):
         kind = kind_of(calls[0].function, sum(call.size for call in calls))
         start, results = time.monotonic(), None
         try:
-            with self._running_as_one(tasks, kind) as context:
-                results = self._batcher.run(parts, context)
+            results = self._run_as_one(tasks, kind, partial(self._batcher.run, parts))
         except CannotBatch as refusal:
             self._batcher = self._parts = None
             tasks[0].news = Reply(batching_refused=str(refusal))
@@ -260,29 +275,45 @@ class Batching(InOrder):
             task.ran_ns = int(seconds * 1e9)
         return True
 
-    def _run_steps(self, calls: list[Waiting[_Member]]) -> None:
-        """Run their calls of one linked model. Each then goes on by itself."""
-        assert self._side_by_side is not None
-        tasks = [call.call[0] for call in calls]
+    def _run_steps(self, tasks: list[Task], calls: list[Waiting[_Member]]) -> list[Task]:
+        """Run their calls of one linked model. Gives the order in which they are to go on."""
+        side_by_side = self._side_by_side
+        assert side_by_side is not None
         steps = [step for call in calls if type(step := call.call[1]) is Step]
-        kind = kind_of(calls[0].function, sum(call.size for call in calls))
-        start, is_whole = time.monotonic(), False
-        with suppress(Exception), self._running_as_one(tasks, kind) as context:
-            self._side_by_side.run(tasks, steps, context)
-            is_whole = all(step.call.result is not None for step in steps)
-        self._times.record(kind, seconds := time.monotonic() - start, is_whole)
+        self._step_kind = kind_of(calls[0].function, sum(call.size for call in calls))
+        self._run_step(tasks, partial(side_by_side.run, tasks, steps))
+        return list(side_by_side.in_step) or tasks
+
+    def _repeat_step(self, side_by_side: SideBySide) -> None:
+        """If this fails they queue, and their next run shows whose fault it was."""
+        tasks = side_by_side.in_step
+        is_late = max(map(_RAN, tasks)) > self._workspace.host.max_call_time * 1e9
+        if is_late or not (
+            side_by_side.can_repeat() and self._run_step(tasks, side_by_side.repeat)
+        ):
+            return side_by_side.break_step()
+        for _ in tasks:
+            self.ready.append(self._arrivals.popleft())
+
+    def _run_step(self, tasks: Sequence[Task], run: Callable[[CallContext], bool]) -> bool:
+        start = time.monotonic()
+        try:
+            is_whole = self._run_as_one(tasks, self._step_kind, run)
+        except Exception:
+            is_whole = False
+        self._times.record(self._step_kind, seconds := time.monotonic() - start, is_whole)
         for task in tasks:
             task.ran_ns += int(seconds * 1e9)
+        return is_whole
 
-    @contextmanager
-    def _running_as_one(self, tasks: Sequence[Task], kind: Kind) -> Iterator[CallContext]:
+    def _run_as_one(self, tasks: Sequence[Task], kind: Kind, run: Callable[[CallContext], T]) -> T:
         assert self._machine is not None
         patience, host = _PATIENCE * self._times.estimate(kind).usual, self._workspace.host
         host.expect_batch(patience)
         host.starting(tasks)
         with SharedRun(tasks, time.monotonic() + patience) as context:
             host.take_turn(self._machine.device, context)
-            yield context
+            return run(context)
 
     def perform(self, task: Task, start: int) -> Steps | None:
         if task in self._results:

@@ -1,12 +1,15 @@
 """A published script's calls that are under way at once, and pause before its linked models."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from farcall_protos.v1.session_pb2 import Reply
 from farcall_session.executor import Task
 from farcall_session.models.batcher import CannotBatch
 from farcall_session.models.linked import LinkedModel, Step
+from farcall_session.models.lockstep import Lockstep, forms_of
 from farcall_vm.context import CallContext
 from farcall_vm.devices.access import is_writable
 from farcall_vm.errors import InvalidArgument
@@ -18,6 +21,7 @@ from farcall_vm.objects.nested import is_array
 _SLICE = 1e-3
 # After a model's run, a stream may take this long past its values to come to the next one.
 _GRACE = 2e-3
+_PAUSE = attrgetter("paused_at")
 
 
 class SideBySide:
@@ -35,6 +39,8 @@ class SideBySide:
         self._reasons: dict[str, str] = {}  # by model: why it is not
         self._started = 0.0
         self._is_out_of_turn = False
+        self.in_step: deque[Task] = deque()  # the last batch's calls, if it may be repeated
+        self._lockstep: Lockstep | None = None
 
     @property
     def reasons(self) -> str:
@@ -81,16 +87,35 @@ class SideBySide:
             task.shares = {}
         return Step(call, part, task.shares)
 
-    def run(self, tasks: Sequence[Task], steps: Sequence[Step], context: CallContext) -> None:
-        """Those that it leaves without a result run alone when they go on."""
+    def run(self, tasks: Sequence[Task], steps: Sequence[Step], context: CallContext) -> bool:
+        """Say whether all have their results. The others run alone when they go on."""
         if (model := self._models.get(steps[0].call.name)) is None:
-            return
+            return False
         for task, step in zip(tasks, steps, strict=True):
-            credit = task.credit or task.request.call.stream.credit
-            step.may_stall = 0 < credit <= task.sent + 1
+            step.may_stall = _may_stall(task)
         for rows in model.run(steps, context):
             _news(tasks[0]).linked_batches[rows] += 1
         self._take_note(model, tasks[0])
+        owners, ordered = dict(zip(steps, tasks, strict=True)), sorted(steps, key=model.in_order)
+        if lockstep := model.lockstep_of(ordered):
+            self.in_step, self._lockstep = deque(map(owners.__getitem__, ordered)), lockstep
+        return all(step.call.result is not None for step in steps)
+
+    def can_repeat(self) -> bool:
+        """Whether those `in_step` have paused as they did for their last run."""
+        tasks = self.in_step
+        is_alike = self._lockstep and self._lockstep.forms == forms_of(list(map(_PAUSE, tasks)))
+        return bool(is_alike) and not any(map(_may_stall, tasks))
+
+    def repeat(self, context: CallContext) -> bool:
+        """Like `run`, for those `in_step`."""
+        assert self._lockstep is not None
+        self._lockstep.run(list(map(_PAUSE, self.in_step)), context)
+        _news(self.in_step[0]).linked_batches[self._lockstep.rows] += 1
+        return True
+
+    def break_step(self) -> None:
+        self.in_step, self._lockstep = deque(), None
 
     def _must_pause(self, call: ModelCall) -> bool:
         may_join = call.name in self._models
@@ -123,6 +148,10 @@ class SideBySide:
             _news(task).batching_refused = self.reasons
         if model.refusal:
             del self._models[model.name]
+
+
+def _may_stall(task: Task) -> bool:
+    return 0 < (task.credit or task.request.call.stream.credit) <= task.sent + 1
 
 
 def _news(task: Task) -> Reply:

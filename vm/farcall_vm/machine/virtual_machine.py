@@ -311,6 +311,7 @@ class VirtualMachine:
             return self._detach(quietly(_run_plain, program, entry, values, lease, context), lease)
         results: list[Any] = []
         stack: list[Frame] = []
+        snapshot = (lease or Lease()).snapshot
         if lease:
             program.lend(lease)
         try:
@@ -318,7 +319,7 @@ class VirtualMachine:
             while streamed := quietly(_advance, program, entry, stack, context):
                 if type(streamed[0]) is not ModelCall:
                     # The function goes on, and may write to what it has yielded.
-                    yield rebuild(streamed[0], (lease or Lease()).snapshot)
+                    yield rebuild(streamed[0], snapshot)
                 elif pause is not None and pause(streamed[0]):
                     yield streamed[0]
                 self.device.select()

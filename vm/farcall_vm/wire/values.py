@@ -49,6 +49,9 @@ def encode_values(
         for array in values:
             encode_tensor(array, table.add().tensor, payload)  # type: ignore[arg-type]
         return
+    if len(values) == 1 and type(value) in _LEAVES:  # such as a stream's token
+        _encode_leaf(value, table.add(), payload, convert)
+        return message.roots.append(0)
 
     # Each object is written once, or a tuple that holds one member twice could double per level.
     positions: dict[int, int] = {}
