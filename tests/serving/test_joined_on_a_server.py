@@ -79,6 +79,13 @@ def test_a_call_that_pauses_still_meets_the_servers_limit_on_time(strict, owner,
     assert model(X, 2).tolist() == [[1, 1]] and model_worker(strict) == worker
 
 
+def test_calls_in_lockstep_meet_it_too(owner):
+    owner.publish("m", flipped, max_batch=4, batch_inside=True)
+    for endless in [owner.model("m").submit(X * n, 10**12) for n in (1, 2)]:
+        with pytest.raises(farcall.Timeout, match="--max-call-time"):
+            endless.result(60)
+
+
 def test_streams_end_with_their_worker_and_never_begin_again(strict, owner):
     owner.publish("m", flipping, max_batch=4)
     streams = [owner.model("m").stream(X * n) for n in (1, 2, 3)]

@@ -176,7 +176,8 @@ class Batching(InOrder):
                     self._entrance.leave(task)
             if is_holding and not ready:
                 host.hold_values(is_holding := False)
-                self._admit_arrivals()
+                if self._arrivals and self._arrivals[0].paused_at is None:
+                    self._admit_arrivals()
         if is_holding:
             host.hold_values(False)
 
