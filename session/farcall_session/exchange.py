@@ -25,7 +25,7 @@ class Exchange:
 
     A call that came in a known `layout` has its arguments in `holes`, and shares its `request`
     with the others of that layout. Its reply may be `encoded` without a `frame`, and if it
-    `is_direct`, also with a payload.
+    `is_direct`, also with a payload. `reply` is then the layout's, and must not be changed.
     """
 
     is_direct = False
@@ -40,6 +40,9 @@ class Exchange:
     paused_at: ModelCall | None = None
     news: Reply | None = None  # what a model's scheduler adds to the next reply
     batch_rows = 0  # of the batch that this call was the first of
+    linked_rows = 0  # of the first linked model's run that it has led since its last reply
+    ran_ns = 0  # towards its next reply, in a batch or before it last paused
+    resumed_ns = 0  # when its turn began, by `perf_counter_ns`
     outgoing_at = 0  # in shared memory
     _exported: list[Handle]
 

@@ -32,7 +32,6 @@ class Task(Exchange):
     sent = 0  # values of a stream
     credit = 0
     deadline_ns = 0  # where nobody else keeps its clock
-    ran_ns = 0  # towards its next reply, in a batch or before it last paused
     grace = -math.inf  # the seconds that a model's call may still run out of turn
     shares: dict[str, Any] | None = None  # by linked model: its part of the last joined run
 
@@ -167,7 +166,7 @@ class Executor:
     def _run_next(self) -> None:
         """Run each of the next tasks until it pauses or has a reply, and send that."""
         for task in self._scheduler.take():
-            start = time.perf_counter_ns()
+            task.resumed_ns = start = time.perf_counter_ns()
             try:
                 if task.context.stopped is not None:
                     raise task.context.stopped
@@ -190,7 +189,7 @@ class Executor:
                 task.workspace.host.has_failed = True
             if task.steps is not None and task.reply.more:
                 task.forget_reply()
-                task.sent, task.ran_ns, task.news = task.sent + 1, 0, None
+                task.sent, task.ran_ns, task.batch_rows, task.news = task.sent + 1, 0, 0, None
                 if task.sent < task.credit:
                     self._scheduler.resume(task)
                 else:
@@ -208,5 +207,7 @@ def _send(task: Task, start: int) -> None:
         task.reply.MergeFrom(task.news)
     if task.batch_rows:
         task.reply.batch_rows = task.batch_rows
+    if task.linked_rows:
+        task.reply.linked_batches[task.linked_rows] += 1
     task.reply.busy_ns = time.perf_counter_ns() - start + task.ran_ns
     task.send(task)

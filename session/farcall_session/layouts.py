@@ -18,7 +18,16 @@ import numpy as np
 from farcall_protos.v1.session_pb2 import ClientFrame, Request, ServerFrame
 from farcall_protos.v1.values_pb2 import Handle, Value, Values
 from farcall_session.frames import ACKNOWLEDGE_SIZE
-from farcall_session.holes import EXTREMES, IN_PAYLOAD, Kinds, fill, hole_for, kinds_of
+from farcall_session.holes import (
+    EXTREMES,
+    IN_PAYLOAD,
+    Kinds,
+    fill,
+    hole_for,
+    kinds_of,
+    padded,
+    unpadded,
+)
 from farcall_vm.dtypes import STRING
 from farcall_vm.errors import Error
 from farcall_vm.wire.tensors import Payload
@@ -41,7 +50,7 @@ class Named(NamedTuple):
 
 
 class Layout:
-    """The frame of a plain call or of its reply, with holes.
+    """The frame of a plain call, of its reply or of a stream's value, with holes.
 
     A call's are its id, its values and the frame's `acknowledged`. A reply's are its id, its
     `busy_ns` and its values. `template % holes` writes a frame, and `holes.unpack` reads one.
@@ -76,7 +85,7 @@ class Layout:
                 edges[2 * at : 2 * at] = [edges[2 * at - 1]] * 2
         data = low.tobytes()
         holes = list(zip(edges[::2], edges[1::2], strict=True))
-        self.fixed = tuple(
+        self.fixed: tuple[bytes, ...] = tuple(
             data[a:b] for a, b in zip([0, *edges[1::2]], [*edges[::2], None], strict=True)
         )
         self.template = b"%b".join(part.replace(b"%", b"%%") for part in self.fixed)
@@ -97,7 +106,7 @@ class Layout:
             self.reply = frame.replies[0]
             self.is_tuple = bool(self.reply.values.roots)
             self.payload_size = self.reply.payload.size
-            self.has_rows = bool(self.reply.batch_rows)
+            self.has_rows, self.more = bool(self.reply.batch_rows), self.reply.more
 
     def values(self, holes: tuple[Any, ...], resolve: Callable[[Handle], object]) -> list[Any]:
         """Its arrays are read-only, or None if they are `large`."""
@@ -105,6 +114,13 @@ class Layout:
         for at in self._handles:
             values[at] = resolve(values[at])
         return values
+
+    def with_id(self, frame: bytes, request_id: int) -> bytes:
+        return self.fixed[0] + padded(request_id) + frame[len(self.fixed[0]) + 8 :]
+
+    def rows_in(self, frame: bytes) -> int:
+        """A reply's `batch_rows`."""
+        return unpadded(int.from_bytes(frame[-8:], "little")) if self.has_rows else 0
 
     @cached_property
     def placed(self) -> "Layout":
@@ -148,7 +164,8 @@ class Layout:
         elif isinstance(frame, ServerFrame) and len(frame.replies) == 1:
             reply, plain = frame.replies[0], ServerFrame()
             plain.replies.add(id=reply.id, busy_ns=reply.busy_ns, batch_rows=reply.batch_rows)
-            if payloads and 0 < reply.payload.size < ACKNOWLEDGE_SIZE:
+            plain.replies[0].more = reply.more
+            if payloads and not reply.more and 0 < reply.payload.size < ACKNOWLEDGE_SIZE:
                 plain.replies[0].payload.CopyFrom(reply.payload)
                 payload_size = reply.payload.size
             source, message = reply.values, plain.replies[0].values
@@ -228,17 +245,23 @@ def _struct(fixed: list[str], holes: list[str]) -> struct.Struct:
 
 
 class WrittenLayouts:
-    """A sender's layouts, by a key of its own. One is made when its key comes a second time."""
+    """A sender's layouts, by a key of its own. One is made when its key comes a second time.
 
-    def __init__(self, *, payloads: bool = False) -> None:
+    Those that share `by_key` use each other's, but each counts the times for itself.
+    """
+
+    def __init__(
+        self, by_key: dict[Hashable, Layout | None] | None = None, *, payloads: bool = False
+    ) -> None:
         self._payloads = payloads
-        self.by_key: dict[Hashable, Layout | None] = {}
+        self.by_key = {} if by_key is None else by_key
         self._seen: set[Hashable] = set()
 
     def learn(self, key: Hashable, kinds: Kinds, frame: Frame) -> None:
         """Call this with each frame for which `by_key` had no layout."""
         if len(self._seen) >= _MOST_LAYOUTS:
             self._seen.clear()
+        if len(self.by_key) >= _MOST_LAYOUTS:
             self.by_key.clear()
         if key not in self._seen:
             self._seen.add(key)

@@ -1,5 +1,6 @@
 """What each kind of request does."""
 
+import time
 from collections.abc import Callable, Generator
 from typing import Any, TypeAlias
 
@@ -7,8 +8,11 @@ import numpy as np
 
 from farcall_protos.v1.session_pb2 import Call, Reply, TargetRequest
 from farcall_session.exchange import Exchange
+from farcall_session.holes import padded
+from farcall_session.layouts import WrittenLayouts
 from farcall_session.measuring import Invocation, measure
 from farcall_session.profiling import profile
+from farcall_session.results import write_result
 from farcall_session.workspace import describe_machine
 from farcall_vm.context import stoppable
 from farcall_vm.devices import Device
@@ -104,14 +108,17 @@ def _in_steps(
     exchange: Exchange, machine: VirtualMachine, values: Generator[Any, None, Any]
 ) -> Steps:
     call, take_turn = exchange.request.call, exchange.workspace.host.take_turn
-    is_stream = call.HasField("stream")
+    is_stream, padded_id = call.HasField("stream"), padded(exchange.id)
+    # Values that grow have each shape once, so another stream's having had it too says nothing.
+    layouts = WrittenLayouts(exchange.workspace.value_layouts)
     try:
         while True:
             if type(value := next(values)) is ModelCall:
                 exchange.paused_at = value
             elif is_stream:
-                exchange.write([value], reply := exchange.begin_reply())
-                reply.more = True
+                exchange.batch_rows, exchange.linked_rows = exchange.linked_rows, 0
+                busy_ns = time.perf_counter_ns() - exchange.resumed_ns + exchange.ran_ns
+                write_result(exchange, layouts, padded_id, busy_ns, value, more=True)
             else:
                 raise must_stream(call.function or machine.executable.entry)
             del value

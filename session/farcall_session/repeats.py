@@ -1,16 +1,13 @@
 """Calls that came in a known layout, whose checks and bindings are worked out once."""
 
 import time
-from collections.abc import Iterable
-from operator import call
 from typing import Any
 
 from farcall_session.exchange import Exchange
-from farcall_session.holes import NOT_PLACED, kinds_of, padded
 from farcall_session.layouts import Layout, WrittenLayouts
 from farcall_session.operations import arguments_for, check_keywords, with_handles
+from farcall_session.results import write_result
 from farcall_vm.kernels.library.text import PRINT
-from farcall_vm.wire.tensors import Payload
 
 _MOST_PLANS = 256
 _BRIEF_NS = 500_000
@@ -59,45 +56,6 @@ class Plan:
             result = with_handles(exchange, result)
         request_id = exchange.holes[0].to_bytes(8, "little")
         write_result(exchange, self._results, request_id, busy_ns, result, is_begun=self._keeps)
-
-
-def write_result(
-    exchange: Exchange,
-    layouts: WrittenLayouts,
-    padded_id: bytes,
-    busy_ns: int,
-    result: Any,
-    *,
-    is_begun: bool = False,
-) -> None:
-    """Leave the reply `encoded` if one of the layouts fits it, or else in the frame."""
-    values = result if type(result) is tuple else (result,)
-    kinds = kinds_of(values)
-    key = kinds, values is result, not (rows := exchange.batch_rows)
-    layout = layouts.by_key.get(key) if exchange.news is None else None
-    if layout is not None and not (len(layout.arrays) > 1 and _has_twins(values, layout)):
-        filling: Iterable[bytes] = map(call, layout.writers, values)
-        if rows:
-            filling = *filling, padded(rows)
-        if not layout.large:
-            exchange.encoded = layout.template % (padded_id, padded(busy_ns), *filling)
-            return
-        exchange.encoded = layout.template % (padded_id, NOT_PLACED, padded(busy_ns), *filling)
-        exchange.outgoing = payload = Payload()
-        for at in layout.large:
-            payload.append(values[at])
-        return
-    exchange.write([result], exchange.reply if is_begun else exchange.begin_reply())
-    if kinds is not None:
-        exchange.reply.batch_rows = rows
-        if exchange.outgoing is not None and exchange.outgoing.parts:
-            exchange.reply.payload.size = exchange.outgoing.size
-        layouts.learn(key, kinds, exchange.frame)
-
-
-def _has_twins(values: tuple[Any, ...], layout: Layout) -> bool:
-    """An array that is returned twice reaches the caller as one, which holes cannot say."""
-    return len({id(values[at]) for at in layout.arrays}) < len(layout.arrays)
 
 
 def repeat(exchange: Exchange, layout: Layout, start: int) -> None:

@@ -46,6 +46,7 @@ class Workspace:
         self.handles = HandleTable(generation, lost)
         self.devices: dict[tuple[int, Target], Device] = {}
         self.plans: dict[Any, Any] = {}  # of repeated calls, by layout
+        self.value_layouts: dict[Any, Any] = {}  # of what streams yield
         self.has_gpu = False  # whether one has been opened
         self._targets = targets
         self._fetch = fetch

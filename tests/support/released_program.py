@@ -27,6 +27,12 @@ def total(x, steps):
     return found
 
 
+@farcall.script
+def counting(count):
+    for number in range(count):  # noqa: UP028
+        yield number
+
+
 def use_values(session, vm):
     for x in (SMALL, LARGE):
         for number in range(8):
@@ -69,6 +75,8 @@ def main(address, memory):
         meet_failures(session, vm)
         session.publish("doubled", doubled, max_batch=4)
         assert np.array_equal(session.model("doubled")(SMALL), 2 * SMALL)
+        session.publish("counting", counting)
+        assert list(session.model("counting").stream(200)) == [*range(200)]
     with farcall.replicas(address) as replicas:
         vm = replicas.load(doubled)
         for x in [SMALL] * 5 + [LARGE]:

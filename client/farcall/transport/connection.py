@@ -131,7 +131,9 @@ class Connection(ABC):
         self.send(pending)
         return None
 
-    def read_value(self, pending: Pending, unread: queue.SimpleQueue[Any]) -> Reply | None:
+    def read_value(
+        self, pending: Pending, unread: queue.SimpleQueue[Any]
+    ) -> Reply | Repeated | None:
         """A stream's next value, if this thread can read it. It has not been given to the waiter.
 
         Otherwise wait for `unread`, which the waiter fills. A None there means to try this again.
@@ -301,8 +303,8 @@ class Connection(ABC):
             if not reply.more:
                 self._forget(pending)
                 pending.waiter = None
-        if reply.more and reply.printed:  # type: ignore[union-attr]
-            return print_here(reply.printed)  # type: ignore[union-attr]
+        if reply.more and reply.printed:
+            return print_here(reply.printed)
         if waiter is None:
             return
         if pending.stopped is not None and type(reply) is Reply and reply.HasField("failure"):

@@ -125,7 +125,7 @@ class Lane:
             self.lent_to = None
             self.wake_ups.put(None)
 
-    def read_value(self, pending: Pending) -> Reply | None:
+    def read_value(self, pending: Pending) -> Reply | Repeated | None:
         """The stream's next reply, if it is a small value and comes soon. It is not delivered."""
         link = self.link
         assert link is not None
@@ -133,7 +133,7 @@ class Lane:
             if not (link.arrived or link.ended):
                 link.read(OWN_READ_WAIT)
             reply, payload, size = link.arrived[0] if link.arrived else (None, None, 0)
-            if type(reply) is Reply and reply.id == pending.id and reply.more:
+            if reply is not None and reply.id == pending.id and reply.more:
                 is_small_value = payload is None and not reply.printed
                 # A signal handler may have taken the lane, and the next link then brings it again.
                 if is_small_value and self.reader is pending:

@@ -80,14 +80,14 @@ class Repeat(Pending):
 
 
 class Repeated:
-    """The reply in a frame of a known layout: a call's result."""
+    """The reply in a frame of a known layout: a call's result, or a stream's value."""
 
-    __slots__ = ("_holes", "_large", "_layout", "id")
-    more = False
+    __slots__ = ("_holes", "_large", "_layout", "id", "more")
+    printed = ""
 
     def __init__(self, layout: Layout, data: bytes) -> None:
         self._layout, self._holes = layout, layout.holes.unpack(data)
-        self.id = unpadded(self._holes[0])
+        self.id, self.more = unpadded(self._holes[0]), layout.more
 
     @property
     def offset(self) -> int:

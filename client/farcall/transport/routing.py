@@ -59,7 +59,9 @@ class RoutedConnection(Connection):
                 pending.lane.stop_reading(pending)
         return None
 
-    def read_value(self, pending: Pending, unread: queue.SimpleQueue[Any]) -> Reply | None:
+    def read_value(
+        self, pending: Pending, unread: queue.SimpleQueue[Any]
+    ) -> Reply | Repeated | None:
         if (lane := pending.lane) is None:
             return None
         thread = threading.get_ident()

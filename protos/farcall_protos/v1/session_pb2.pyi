@@ -958,7 +958,9 @@ class Reply(_message.Message):
     busy_ns: _builtins.int
     """The worker's time on this reply."""
     batch_rows: _builtins.int
-    """On the first reply of each of a published model's batches: how many rows it had."""
+    """On the first reply of each of a published model's batches: how many rows it had.
+    On a stream's value, it is one of those that `linked_batches` counts, and is left out there.
+    """
     batching_refused: _builtins.str
     """On the first reply after a published model has given up batching: why."""
     printed: _builtins.str

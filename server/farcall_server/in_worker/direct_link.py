@@ -32,7 +32,7 @@ class DirectLink:
         self._requests = requests
         self._replies = replies
         self._poller = poller
-        poller.announce, requests.before_last_reply = self._mute, poller.come_back
+        requests.before_last_reply = poller.come_back
         self._socket: socket.socket | None = None
         self._newest: socket.socket | None = None
         self._arrivals: queue.SimpleQueue[tuple[socket.socket | None, int]] = queue.SimpleQueue()
@@ -46,6 +46,7 @@ class DirectLink:
         self._newest = connection
         self._arrivals.put((connection, acknowledged))
         if self._standby.ident is None:
+            self._poller.announce = self._mute
             self._standby.start()
 
     def _stand_by(self) -> None:

@@ -224,7 +224,7 @@ class DirectRequests:
     def _send(self, task: Task) -> None:
         assert isinstance(task, _DirectTask)
         # After a print the call goes on, and so does its clock.
-        if task.encoded or not task.reply.printed:
+        if not task.reply.printed:
             self._host.finished()
         replies, recorder, result = self._replies, self._recorder, None
         if not replies.is_light:
@@ -232,7 +232,7 @@ class DirectRequests:
         if (frame := task.encoded) is None or task.outgoing is not None:
             frame, result = self._encode(task)
         self._gauges[Gauge.SENDING] = 1
-        if task.encoded or not task.reply.more:
+        if not task.reply.more:
             if recorder is not None and (recorder.wants_all or not task.encoded):
                 reply = ServerFrame.FromString(frame).replies[0] if task.encoded else task.reply
                 recorder.record(task.request, reply, task.arrived_ns)

@@ -145,10 +145,10 @@ class Worker:
 
     def _send_to_front(self, task: Task) -> None:
         # After a print the call goes on, and so does its clock.
-        if task.encoded or not task.reply.printed:
+        if has_paused := not task.reply.printed:
             self._host.finished()
         # A value with a payload is not held, since the next may wait for the front to take it.
-        is_value = task.outgoing is not None and not task.outgoing.parts and task.reply.more
+        is_value = has_paused and task.reply.more and not (task.outgoing and task.outgoing.parts)
         self._host.send(self._replies.encode(task, place=True), is_value=is_value)
 
     def _obey_control(self) -> None:

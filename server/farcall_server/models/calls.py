@@ -9,7 +9,7 @@ from farcall_server.models.catalog import Catalog
 from farcall_server.monitoring.journal import Recorder
 from farcall_server.workers.calls import Pieces, Take, WorkerCall
 from farcall_session.failures import refusal
-from farcall_session.layouts import Named
+from farcall_session.layouts import Layout, Named
 from farcall_session.models.model_queue import BUSY
 from farcall_vm.errors import Cancelled, Error, Timeout
 
@@ -79,6 +79,8 @@ class ModelCall(WorkerCall):
         size = request.ByteSize() + len(self.bulk or b"")
         self.version.check_room(self._client, size, request.payload.size)
         await super()._start(payload)
+        if self.take_at_once is not None and request.call.HasField("stream"):
+            self._supervisor.backlog.jobs[self._id].pass_on = self._pass_on
 
     def _receive(self, reply: Reply, frame: bytes) -> None:
         self.version.note(reply)
@@ -86,6 +88,16 @@ class ModelCall(WorkerCall):
         if reply.more and not reply.printed:
             self._time_value()
         super()._receive(reply, frame)
+
+    def _pass_on(self, layout: Layout, frame: bytes, busy_ns: int) -> bool:
+        """Like `_receive`, for a value that need not be parsed."""
+        if not self._offer(layout.reply, layout.with_id(frame, self.callers_id)):
+            return False
+        if layout.has_rows:
+            self._supervisor.tally.batch_rows.observe(layout.rows_in(frame))
+        self._busy_ns += busy_ns
+        self._time_value()
+        return True
 
     def _time_value(self) -> None:
         now, tally = time.monotonic_ns(), self._supervisor.tally

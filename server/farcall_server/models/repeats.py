@@ -107,7 +107,7 @@ class RepeatedCall(ModelCall):
         if then is not None and not self._abandoned:
             holes, version = job.reply_holes, self.version
             self._busy_ns = busy_ns = unpadded(holes[1])
-            rows = unpadded(int.from_bytes(holes[-1], "little")) if layout.has_rows else 0
+            rows = layout.rows_in(frame)
             if rows or version.failure or (self._recorder is not None and self._recorder.wants_all):
                 reply = Reply(id=self.callers_id, busy_ns=busy_ns, values=Values(), batch_rows=rows)
                 version.note(reply)

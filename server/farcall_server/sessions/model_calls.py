@@ -18,7 +18,6 @@ from farcall_server.workers.space import FrontSpace
 from farcall_server.workers.supervisor import Supervisor
 from farcall_session.failures import refusal
 from farcall_session.frames import MAX_FRAME_SIZE
-from farcall_session.holes import padded
 from farcall_session.layouts import Layout
 from farcall_session.outbox import Outbox
 from farcall_vm.errors import Cancelled, Error, ResourceExhausted, Timeout
@@ -119,9 +118,7 @@ class ModelCalls:
         del self._running[request_id]
         if not self._closed:
             frame, layout, _ = result
-            at = len(layout.fixed[0])
-            frame = frame[:at] + padded(request_id) + frame[at + 8 :]
-            self.backlog.remove(request_id).receive(layout.reply, frame)
+            self.backlog.remove(request_id).receive(layout.reply, layout.with_id(frame, request_id))
 
     def _spawn(self, call: ModelCall, payload: Pieces) -> None:
         self.unbegun += 1
@@ -138,9 +135,9 @@ class ModelCalls:
         finally:
             del self._running[call.callers_id]
 
-    def _relay_at_once(self, reply: Reply) -> bool:
+    def _relay_at_once(self, request_id: int, reply: Reply, frame: bytes) -> bool:
         if has_room := not self._closed and self._outbox.size <= MAX_FRAME_SIZE:
-            self._deliver(reply)
+            self.jobs[request_id].receive(reply, frame) if frame else self._deliver(reply)
         return has_room
 
     async def _relay(self, reply: Reply, payload: memoryview | None, bulk: Bulk) -> None:

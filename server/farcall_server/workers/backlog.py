@@ -31,6 +31,8 @@ class Job:
     timer: asyncio.TimerHandle | None = None
     stopped: tuple[Error, int] | None = None  # why, and since when
     streaming = False  # whether a value has come
+    # Offered a stream's value that came in a known layout, with its `busy_ns`. It may decline.
+    pass_on: Callable[[Layout, bytes, int], bool] | None = None
     printed = 0  # what the replies before its last have cost, unless it is a stream
 
     def __init__(self, request: Request, message_size: int, receive: Receive, bulk: Bulk) -> None:

@@ -32,7 +32,8 @@ class WorkerCall:
     bulk: Bulk = None  # of the request; set it before the call is run, whose last reply releases it
     stays_warm = True  # whether large payloads, either way, leave their pages for the next
     # Given a small value as it comes, if no reply is before it, instead of `take`. It may decline.
-    take_at_once: Callable[[Reply], bool] | None = None
+    # It gets the caller's id, and the reply, or else the value's frame and a reply of its layout.
+    take_at_once: Callable[[int, Reply, bytes], bool] | None = None
 
     _id = 0  # as the worker knows it
     _stopped: Error | None = None
@@ -129,11 +130,9 @@ class WorkerCall:
         self._in_worker = reply.more
         if self._abandoned:
             return self._release(reply)
-        is_waiting = self._arrival is not None and not self._arrival.done()
-        is_small = not reply.HasField("payload") and len(frame) <= LARGEST_PARSED
-        if is_waiting and is_small and reply.more and self.take_at_once is not None:
+        if reply.more and not reply.HasField("payload") and len(frame) <= LARGEST_PARSED:
             reply.id = self.callers_id
-            if self.take_at_once(reply):
+            if self._offer(reply, b""):
                 return
         contents = None
         if self.bulk is not None and not reply.more:
@@ -145,6 +144,11 @@ class WorkerCall:
         self._replies.append((reply, contents, bulk))
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
+
+    def _offer(self, reply: Reply, frame: bytes) -> bool:
+        if self.take_at_once is None or self._arrival is None or self._arrival.done():
+            return False
+        return self.take_at_once(self.callers_id, reply, frame)
 
     def _release(self, reply: Reply) -> None:
         if reply.HasField("payload"):

@@ -51,6 +51,8 @@ _REMEMBERED_WORKERS = 16
 LARGEST_LAYOUT = 2048
 # Models are few, and the front would decode each of their results, so theirs may be larger.
 _MODELS_ROOM = 1 << 20
+# Layouts learnt from one read. A stream may send many frames, each unlike the others.
+_LESSONS = 8
 
 
 class Supervisor:
@@ -297,10 +299,15 @@ class Supervisor:
 
     def _receive(self, frames: list[bytes]) -> None:
         jobs, wants_all = self.backlog.jobs, self.recorder is not None and self.recorder.wants_all
+        lessons = _LESSONS
         for frame in frames:
-            if (layout := self._layouts.find(frame)) is not None and not wants_all:
+            if (layout := self._layouts.find(frame)) is not None:
                 job = jobs.get(unpadded((holes := layout.holes.unpack(frame))[0]))
-                if type(job) is RepeatedJob and not job.streaming:
+                if layout.more:
+                    pass_on = job is not None and job.streaming and job.pass_on
+                    if pass_on and pass_on(layout, frame, unpadded(holes[1])):
+                        continue
+                elif type(job) is RepeatedJob and not (job.streaming or wants_all):
                     job.reply_layout, job.reply_holes = layout, holes
                     self.backlog.remove(job.id).receive(layout.reply, frame)
                     continue
@@ -315,8 +322,14 @@ class Supervisor:
                 if self.worker is not None:
                     self.worker.kill(Unavailable("the worker was killed for a broken reply"))
                 return
-            if is_parsed and layout is None and type(job) is RepeatedJob:
+            if (
+                is_parsed
+                and layout is None
+                and lessons
+                and (job.pass_on or type(job) is RepeatedJob)
+            ):
                 self._layouts.learn(parsed, frame)
+                lessons -= 1
             if reply.HasField("payload"):
                 self._unread[reply.payload.offset] = reply.payload.size
             if is_parsed and reply.HasField("profile"):  # The wait in the pipe counts too.

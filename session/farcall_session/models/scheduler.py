@@ -25,7 +25,8 @@ from farcall_session.models.run_times import Kind, RunTimes, kind_of
 from farcall_session.models.shared_run import SharedRun
 from farcall_session.models.side_by_side import SideBySide
 from farcall_session.operations import Steps, perform
-from farcall_session.repeats import repeat, write_result
+from farcall_session.repeats import repeat
+from farcall_session.results import write_result
 from farcall_session.workspace import Workspace, describe_machine
 from farcall_vm.context import CallContext
 from farcall_vm.errors import Error, InvalidArgument, Timeout

@@ -94,7 +94,7 @@ class SideBySide:
         for task, step in zip(tasks, steps, strict=True):
             step.may_stall = _may_stall(task)
         for rows in model.run(steps, context):
-            _news(tasks[0]).linked_batches[rows] += 1
+            _count_run(tasks[0], rows)
         self._take_note(model, tasks[0])
         owners, ordered = dict(zip(steps, tasks, strict=True)), sorted(steps, key=model.in_order)
         if lockstep := model.lockstep_of(ordered):
@@ -111,7 +111,7 @@ class SideBySide:
         """Like `run`, for those `in_step`."""
         assert self._lockstep is not None
         self._lockstep.run(list(map(_PAUSE, self.in_step)), context)
-        _news(self.in_step[0]).linked_batches[self._lockstep.rows] += 1
+        _count_run(self.in_step[0], self._lockstep.rows)
         return True
 
     def break_step(self) -> None:
@@ -138,7 +138,7 @@ class SideBySide:
 
     def _runs_alone(self, task: Task, call: ModelCall) -> None:
         if (model := self._models.get(call.name)) is not None:
-            _news(task).linked_batches[model.joiner.count_rows(call.args)] += 1
+            _count_run(task, model.joiner.count_rows(call.args))
         if task.shares:
             task.shares.pop(call.name, None)
 
@@ -152,6 +152,14 @@ class SideBySide:
 
 def _may_stall(task: Task) -> bool:
     return 0 < (task.credit or task.request.call.stream.credit) <= task.sent + 1
+
+
+def _count_run(task: Task, rows: int) -> None:
+    """A stream's value usually follows just one, for which its layout has a hole."""
+    if rows and not task.linked_rows:
+        task.linked_rows = rows
+    else:
+        _news(task).linked_batches[rows] += 1
 
 
 def _news(task: Task) -> Reply:
