@@ -14,6 +14,7 @@ Kinds: TypeAlias = tuple[Hashable, ...]
 
 # The least and the greatest number whose varint has 8 bytes. They have no byte in common.
 EXTREMES = 2**49, 2**56 - 1
+LARGEST_PADDED = EXTREMES[1]
 _DOUBLE = struct.Struct("<d")
 
 

@@ -5,7 +5,7 @@ from operator import call
 from typing import Any
 
 from farcall_session.exchange import Exchange
-from farcall_session.holes import NOT_PLACED, kinds_of, padded
+from farcall_session.holes import LARGEST_PADDED, NOT_PLACED, kinds_of, padded
 from farcall_session.layouts import Layout, WrittenLayouts
 from farcall_vm.wire.tensors import Payload
 
@@ -27,7 +27,8 @@ def write_result(
     values = result if type(result) is tuple else (result,)
     kinds = kinds_of(values)
     key = kinds, values is result, not (rows := exchange.batch_rows)
-    layout = layouts.by_key.get(key) if exchange.news is None else None
+    may_fit = exchange.news is None and exchange.id <= LARGEST_PADDED
+    layout = layouts.by_key.get(key) if may_fit else None
     if layout is not None and not (len(layout.arrays) > 1 and _has_twins(values, layout)):
         exchange.reply = layout.reply
         filling: Iterable[bytes] = map(call, layout.writers, values)

@@ -74,6 +74,22 @@ def test_unary_invoke(channel):
         assert status_of(lambda: invoke(request))[0] == code  # noqa: B023
 
 
+@pytest.mark.parametrize("is_published", [False, True])
+@pytest.mark.parametrize("request_id", [2**56 - 1, 2**56, 2**64 - 1])
+def test_a_streams_values_bear_its_id_however_large(server, channel, request_id, is_published):
+    stream = call("generate", "large-ids", 20) | {"stream": {"credit": 20}}
+    with server.connect() as owner, RawSession(channel, restore=[LOAD]) as raw:
+        if is_published:
+            owner.publish("large-ids", WORKBENCH)
+            stream["model"] = {"name": "large-ids"}
+        raw.send(ClientFrame(requests=[{"id": request_id, "call": stream}]))
+        for number, reply in zip(range(1, 21), raw.replies(), strict=False):
+            assert (reply.id, decode_values(reply.values)) == (request_id, [number])
+        if is_published:
+            owner.remove_model("large-ids")
+    assert number == 20
+
+
 def test_a_newer_protocol_is_refused_naming_both(channel):
     code, details = status_of(lambda: RawSession(channel, protocol_version=PROTOCOL_VERSION + 1))
     assert code == "INVALID_ARGUMENT"

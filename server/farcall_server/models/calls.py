@@ -9,6 +9,7 @@ from farcall_server.models.catalog import Catalog
 from farcall_server.monitoring.journal import Recorder
 from farcall_server.workers.calls import Pieces, Take, WorkerCall
 from farcall_session.failures import refusal
+from farcall_session.holes import LARGEST_PADDED
 from farcall_session.layouts import Layout, Named
 from farcall_session.models.model_queue import BUSY
 from farcall_vm.errors import Cancelled, Error, Timeout
@@ -79,7 +80,8 @@ class ModelCall(WorkerCall):
         size = request.ByteSize() + len(self.bulk or b"")
         self.version.check_room(self._client, size, request.payload.size)
         await super()._start(payload)
-        if self.take_at_once is not None and request.call.HasField("stream"):
+        may_pass_on = self.take_at_once is not None and self.callers_id <= LARGEST_PADDED
+        if may_pass_on and request.call.HasField("stream"):
             self._supervisor.backlog.jobs[self._id].pass_on = self._pass_on
 
     def _receive(self, reply: Reply, frame: bytes) -> None:
