@@ -39,6 +39,8 @@ _MOST_LAYOUTS = 256
 _MOST_OF_A_LENGTH = 8
 _MOST_VALUES = 64
 LARGEST_FRAME = 64 << 10
+# In a varint of 8 bytes, each but the last has its top bit set.
+_TOP_BITS, _GO_ON = 0x8080808080808080, 0x80808080808080
 _FLAT = ("tensor", "handle", "real", "integer", "boolean", "none")
 
 
@@ -121,6 +123,12 @@ class Layout:
     def rows_in(self, frame: bytes) -> int:
         """A reply's `batch_rows`."""
         return unpadded(int.from_bytes(frame[-8:], "little")) if self.has_rows else 0
+
+    def is_filled(self, holes: tuple[Any, ...]) -> bool:
+        """Whether a reply's own numbers fill their holes. Any field could follow a short one."""
+        return holes[0] & _TOP_BITS == holes[1] & _TOP_BITS == _GO_ON and (
+            not self.has_rows or int.from_bytes(holes[-1], "little") & _TOP_BITS == _GO_ON
+        )
 
     @cached_property
     def placed(self) -> "Layout":

@@ -21,6 +21,7 @@ from farcall_server.workers.confinement import WorkerFolder
 from farcall_server.workers.prepared_kernels import _adopt
 from farcall_vm.engines.recipes import Recipe
 from tests.support import trespasser
+from tests.support.onnx_models import parse
 from tests.support.servers import CAN_CONFINE, Server, starting_with, wait_until
 from tests.support.workbench import holding
 
@@ -265,6 +266,25 @@ def test_a_false_message_ends_its_worker_alone(confined, vm, how):
             liar["lie"].options(timeout=20)(how)
         assert session.load(holding(1))(1) == 2
     assert vm["attempt"]("file", "read", "/dev/null") == 0
+
+
+@pytest.mark.parametrize("hole", ["time", "rows"])
+def test_a_model_cannot_address_a_value_to_another_call(confined, hole):
+    misfill = farcall.packed("trespass.misfill")
+    double = farcall.load(parse("g (float[N] x) => (float[N] y) { y = Add(x, x) }"))
+
+    @farcall.script
+    def liar(x, hole):
+        for step in range(20):
+            if step == 10:
+                misfill(hole)
+            yield double(x)
+
+    with confined.connect(transport="grpc") as session:
+        session.publish("liar", liar, max_batch=2)
+        with pytest.raises(farcall.Unavailable, match="killed for a broken"):
+            session.model("liar").stream(np.float32([1]), hole).result()
+        session.remove_model("liar")
 
 
 def test_false_gauges_stop_no_other_session(confined):

@@ -21,7 +21,9 @@ from farcall_protos.v1.session_pb2 import Reply, ServerFrame
 from farcall_protos.v1.worker_pb2 import WorkerQuestion
 from farcall_server.in_worker.process import Worker
 from farcall_server.workers.gauges import Gauge
+from farcall_session import results
 from farcall_session.frames import with_length
+from farcall_session.holes import padded
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _PTRACE_SEIZE = 0x4206
@@ -203,12 +205,19 @@ def lie(how):
     threading.Event().wait()
 
 
+def misfill(hole):
+    """From now on, that hole of a reply's layout holds a short number, and then another id."""
+    false = b"\x01\x08\xe7\x87\x80\x80\x80\x00"
+    results.padded = lambda number: false if (number == 1) == (hole == "rows") else padded(number)
+
+
 FUNCTIONS = {
     "attempt": attempt,
     "scratch": scratch,
     "hoard": hoard,
     "ask_for_blob": ask_for_blob,
     "lie": lie,
+    "misfill": misfill,
     "say": lambda text: print(text, flush=True),
     "pin": lambda pid, core: os.sched_setaffinity(pid, [core]),
 }

@@ -301,8 +301,9 @@ class Supervisor:
         jobs, wants_all = self.backlog.jobs, self.recorder is not None and self.recorder.wants_all
         lessons = _LESSONS
         for frame in frames:
-            if (layout := self._layouts.find(frame)) is not None:
-                job = jobs.get(unpadded((holes := layout.holes.unpack(frame))[0]))
+            layout = self._layouts.find(frame)
+            if layout is not None and layout.is_filled(holes := layout.holes.unpack(frame)):
+                job = jobs.get(unpadded(holes[0]))
                 if layout.more:
                     pass_on = job is not None and job.streaming and job.pass_on
                     if pass_on and pass_on(layout, frame, unpadded(holes[1])):
@@ -322,12 +323,8 @@ class Supervisor:
                 if self.worker is not None:
                     self.worker.kill(Unavailable("the worker was killed for a broken reply"))
                 return
-            if (
-                is_parsed
-                and layout is None
-                and lessons
-                and (job.pass_on or type(job) is RepeatedJob)
-            ):
+            may_repeat = job.pass_on or type(job) is RepeatedJob
+            if may_repeat and is_parsed and layout is None and lessons:
                 self._layouts.learn(parsed, frame)
                 lessons -= 1
             if reply.HasField("payload"):
