@@ -9,7 +9,9 @@ from farcall_vm.devices import idleness, open_device
 from farcall_vm.importers.onnx_model import import_model
 from farcall_vm.kernels.library import LIBRARY
 from farcall_vm.kernels.registry import find_packed
-from tests.support.crowds import Crowd
+from tests.serving.test_joined_streams import LSTM, plain_lstm
+from tests.serving.test_lockstep import wandering
+from tests.support.crowds import Crowd, watch_lockstep
 from tests.support.decoders import declared, decoder, greedy, greedy_alone
 from tests.support.gpus import EMULATED, available, emulated_only, real_only
 from tests.support.onnx_models import dense_layer, parse, random_floats
@@ -196,6 +198,16 @@ class TestOnnx:
         alone = greedy_alone(decoder(kind).SerializeToString())
         assert crowd.values(calls) == [alone(*call) for call in calls]
         assert 3 in crowd.rows and crowd.error is None
+
+    def test_streams_go_in_lockstep(self, gpu_session, load, monkeypatch):
+        from farcall_vm.engines.ort.cuda import CudaKernel
+
+        repeats = watch_lockstep(monkeypatch)
+        crowd, calls = Crowd(gpu_session, monkeypatch, CudaKernel), [(0, 5), (1, 99), (2, 3)]
+        crowd.publish(farcall.script(wandering(LSTM)))
+        expected = [list(wandering(plain_lstm())(*call)) for call in calls]
+        np.testing.assert_allclose(crowd.values(calls), expected, atol=1e-4)
+        assert len(repeats) >= 8 and crowd.error is None
 
     def test_what_cannot_be_bound_is_refused(self, load):
         with pytest.raises(farcall.InvalidExecutable, match=r"not x: string"):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import farcall
-from farcall_session.models.lockstep import Lockstep
 from tests.serving.test_joined_streams import DOUBLE, LSTM, SAMPLE, STATE, plain_lstm, row
 from tests.serving.test_joined_streams import sampled_alone as alone
+from tests.support.crowds import watch_lockstep
 from tests.support.onnx_models import parse
 from tests.support.servers import wait_until
 
@@ -19,13 +19,7 @@ ANY_WIDTH = farcall.load(parse("g (float[N, W] x) => (float[N, W] y) { y = Add(x
 
 @pytest.fixture
 def repeats(monkeypatch):
-    """The rows of each run in lockstep."""
-    rows, run = [], Lockstep.run
-    monkeypatch.setattr(Lockstep, "run", lambda *args: rows.append(args[0].rows) or run(*args))
-    # Or a slow machine would look for new calls in the middle of each step.
-    monkeypatch.setattr("farcall_session.models.scheduler._UNBROKEN", 60)
-    monkeypatch.setattr("farcall_session.models.side_by_side._GRACE", 60)
-    return rows
+    return watch_lockstep(monkeypatch)
 
 
 def test_streams_go_in_step_until_one_leaves_or_fails(crowd, repeats):

@@ -3,6 +3,7 @@
 import threading
 from typing import NamedTuple
 
+from farcall_session.models.lockstep import Lockstep
 from farcall_vm.engines.ort.cpu import CpuKernel
 from farcall_vm.machine import VirtualMachine
 
@@ -14,6 +15,16 @@ class Run(NamedTuple):
     @property
     def rows(self):
         return len(self.inputs[0])
+
+
+def watch_lockstep(monkeypatch):
+    """The rows of each run in lockstep."""
+    rows, run = [], Lockstep.run
+    monkeypatch.setattr(Lockstep, "run", lambda *args: rows.append(args[0].rows) or run(*args))
+    # Or a slow machine would look for new calls in the middle of each step.
+    monkeypatch.setattr("farcall_session.models.scheduler._UNBROKEN", 60)
+    monkeypatch.setattr("farcall_session.models.side_by_side._GRACE", 60)
+    return rows
 
 
 class Crowd:
