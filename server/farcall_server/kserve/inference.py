@@ -80,8 +80,8 @@ class Inference:
         recorder = self._state.journal.unary_recorder(request_id)
         timeout = plan.timeout if caller.deadline is None else _timeout(plan.timeout, caller)
         call = RepeatedCall(self.models, plan.layout, recorder, caller.client, 1, timeout)
-        if (version := call.version).yields:
-            _refuse_generator(call)
+        version = call.version
+        _refuse_generator(call)
         result = await call.result(plan.layout, tensors)
         plan.was_quick = result is not None and call.was_quick
         if result is None:
