@@ -4,15 +4,16 @@ import bisect
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
-from farcall_vm.memory_files import discard_pages, map_pages, unmap_pages
+from farcall_vm.memory_files import bytes_in_use, discard_pages, map_pages, unmap_pages
 
 # A page costs nothing until it is written.
 ARENA_SIZE = 128 << 30
 _HALF_SIZE = ARENA_SIZE // 2
 _SMALLEST_MAPPING = 16 << 20
+_STEP = 64 << 20  # Giving this much back takes about 10 ms.
 # The front writes to the upper half. The lower holds a client's requests or a worker's replies.
 CLIENT_HALF = WORKER_HALF = range(_HALF_SIZE)
 FRONT_HALF = range(_HALF_SIZE, ARENA_SIZE)
@@ -48,6 +49,16 @@ class Arena:
     def discard(self, start: int, end: int) -> None:
         """Give the pages back to the system."""
         if start < end:
+            for _ in self.discard_in_steps(start, end):
+                pass
+
+    def discard_in_steps(self, start: int, end: int) -> Iterator[None]:
+        """During a step nobody can unmap the file, and a process that waits to can map nothing."""
+        while end - start > _STEP and bytes_in_use(self._descriptor) > _STEP:
+            discard_pages(self._descriptor, start, _STEP)
+            start += _STEP
+            yield
+        if start < end:
             discard_pages(self._descriptor, start, end - start)
 
     def close(self) -> None:
@@ -76,13 +87,13 @@ class Allocator:
         self._sizes = {offset: _whole_pages(size) for offset, size in sorted(taken)}
         self.used = sum(self._sizes.values())
         starts = [span.start, *(offset + size for offset, size in self._sizes.items())]
-        self._gaps = list(zip(starts, [*self._sizes, span.stop], strict=True))
+        self.gaps = list(zip(starts, [*self._sizes, span.stop], strict=True))
 
     def allocate(self, size: int) -> int:
         size = _whole_pages(size)
-        for position, (start, end) in enumerate(self._gaps):
+        for position, (start, end) in enumerate(self.gaps):
             if end - start >= size:
-                self._gaps[position : position + 1] = [(start + size, end)] * (start + size < end)
+                self.gaps[position : position + 1] = [(start + size, end)] * (start + size < end)
                 self._sizes[start] = size
                 self.used += size
                 return start
@@ -92,17 +103,17 @@ class Allocator:
         start, end = offset, offset + self._sizes.pop(offset)
         self.used -= end - start
         self._arena.discard(max(start, self._warm_end), end)
-        first = last = bisect.bisect(self._gaps, (start, end))
-        if first > 0 and self._gaps[first - 1][1] == start:
+        first = last = bisect.bisect(self.gaps, (start, end))
+        if first > 0 and self.gaps[first - 1][1] == start:
             first -= 1
-            start = self._gaps[first][0]
-        if last < len(self._gaps) and self._gaps[last][0] == end:
-            end = self._gaps[last][1]
+            start = self.gaps[first][0]
+        if last < len(self.gaps) and self.gaps[last][0] == end:
+            end = self.gaps[last][1]
             last += 1
-        self._gaps[first:last] = [(start, end)]
+        self.gaps[first:last] = [(start, end)]
 
     def discard_free_pages(self) -> None:
-        for start, end in self._gaps:
+        for start, end in self.gaps:
             self._arena.discard(start, end)
 
 

@@ -2,19 +2,29 @@
 
 import asyncio
 import os
+import signal
 import threading
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 import farcall
 from farcall_server.workers import memory
-from farcall_server.workers.memory import bytes_in_use
-from farcall_server.workers.space import LARGE_PAYLOAD, FrontSpace
+from farcall_server.workers.space import LARGE_PAYLOAD, FrontSpace, Leftovers
 from farcall_session.arena import ARENA_SIZE, FRONT_HALF, Arena
-from farcall_vm.memory_files import create_memory_file, fix_size, unmap_pages
+from farcall_vm.memory_files import (
+    bytes_in_use,
+    create_memory_file,
+    discard_pages,
+    fix_size,
+    unmap_pages,
+)
 from tests.support.servers import wait_until
+from tests.support.workbench import WORKBENCH
+
+STEP = 1 << 20
 
 
 @pytest.fixture
@@ -62,6 +72,52 @@ def test_the_front_frees_in_turns_and_spares_what_comes_meanwhile(descriptor, st
         assert space.allocate(size) == first
 
     asyncio.run(check())
+
+
+@pytest.fixture
+def filled(descriptor, monkeypatch):
+    """An arena with eight steps of pages in use."""
+    monkeypatch.setattr("farcall_session.arena._STEP", STEP)
+    (arena := Arena(descriptor)).view(0, 8 * STEP)[:] = b"x" * (8 * STEP)
+    return arena
+
+
+def test_many_pages_go_back_in_steps_and_a_hole_at_once(descriptor, filled, monkeypatch):
+    def discard(*args):
+        left.append(bytes_in_use(descriptor) // STEP)
+        discard_pages(*args)
+
+    left = []
+    monkeypatch.setattr("farcall_session.arena.discard_pages", discard)
+    filled.discard(0, ARENA_SIZE)
+    assert (left, bytes_in_use(descriptor)) == ([8, 7, 6, 5, 4, 3, 2, 1], 0)
+
+
+@pytest.mark.parametrize(("is_stopped", "left"), [(False, 1), (True, 6)])
+def test_leftovers_go_in_turns_until_the_next_worker(descriptor, filled, is_stopped, left):
+    async def check():
+        (leftovers := Leftovers(filled)).discard_all_but([(0, STEP)])
+        await asyncio.sleep(0)
+        assert bytes_in_use(descriptor) == 6 * STEP
+        if is_stopped:
+            leftovers.stop()
+        for _ in range(20):
+            await asyncio.sleep(0)
+        assert bytes_in_use(descriptor) == left * STEP and filled.view(0, STEP) == b"x" * STEP
+
+    asyncio.run(check())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remote", ["grpc", "unix"], indirect=True)
+def test_a_dead_workers_pages_go_back(server, remote):
+    vm, large = remote.load(WORKBENCH), np.arange(20e6)
+    for _ in range(2):
+        assert np.array_equal(vm(large), large + 1) and server.status_of(vm).memory > 300e6
+        with pytest.raises(farcall.Unavailable):
+            vm["test.signal"](int(signal.SIGKILL))
+        assert vm(1) == 2
+        wait_until(lambda: server.status_of(vm).memory < 260e6)
 
 
 def test_the_front_unmaps_much_memory_on_another_thread(monkeypatch):

@@ -31,6 +31,10 @@ def fix_size(descriptor: int, size: int) -> None:
     fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEALS)
 
 
+def bytes_in_use(descriptor: int) -> int:
+    return os.fstat(descriptor).st_blocks * 512
+
+
 def unmap_pages(address: int, size: int) -> None:
     _libc().munmap(ctypes.c_void_p(address), ctypes.c_size_t(size))
 

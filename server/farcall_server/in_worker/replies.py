@@ -32,6 +32,7 @@ class ReplySpace:
         self._max_memory = max_memory
         self._limit = min(_UNREAD_LIMIT, max_memory // 4)
         self._space = Allocator(arena, WORKER_HALF, self._warm_size, unread)
+        self._space.discard_free_pages()  # An earlier worker may have left some.
         self._freed = threading.Condition()
 
     def encode(self, task: Task, *, place: bool) -> bytes:

@@ -13,7 +13,7 @@ import psutil
 from farcall_server.workers.space import LARGE_PAYLOAD
 from farcall_session.arena import ARENA_SIZE, Arena
 from farcall_vm.errors import ResourceExhausted
-from farcall_vm.memory_files import create_memory_file, fix_size, unmap_pages
+from farcall_vm.memory_files import bytes_in_use, create_memory_file, fix_size, unmap_pages
 
 # What a process may use beyond its limit.
 INTERPRETER_MEMORY = 16 << 20
@@ -79,10 +79,6 @@ def no_room(error: OSError) -> ResourceExhausted:
         f"the server has no room for another worker, which takes open files (ulimit -n): "
         f"{error.strerror}"
     )
-
-
-def bytes_in_use(descriptor: int) -> int:
-    return os.fstat(descriptor).st_blocks * 512
 
 
 def in_transit(descriptors: Iterable[int], warm_size: int) -> int:

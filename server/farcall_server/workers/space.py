@@ -1,8 +1,9 @@
-"""The front's share of shared memory, which it gives back without holding up its event loop."""
+"""Shared memory that the front gives back without holding up its event loop."""
 
 import asyncio
+from collections.abc import Iterable, Iterator
 
-from farcall_session.arena import FRONT_HALF, Allocator, Arena
+from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, Arena
 from farcall_session.frames import CHUNK_SIZE
 
 # Giving back this much takes a few milliseconds.
@@ -43,3 +44,34 @@ class FrontSpace(Allocator):
             await asyncio.sleep(0)
         self.used += size
         super().free(offset)
+
+
+class Leftovers:
+    """The pages of a dead worker's replies, given back over as many turns of the loop as it takes.
+
+    Call `stop` before the next worker starts, which gives back the rest by itself.
+    """
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._steps: list[Iterator[None]] = []
+
+    def discard(self, start: int, end: int) -> None:
+        self._steps.append(self._arena.discard_in_steps(start, end))
+        if len(self._steps) == 1:
+            self._step(self._steps)
+
+    def discard_all_but(self, unread: Iterable[tuple[int, int]]) -> None:
+        for gap in Allocator(self._arena, WORKER_HALF, 0, unread).gaps:
+            self.discard(*gap)
+
+    def stop(self) -> None:
+        self._steps.clear()
+        self._steps = []
+
+    def _step(self, steps: list[Iterator[None]]) -> None:
+        while steps:
+            for _ in steps[-1]:
+                asyncio.get_running_loop().call_soon(self._step, steps)
+                return
+            steps.pop()

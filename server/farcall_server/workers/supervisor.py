@@ -31,18 +31,19 @@ from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
 from farcall_server.workers.files import Blobs
 from farcall_server.workers.gauges import MOST_SHOWN, Gauge, started_last
 from farcall_server.workers.loads import Loads
-from farcall_server.workers.memory import bytes_in_use, close_arenas, create_arenas, no_room
+from farcall_server.workers.memory import close_arenas, create_arenas, no_room
 from farcall_server.workers.process import WorkerProcess
 from farcall_server.workers.questions import read_log_line
 from farcall_server.workers.quota import check_timeout, timed_out
-from farcall_server.workers.space import FrontSpace
+from farcall_server.workers.space import FrontSpace, Leftovers
 from farcall_server.workers.watch import check_reply, enforce_life, enforce_memory, enforce_time
-from farcall_session.arena import WORKER_HALF, Allocator, warm_size
+from farcall_session.arena import warm_size
 from farcall_session.failures import blame, failure_from, refusal
 from farcall_session.frames import EVERY_ID
 from farcall_session.holes import unpadded
 from farcall_session.layouts import ReadLayouts
 from farcall_vm.errors import Error, ResourceExhausted, Unavailable
+from farcall_vm.memory_files import bytes_in_use
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,7 @@ class Supervisor:
         self._stopped_direct: OrderedDict[int, tuple[Error, int]] = OrderedDict()
         self._last_dispatched = 0
         self._unread: dict[int, int] = {}  # sizes of reply payloads, by offset
+        self._leftovers = Leftovers(self.replies)
         self._paused = False
         self._watched_at = self._watched_id = 0
         state.supervisors.add(self)
@@ -124,7 +126,8 @@ class Supervisor:
         if self.closed:
             raise Unavailable("the server has shut down")
         if self.worker is None:
-            self._discard_free_pages()
+            self._leftovers.stop()
+            self.staging.discard_free_pages()
             try:
                 self.worker = WorkerProcess(
                     self._state,
@@ -223,7 +226,7 @@ class Supervisor:
         if self.worker is not None:
             self.worker.tell(WorkerControl(released=[offset]))
         elif not self.closed:
-            self.replies.discard(offset, offset + size)
+            self._leftovers.discard(offset, offset + size)
 
     def pause(self, paused: bool) -> None:
         """While paused no replies are read, which in the end blocks the worker."""
@@ -257,6 +260,7 @@ class Supervisor:
             worker.calls.close()
             worker.kill(Unavailable("the session has ended"))
         self.staging.close()
+        self._leftovers.stop()
         for job in list(self.backlog.jobs.values()):
             self.fail(job, reason) if reason else self.backlog.remove(job.request.id)
         self.loads.clear()
@@ -352,7 +356,8 @@ class Supervisor:
         log.warning("worker died", extra={**self.owner, "pid": worker.pid, "reason": str(reason)})
         self._note_loss(worker, reason)
         if not worker.link:  # Or else the client may still be reading its last replies.
-            self._discard_free_pages()
+            self.staging.discard_free_pages()
+            self._leftovers.discard_all_but(self._unread.items())
         # If it never came up, the next one may not either, so nothing is retried.
         came_up, started = worker.gauges[Gauge.READY], started_last(worker.gauges)
         jobs = [job for i, job in self.backlog.jobs.items() if i <= self._last_dispatched]
@@ -389,7 +394,3 @@ class Supervisor:
         if running and running not in self.backlog.jobs and self.recorder is not None:
             request = Request(load=Load()) if gauges[Gauge.LOADING] else Request(call=Call())
             self.recorder.record(request, refusal(running, reason), gauges[Gauge.RUNNING_SINCE])
-
-    def _discard_free_pages(self) -> None:
-        self.staging.discard_free_pages()
-        Allocator(self.replies, WORKER_HALF, 0, self._unread.items()).discard_free_pages()
