@@ -15,6 +15,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,7 +115,7 @@ def assert_close(found, expected) -> None:
 
 
 def measure(case: Case, session, peers: list[str], seconds: float) -> tuple[dict, dict]:
-    """The times of the first calls, and those after warming up."""
+    """The times of the first calls, and those of each round after warming up."""
     machine = session.load(as_script(case))
     args = [session.put(arg) if isinstance(arg, np.ndarray) else arg for arg in case.args]
     call = machine.options(keep=True)
@@ -144,20 +145,24 @@ def measure(case: Case, session, peers: list[str], seconds: float) -> tuple[dict
     evaluate = machine.time_evaluator("main", number=1, repeat=5)
     samples = {name: [] for name in [*first, ON_DEVICE]}
     for turn in range(CLOSE_ROUNDS):
-        if turn == ROUNDS:
-            ours, theirs = (statistics.median(samples[name]) for name in ("farcall", "numpy"))
-            if ours < CLOSE * theirs:
-                break
+        if turn == ROUNDS and CLOSE * speed_of(samples["farcall"], samples["numpy"]) > 1:
+            break
         for name in first:
-            times = samples[name]
+            samples[name].append(times := [])
             time.sleep(0.15)  # Another's BLAS threads spin for a tenth of a second.
             contenders[name]()
             end = time.perf_counter() + seconds / ROUNDS
             times.append(contenders[name]())
             while time.perf_counter() < end:
                 times.append(contenders[name]())
-        samples[ON_DEVICE] += evaluate(*args).results
-    return first, {name: Timing.of(times) for name, times in samples.items()}
+        samples[ON_DEVICE].append(evaluate(*args).results)
+    return first, samples
+
+
+def speed_of(rounds: list, numpys: list) -> float:
+    """Compared within each round, since the machine's speed drifts."""
+    median = statistics.median
+    return median(median(b) / median(a) for a, b in zip(rounds, numpys, strict=True))
 
 
 def run(cases: Iterator[Case], peers: list[str], seconds: float, has_targets: bool) -> Report:
@@ -169,10 +174,11 @@ def run(cases: Iterator[Case], peers: list[str], seconds: float, has_targets: bo
     with farcall.launch() as server:
         for case in cases:
             with farcall.connect(server.address, server.token) as session:
-                first, timings = measure(case, session, peers, seconds)
+                first, samples = measure(case, session, peers, seconds)
+            timings = {name: Timing.of([*chain(*rounds)]) for name, rounds in samples.items()}
             for name, timing in timings.items():
                 report.timings[f"{case.name}, {name}"] = timing
-                speeds[name][case.name] = timings["numpy"].median / timing.median
+                speeds[name][case.name] = speed_of(samples[name], samples["numpy"])
             for name, elapsed in first.items():
                 report.timings[f"{case.name}, {name}, first call"] = Timing.of([elapsed])
                 firsts[name].append(elapsed)
