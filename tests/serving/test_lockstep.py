@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -110,6 +111,69 @@ def test_an_input_is_checked_when_it_first_differs_however_late(crowd, repeats):
     assert np.array_equal(low, [row(1)] * 10)
     assert np.array_equal(high, [row(300)] * 7 + [row(500)] * 3)
     assert "other calls' rows change the values" in crowd.error and not repeats
+
+
+def test_a_result_that_loses_a_row_is_not_cut(crowd, repeats):
+    graph = """g (float[N] x) => (float[N] y) { keep = Less(x, limit) y = Compress(x, keep) }"""
+    model = farcall.load(parse(graph, limit=np.float32(1000)))
+
+    @farcall.script
+    def rising(x):
+        for step in range(10):
+            yield model(x + step).tolist()
+
+    crowd.publish(rising)
+    high, low = crowd.values([(np.float32([993]),), (np.float32([0]),)])
+    assert high == [[n] for n in range(993, 1000)] + [[]] * 3
+    assert low == [[n] for n in range(10)]
+    assert "for a batch of 2" in crowd.error and repeats
+
+
+def test_a_result_may_be_passed_for_an_input_whose_rows_lie_elsewhere(crowd, repeats):
+    model = farcall.load(parse("g (float[batch, 2] x) => (float[2, batch] y) { y = Transpose(x) }"))
+
+    @farcall.script
+    def turned(x):
+        for _ in range(10):
+            yield (x := model(x))
+
+    inputs = np.arange(8, dtype=np.float32).reshape(2, 2, 2)
+    crowd.publish(turned)
+    for x, found in zip(inputs, crowd.values([(x,) for x in inputs]), strict=True):
+        assert np.array_equal(found, [x.T, x] * 5)
+    assert repeats
+
+
+def test_results_stay_joined_in_step_and_after_it(crowd, repeats):
+    @farcall.script
+    def halving(x):
+        for step in range(10):
+            yield (x := HALVE(x))
+            if step == 6:
+                DOUBLE(x)
+
+    crowd.publish(halving)
+    crowd.values([(row(1024),), (row(4096),)])
+    joined = [run for run in crowd.runs if run.rows == 2]
+    halved = [run for run in joined if run.outputs[0].sum() < run.inputs[0].sum()]
+    assert len(halved) >= 9 and len(repeats) >= 6
+    assert all(np.shares_memory(a.outputs[0], b.inputs[0]) for a, b in pairwise(halved))
+
+
+def test_a_full_batch_in_step_leaves_nobody_in_the_queue(crowd, repeats):
+    @farcall.script
+    def turning(x, turns):
+        for _ in range(turns):
+            x = HALVE(x) * 2
+        yield x
+
+    crowd.publish(turning, max_batch=2)
+    endless = crowd.start([(row(1), 10**12), (row(2), 10**12)])
+    wait_until(lambda: repeats)
+    third = crowd.session.model("m").options(timeout=30).stream(row(3), 20)
+    assert next(third).tolist() == [[3, 3, 3]]
+    for stream in endless:
+        stream.close()
 
 
 def test_calls_may_have_several_rows_each(crowd, repeats):
