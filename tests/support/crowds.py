@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from farcall_session.models.lockstep import Lockstep
 from farcall_vm.engines.ort.cpu import CpuKernel
-from farcall_vm.machine import VirtualMachine
 
 
 class Run(NamedTuple):
@@ -30,26 +29,22 @@ def watch_lockstep(monkeypatch):
 class Crowd:
     def __init__(self, session, monkeypatch, engine=CpuKernel):
         self.session, self.runs = session, []
-        self._all_came = threading.Event()
-        execute, start = engine.execute, VirtualMachine.start
-
-        def held(*args):
-            assert self._all_came.wait(60)
-            return start(*args)
+        execute = engine.execute
 
         def recorded(kernel, session, args, options):
             self.runs.append(Run(list(args), execute(kernel, session, args, options)))
             return self.runs[-1].outputs
 
         monkeypatch.setattr(engine, "execute", recorded)
-        monkeypatch.setattr(VirtualMachine, "start", held)
 
     def publish(self, script, max_batch=8, **options):
         return self.session.publish("m", script, max_batch=max_batch, **options)
 
     def start(self, calls, how="stream", timeouts=None):
         self.runs.clear()
-        self._all_came.clear()
+        # The model's thread then takes them all in before it starts the first.
+        all_came = threading.Event()
+        self.session._client.connection._models._served["m"].do(all_came.wait)
         try:
             model = self.session.model("m")
             return [
@@ -57,7 +52,7 @@ class Crowd:
                 for at, call in enumerate(calls)
             ]
         finally:
-            self._all_came.set()
+            all_came.set()
 
     def values(self, calls):
         return [list(stream) for stream in self.start(calls)]
