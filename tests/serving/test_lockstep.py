@@ -213,3 +213,18 @@ def test_nothing_is_kept_once_the_calls_have_ended_or_wait_for_their_readers(cro
         crowd.runs.clear()
         wait_until(lambda: gc.collect() < 0 or all(each() is None for each in joined))  # noqa: B023
         assert list(map(list, streams)) == [[2] * count, [4] * count] and len(repeats) > count / 2
+
+
+def test_an_input_without_rows_may_change_at_any_step(crowd, repeats):
+    graph = "g (float[N, 3] x, float[3] k) => (float[N, 3] y) { y = Mul(x, k) }"
+    model = farcall.load(parse(graph))
+
+    @farcall.script
+    def scaled(x, factor):
+        for step in range(10):
+            yield model(x, np.full(3, factor if step > 6 else 1, np.float32))
+
+    crowd.publish(scaled)
+    first, second = crowd.values([(row(1), 5), (row(2), 7)])
+    assert np.array_equal(first, [row(1)] * 7 + [row(5)] * 3) and 2 in crowd.rows
+    assert np.array_equal(second, [row(2)] * 7 + [row(14)] * 3) and not repeats

@@ -142,7 +142,7 @@ class Batching(InOrder):
         """Whether the last batch's calls are all that waits. If not, they queue like any other."""
         if self.ready or not side_by_side.in_step:
             return False
-        if self._queue.length or self._stopped or self._arrivals != side_by_side.in_step:
+        if self._queue.length or self._stopped or list(self._arrivals) != side_by_side.in_step:
             side_by_side.break_step()
         return bool(side_by_side.in_step)
 
@@ -284,7 +284,7 @@ class Batching(InOrder):
         steps = [step for call in calls if type(step := call.call[1]) is Step]
         self._step_kind = kind_of(calls[0].function, sum(call.size for call in calls))
         self._run_step(tasks, partial(side_by_side.run, tasks, steps))
-        return list(side_by_side.in_step) or tasks
+        return side_by_side.in_step or tasks
 
     def _repeat_step(self, side_by_side: SideBySide) -> None:
         """If this fails they queue, and their next run shows whose fault it was."""

@@ -1,7 +1,6 @@
 """A published script's calls that are under way at once, and pause before its linked models."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
@@ -39,7 +38,7 @@ class SideBySide:
         self._reasons: dict[str, str] = {}  # by model: why it is not
         self._started = 0.0
         self._is_out_of_turn = False
-        self.in_step: deque[Task] = deque()  # the last batch's calls, if it may be repeated
+        self.in_step: list[Task] = []  # the last batch's calls, if it may be repeated
         self._lockstep: Lockstep | None = None
 
     @property
@@ -98,7 +97,7 @@ class SideBySide:
         self._take_note(model, tasks[0])
         owners, ordered = dict(zip(steps, tasks, strict=True)), sorted(steps, key=model.in_order)
         if lockstep := model.lockstep_of(ordered):
-            self.in_step, self._lockstep = deque(map(owners.__getitem__, ordered)), lockstep
+            self.in_step, self._lockstep = [owners[step] for step in ordered], lockstep
         return all(step.call.result is not None for step in steps)
 
     def can_repeat(self) -> bool:
@@ -115,7 +114,7 @@ class SideBySide:
         return True
 
     def break_step(self) -> None:
-        self.in_step, self._lockstep = deque(), None
+        self.in_step, self._lockstep = [], None
 
     def _must_pause(self, call: ModelCall) -> bool:
         may_join = call.name in self._models
