@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import grpc
@@ -86,33 +87,76 @@ def test_sessions_fit_a_small_address_space_and_leak_nothing(ailing):
     wait_until(lambda: not any("requests" in os.path.realpath(d) for d in descriptors.iterdir()))
 
 
-def test_a_large_frame_is_refused_when_no_converter_can_start(ailing):
-    front = psutil.Process(ailing.process.pid)
+@contextmanager
+def without_descriptors(server):
+    front = psutil.Process(server.process.pid)
     soft, hard = front.rlimit(psutil.RLIMIT_NOFILE)
-    with grpc.insecure_channel(ailing.address) as channel, RawSession(channel) as raw:
-        front.rlimit(psutil.RLIMIT_NOFILE, (1, hard))
-        try:
-            with pytest.raises(grpc.RpcError, match="ulimit -n") as refusal:
-                raw.ask(id=1, call={"arguments": {"table": [{"text": "x" * (3 << 20)}]}})
-        finally:
-            front.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
+    front.rlimit(psutil.RLIMIT_NOFILE, (1, hard))
+    try:
+        yield
+    finally:
+        front.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_a_large_frame_is_refused_when_no_converter_can_start(ailing):
+    with (
+        grpc.insecure_channel(ailing.address) as channel,
+        RawSession(channel) as raw,
+        without_descriptors(ailing),
+        pytest.raises(grpc.RpcError, match="ulimit -n") as refusal,
+    ):
+        raw.ask(id=1, call={"arguments": {"table": [{"text": "x" * (3 << 20)}]}})
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 def test_workers_are_still_watched_after_a_spell_without_descriptors(ailing):
-    front = psutil.Process(ailing.process.pid)
-    soft, hard = front.rlimit(psutil.RLIMIT_NOFILE)
     with ailing.connect(transport="grpc") as session:
         vm = session.load(WORKBENCH)
         worker, running = psutil.Process(vm["test.pid"]()), vm["spin"].submit()
         wait_until(lambda: worker.status() == psutil.STATUS_RUNNING)
-        front.rlimit(psutil.RLIMIT_NOFILE, (1, hard))
-        try:
+        with without_descriptors(ailing):
             time.sleep(0.5)
-        finally:
-            front.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
         worker.suspend()
         assert "stopped by a signal" in str(running.exception(10))
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_queued_calls_fail_when_a_dead_worker_cannot_be_replaced(ailing, is_published):
+    wait_until(lambda: not ailing.status().sessions)
+    with ailing.connect(transport="grpc") as session, ExitStack() as after:
+        if is_published:
+            session.publish("orphan", WORKBENCH)
+            vm = session.model("orphan")
+            after.callback(session.remove_model, "orphan")
+        else:
+            vm = session.load(WORKBENCH)
+        assert vm(1) == 2
+
+        def status():
+            return (ailing.status().models if is_published else ailing.status().sessions)[0]
+
+        (worker := psutil.Process(status().worker_pid)).suspend()
+        calls = [vm.submit(number) for number in range(3)]
+        wait_until(lambda: status().queued_calls == 3)
+        with without_descriptors(ailing):
+            worker.kill()
+            errors = [call.exception(10) for call in calls]
+        assert all(type(e) is farcall.ResourceExhausted and "ulimit -n" in str(e) for e in errors)
+        assert vm(5) == 6
+
+
+def test_a_dead_workers_pages_go_back_though_it_cannot_be_replaced(ailing):
+    wait_until(lambda: not ailing.status().sessions)
+    with ailing.connect(transport="unix") as session:
+        vm, large = session.load(WORKBENCH), np.arange(20e6)
+        assert np.array_equal(vm(large), large + 1)
+        status = ailing.status_of(vm)
+        with without_descriptors(ailing):
+            os.kill(status.worker_pid, signal.SIGKILL)
+            wait_until(lambda: not psutil.pid_exists(status.worker_pid))
+            with pytest.raises(farcall.ResourceExhausted, match="ulimit -n"):
+                vm(1)
+        wait_until(lambda: ailing.status().sessions[0].memory < 1.1 * large.nbytes, 5)
 
 
 def test_running_out_of_descriptors_at_any_step_is_a_refusal_and_leaks_none(ailing):

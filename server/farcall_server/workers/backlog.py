@@ -9,10 +9,12 @@ from typing import Any, TypeAlias
 from farcall_protos.v1.session_pb2 import ClientFrame, Reply, Request
 from farcall_server.bulk import Bulk
 from farcall_server.state import ServerState
+from farcall_server.workers.gauges import Gauge, started_last
 from farcall_server.workers.quota import Quota
 from farcall_server.workers.space import FrontSpace
+from farcall_session.failures import blame
 from farcall_session.layouts import Layout
-from farcall_vm.errors import Error
+from farcall_vm.errors import Error, ResourceExhausted
 
 # Given each reply of a request, and the serialised `ServerFrame` that holds just that reply.
 # A `RepeatedJob` may be given its layout's reply instead, which has other numbers and tensors.
@@ -96,3 +98,18 @@ class Backlog:
         if job.staged_at is not None:
             self._space.free(job.staged_at, job.stays_warm)
         return job
+
+
+def lost_with(gauges: memoryview, reason: Error, jobs: list[Job]) -> dict[Job, Error]:
+    """Those of a dead worker's jobs that fail, and why. The others may go to the next."""
+    # If it never came up, the next one may not either, so nothing is retried.
+    came_up, started = gauges[Gauge.READY], started_last(gauges)
+    lost = {job for job in jobs if job.streaming or job.id in started or not came_up}
+    if isinstance(reason, ResourceExhausted):  # Parsing one may be what took the memory.
+        lost |= {job for job in jobs if job.bulk is not None and job.id not in started}
+    for job in jobs:
+        # Only running a batch's calls alone shows whose fault it was. A stream cannot go back.
+        if len(started) > 1 and job.id in started and job.stopped is None and not job.streaming:
+            job.request.place.alone = True
+            lost.remove(job)
+    return {job: blame(reason, job.stopped is not None) for job in jobs if job in lost}

@@ -27,9 +27,9 @@ from farcall_protos.v1.worker_pb2 import WorkerControl, WorkerQuestion, WorkerSe
 from farcall_server.bulk import LARGEST_PARSED, Bulk, as_field, split_reply
 from farcall_server.monitoring.journal import WORKER_RESTARTS
 from farcall_server.state import ServerState
-from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob
+from farcall_server.workers.backlog import Backlog, Job, Receive, RepeatedJob, lost_with
 from farcall_server.workers.files import Blobs
-from farcall_server.workers.gauges import MOST_SHOWN, Gauge, started_last
+from farcall_server.workers.gauges import MOST_SHOWN, Gauge
 from farcall_server.workers.loads import Loads
 from farcall_server.workers.memory import close_arenas, create_arenas, no_room
 from farcall_server.workers.process import WorkerProcess
@@ -38,7 +38,7 @@ from farcall_server.workers.quota import check_timeout, timed_out
 from farcall_server.workers.space import FrontSpace, Leftovers
 from farcall_server.workers.watch import check_reply, enforce_life, enforce_memory, enforce_time
 from farcall_session.arena import warm_size
-from farcall_session.failures import blame, failure_from, refusal
+from farcall_session.failures import failure_from, refusal
 from farcall_session.frames import EVERY_ID
 from farcall_session.holes import unpadded
 from farcall_session.layouts import ReadLayouts
@@ -139,8 +139,9 @@ class Supervisor:
                     on_question=self._answer,
                     on_death=self._bury,
                 )
-            except OSError as error:
-                raise no_room(error) from None
+            except (OSError, ResourceExhausted) as error:
+                self._leftovers.discard_all_but(self._unread.items())
+                raise (no_room(error) if isinstance(error, OSError) else error) from None
             self.worker.gauges[Gauge.DRAINING] = self._state.draining
             if self._paused:
                 self.worker.calls.pause_reading()
@@ -358,23 +359,17 @@ class Supervisor:
         if not worker.link:  # Or else the client may still be reading its last replies.
             self.staging.discard_free_pages()
             self._leftovers.discard_all_but(self._unread.items())
-        # If it never came up, the next one may not either, so nothing is retried.
-        came_up, started = worker.gauges[Gauge.READY], started_last(worker.gauges)
         jobs = [job for i, job in self.backlog.jobs.items() if i <= self._last_dispatched]
-        lost = {j for j in jobs if j.streaming or j.request.id in started or not came_up}
-        if isinstance(reason, ResourceExhausted):  # Parsing one may be what took the memory.
-            lost |= {job for job in jobs if job.bulk is not None and job.id not in started}
-        for job in jobs:
-            # Only running a batch's calls alone shows whose fault it was. A stream cannot go back.
-            may_repeat = job.stopped is None and not job.streaming
-            if len(started) > 1 and job.request.id in started and may_repeat:
-                job.request.place.alone = True
-                lost.remove(job)
-            if job not in lost:
-                self.dispatch(job)
-        for job in jobs:
-            if job in lost and not self.closed:
-                self.fail(job, blame(reason, job.stopped is not None))
+        failures = lost_with(worker.gauges, reason, jobs)
+        try:
+            for job in jobs:
+                if job not in failures:
+                    self.dispatch(job)
+        except ResourceExhausted as error:  # There is no room for another worker.
+            failures = dict.fromkeys(jobs, error) | failures
+        for job, failure in failures.items():
+            if not self.closed:
+                self.fail(job, failure)
         self._on_death()
 
     def _note_loss(self, worker: WorkerProcess, reason: Error) -> None:
