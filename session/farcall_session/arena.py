@@ -4,7 +4,7 @@ import bisect
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from farcall_vm.errors import InvalidArgument, ResourceExhausted
 from farcall_vm.memory_files import bytes_in_use, discard_pages, map_pages, unmap_pages
@@ -48,18 +48,18 @@ class Arena:
 
     def discard(self, start: int, end: int) -> None:
         """Give the pages back to the system."""
-        if start < end:
-            for _ in self.discard_in_steps(start, end):
-                pass
+        while start < end:
+            start = self.discard_step(start, end)
 
-    def discard_in_steps(self, start: int, end: int) -> Iterator[None]:
-        """During a step nobody can unmap the file, and a process that waits to can map nothing."""
-        while end - start > _STEP and bytes_in_use(self._descriptor) > _STEP:
-            discard_pages(self._descriptor, start, _STEP)
-            start += _STEP
-            yield
-        if start < end:
-            discard_pages(self._descriptor, start, end - start)
+    def discard_step(self, start: int, end: int) -> int:
+        """Give back the first of the pages, and say where the rest begin.
+
+        During a step nobody can unmap the file, and a process that waits to can map nothing.
+        """
+        if end - start > _STEP and bytes_in_use(self._descriptor) > _STEP:
+            end = start + _STEP
+        discard_pages(self._descriptor, start, end - start)
+        return end
 
     def close(self) -> None:
         """Let go of the mappings, each of which ends when the last view of it does."""

@@ -93,18 +93,50 @@ def test_many_pages_go_back_in_steps_and_a_hole_at_once(descriptor, filled, monk
     assert (left, bytes_in_use(descriptor)) == ([8, 7, 6, 5, 4, 3, 2, 1], 0)
 
 
-@pytest.mark.parametrize(("is_stopped", "left"), [(False, 1), (True, 6)])
+@pytest.mark.parametrize(("is_stopped", "left"), [(False, 1), (True, 7)])
 def test_leftovers_go_in_turns_until_the_next_worker(descriptor, filled, is_stopped, left):
     async def check():
         (leftovers := Leftovers(filled)).discard_all_but([(0, STEP)])
         await asyncio.sleep(0)
-        assert bytes_in_use(descriptor) == 6 * STEP
+        assert bytes_in_use(descriptor) == 7 * STEP
         if is_stopped:
             leftovers.stop()
         for _ in range(20):
             await asyncio.sleep(0)
         assert bytes_in_use(descriptor) == left * STEP and filled.view(0, STEP) == b"x" * STEP
 
+    asyncio.run(check())
+
+
+def test_many_small_leftovers_take_a_turn_each(descriptor, filled):
+    async def check():
+        leftovers = Leftovers(filled)
+        for start in range(0, 8 * STEP, STEP):
+            leftovers.discard(start, start + STEP)
+        for left in reversed(range(8)):
+            await asyncio.sleep(0)
+            assert bytes_in_use(descriptor) == left * STEP
+
+    asyncio.run(check())
+
+
+@pytest.mark.parametrize(("is_closed", "left"), [(False, 3), (True, 7)])
+def test_warm_pages_go_in_turns_but_for_those_in_use(descriptor, monkeypatch, is_closed, left):
+    async def check():
+        space = FrontSpace(arena := Arena(descriptor), 8 * STEP)
+        arena.view(FRONT_HALF.start, 8 * STEP)[:] = bytes(8 * STEP)
+        space.discard_free_pages()
+        await asyncio.sleep(0)
+        assert bytes_in_use(descriptor) == 7 * STEP
+        if is_closed:
+            space.close()
+        else:
+            (taken := arena.view(space.allocate(3 * STEP), 3 * STEP))[:] = b"x" * (3 * STEP)
+        for _ in range(20):
+            await asyncio.sleep(0)
+        assert bytes_in_use(descriptor) == left * STEP and (is_closed or taken == b"x" * 3 * STEP)
+
+    monkeypatch.setattr("farcall_session.arena._STEP", STEP)
     asyncio.run(check())
 
 

@@ -1,7 +1,8 @@
 """Shared memory that the front gives back without holding up its event loop."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from bisect import bisect
+from collections.abc import Iterable
 
 from farcall_session.arena import FRONT_HALF, WORKER_HALF, Allocator, Arena
 from farcall_session.frames import CHUNK_SIZE
@@ -19,6 +20,7 @@ class FrontSpace(Allocator):
         super().__init__(arena, FRONT_HALF, warm)
         # A reply waits for these, or its caller's next call could be refused for their pages.
         self.freeing: set[asyncio.Task[None]] = set()
+        self._sweeping: asyncio.Task[None] | None = None
         self._closed = False
 
     def free(self, offset: int, stays_warm: bool = True) -> None:
@@ -32,11 +34,24 @@ class FrontSpace(Allocator):
         self.freeing.add(task := asyncio.create_task(self._free(offset, start, size)))
         task.add_done_callback(self.freeing.discard)
 
+    def discard_free_pages(self) -> None:
+        """A step in each turn of the loop, since many workers may die at once."""
+        if self._sweeping is not None:
+            self._sweeping.cancel()
+        self._sweeping = asyncio.create_task(self._sweep())
+
     def close(self) -> None:
         """What is left goes with the arena."""
         self._closed = True
-        for task in self.freeing:
+        for task in filter(None, (*self.freeing, self._sweeping)):
             task.cancel()
+
+    async def _sweep(self) -> None:
+        position = FRONT_HALF.start
+        while (index := bisect(self.gaps, position, key=lambda gap: gap[1])) < len(self.gaps):
+            start, end = self.gaps[index]
+            position = self._arena.discard_step(max(start, position), end)
+            await asyncio.sleep(0)
 
     async def _free(self, offset: int, start: int, size: int) -> None:
         for position in range(start, offset + size, CHUNK_SIZE):
@@ -54,24 +69,25 @@ class Leftovers:
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._steps: list[Iterator[None]] = []
+        self._ranges: list[tuple[int, int]] = []
+        self._is_stepping = False
 
     def discard(self, start: int, end: int) -> None:
-        self._steps.append(self._arena.discard_in_steps(start, end))
-        if len(self._steps) == 1:
-            self._step(self._steps)
+        if start < end:
+            self._ranges.append((start, end))
+        if self._ranges and not self._is_stepping:
+            self._is_stepping = True
+            asyncio.get_running_loop().call_soon(self._step)
 
     def discard_all_but(self, unread: Iterable[tuple[int, int]]) -> None:
         for gap in Allocator(self._arena, WORKER_HALF, 0, unread).gaps:
             self.discard(*gap)
 
     def stop(self) -> None:
-        self._steps.clear()
-        self._steps = []
+        self._ranges.clear()
 
-    def _step(self, steps: list[Iterator[None]]) -> None:
-        while steps:
-            for _ in steps[-1]:
-                asyncio.get_running_loop().call_soon(self._step, steps)
-                return
-            steps.pop()
+    def _step(self) -> None:
+        self._is_stepping = False
+        if self._ranges:
+            start, end = self._ranges.pop()
+            self.discard(self._arena.discard_step(start, end), end)

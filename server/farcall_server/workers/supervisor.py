@@ -127,7 +127,6 @@ class Supervisor:
             raise Unavailable("the server has shut down")
         if self.worker is None:
             self._leftovers.stop()
-            self.staging.discard_free_pages()
             try:
                 self.worker = WorkerProcess(
                     self._state,
@@ -356,8 +355,8 @@ class Supervisor:
         self.worker = None
         log.warning("worker died", extra={**self.owner, "pid": worker.pid, "reason": str(reason)})
         self._note_loss(worker, reason)
+        self.staging.discard_free_pages()
         if not worker.link:  # Or else the client may still be reading its last replies.
-            self.staging.discard_free_pages()
             self._leftovers.discard_all_but(self._unread.items())
         jobs = [job for i, job in self.backlog.jobs.items() if i <= self._last_dispatched]
         failures = lost_with(worker.gauges, reason, jobs)
