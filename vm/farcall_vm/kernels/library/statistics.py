@@ -20,7 +20,7 @@ def _covariance(m: Any, rowvar: Any = True, **options: Any) -> Any:
     if not (is_plain and m.size >= _MANY_VALUES and min(m.shape) > 1):
         return np.cov(m, rowvar=rowvar, **options)
     x = np.asarray(m if rowvar else m.T, np.float64)
-    x = x - x.mean(axis=1, keepdims=True)
+    x = x - np.add.reduce(x, 1, keepdims=True) / x.shape[1]
     result = x @ x.T
     result *= 1 / (x.shape[1] - 1)
     return result
